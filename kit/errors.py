@@ -1,0 +1,38 @@
+"""Errors that the host and the notebooks share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class KitError(Exception):
+    """A problem that the user can act on: what happened, and what to do about it."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
+
+
+class InputError(KitError):
+    """Wrong usage or input."""
+
+
+class DeviceUnavailableError(KitError):
+    """The device is absent, or its software does not load."""
+
+
+class ValidationFailedError(KitError):
+    """Raised by a notebook's last cell, so that plain papermill fails too."""
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str]) -> InputError:
+    """The error for a misspelt name, with the nearest valid one."""
+    names = sorted(set(valid))
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return InputError(f"Unknown {kind} {name!r}.", f"{hint}Valid: {', '.join(names) or 'none'}.")

@@ -1,0 +1,188 @@
+"""What a run found: the records behind results.json, the reports and the exit code."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+import types
+import typing
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+FORMAT = 1
+
+Record = TypeVar("Record")
+
+
+class Status(str, enum.Enum):
+    """Declared worst first."""
+
+    FAILED = "failed"
+    ERROR = "error"
+    UNVALIDATED = "unvalidated"
+    KNOWN = "known"
+    PASSED = "passed"
+    SKIPPED = "skipped"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=list(Status).index, default=Status.UNVALIDATED)
+
+
+@dataclass
+class Finding:
+    """One place at which a check went wrong. A known fault must explain every finding."""
+
+    where: str
+    measured: float | None = None
+    limit: float | None = None
+    # Further measurements that tell one fault from another, such as the scale of an update.
+    evidence: dict[str, float | None] = field(default_factory=dict)
+    exception: str | None = None  # "TypeName: message"
+    detail: str = ""
+    known: str | None = None  # the id of the entry that explains it; set by the runner
+
+
+@dataclass
+class Check:
+    """One named measurement. It passes while `measured` is at most `limit`."""
+
+    name: str
+    status: Status
+    measured: float | None = None
+    limit: float | None = None
+    where: str = ""
+    detail: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    # False for a skip that leaves nothing unmeasured, such as recompiles where nothing compiles.
+    applicable: bool = True
+
+
+@dataclass
+class Timing:
+    """Speed and memory of the unobserved training pass."""
+
+    step_seconds: list[float]  # every step, warm-up included
+    warmup_steps: int
+    compile_seconds: float | None = None
+    steady_step_seconds: float | None = None  # median after warm-up
+    step_spread_seconds: float | None = None  # interquartile range after warm-up
+    samples_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+@dataclass
+class Scope:
+    """What a case's verdict covers."""
+
+    size: str
+    weights: str  # "random", or the name of the pretrained model
+    caveats: list[str] = field(default_factory=list)
+
+
+@dataclass
+class KnownFault:
+    """A documented fault of a released package, as a report shows it."""
+
+    id: str
+    title: str
+    cause: str
+
+
+@dataclass
+class MovedPackage:
+    """A package that an override took off its pin. None stands for absent."""
+
+    name: str
+    pinned: str | None
+    installed: str | None
+    source: str | None = None  # the URL, hash or commit of what no index gave
+
+
+@dataclass
+class CaseResult:
+    id: str
+    status: Status
+    reason: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    packages: dict[str, str] = field(default_factory=dict)
+    report: str | None = None  # this and the next two are relative to the run's folder
+    notebook: str | None = None
+    log: str | None = None
+    checks: list[Check] = field(default_factory=list)
+    timing: Timing | None = None
+    scope: Scope | None = None
+    device: dict[str, str] = field(default_factory=dict)  # the adapter's description
+    python: str | None = None
+    moved: list[MovedPackage] = field(default_factory=list)
+    known: list[KnownFault] = field(default_factory=list)
+    workarounds: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    rerun: str = ""
+    seconds: float | None = None
+
+
+@dataclass
+class RunResult:
+    format: int = FORMAT
+    kit_version: str = ""
+    started: str = ""  # ISO 8601, UTC
+    seconds: float | None = None
+    command: str = ""
+    machine: dict[str, str] = field(default_factory=dict)
+    interrupted: bool = False
+    cases: list[CaseResult] = field(default_factory=list)
+
+    @property
+    def exit_code(self) -> int:
+        statuses = {case.status for case in self.cases}
+        if self.interrupted:
+            return 130
+        if Status.FAILED in statuses:
+            return 1
+        if Status.ERROR in statuses:
+            return 3
+        return 0 if statuses & {Status.PASSED, Status.KNOWN} else 5
+
+
+def to_json(value: Any) -> Any:
+    """Plain data for `json.dumps`. JSON has no NaN or infinity, so those become null."""
+    if dataclasses.is_dataclass(value):
+        return {item.name: to_json(getattr(value, item.name)) for item in dataclasses.fields(value)}
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def from_json(record_type: type[Record], data: dict[str, Any]) -> Record:
+    """The inverse of `to_json`. Fields that a later release added are passed over."""
+    hints = _field_types(typing.cast(type, record_type))
+    return record_type(**{key: _read(hints[key], data[key]) for key in data if key in hints})
+
+
+_field_types = cache(typing.get_type_hints)
+
+
+def _read(hint: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        return _read(arguments[0], value)
+    if origin is list:
+        return [_read(arguments[0], item) for item in value]
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return from_json(hint, value)
+    return Status(value) if hint is Status else value
