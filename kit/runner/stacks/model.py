@@ -1,0 +1,119 @@
+"""What is asked of an environment, what that resolves to, and what gets built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kit.errors import KitError
+from kit.results import MovedPackage
+
+Progress = Callable[[str], None]
+
+
+class BuildError(KitError):
+    """An environment could not be made, through no fault in the request."""
+
+
+class UnsupportedPlatformError(KitError):
+    """A needed package has no wheel for this platform."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    name: str
+    python: str  # "3.11"
+    folder: Path  # holds NAME.in and NAME.txt
+    vendor_packages: tuple[str, ...] = ()  # taken from the vendor's interpreter, never installed
+
+    @property
+    def wanted_file(self) -> Path:
+        return self.folder / f"{self.name}.in"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.folder / f"{self.name}.txt"
+
+
+@dataclass(frozen=True)
+class Overrides:
+    with_requirements: tuple[str, ...] = ()
+    constraints: Path | None = None
+    upgrade: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.with_requirements or self.constraints or self.upgrade)
+
+
+@dataclass(frozen=True)
+class Sources:
+    index: str | None = None
+    find_links: tuple[str, ...] = ()
+    offline: bool = False
+
+
+@dataclass(frozen=True)
+class EnvironmentRequest:
+    stack: Stack
+    requirements: Path | None = None  # -r, in place of the stack's packages
+    python: Path | None = None  # --python
+    needs: tuple[str, ...] = ()  # of the workloads and the device
+    device_packages: tuple[str, ...] = ()  # added for one device only; not an override
+    overrides: Overrides = Overrides()
+    sources: Sources = Sources()
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """What a Python says of itself."""
+
+    executable: Path
+    version: str
+    markers: dict[str, str]  # for evaluating environment markers
+    site_packages: list[str]
+    packages: dict[str, str]  # canonical name -> version
+    requires: dict[str, list[str]]  # canonical name -> what it declares that it depends on
+    direct: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Package:
+    """One package to install. With a `url`, its version is known only once it is built."""
+
+    name: str
+    version: str | None = None
+    url: str | None = None
+    digest: str = ""  # of a local file's or folder's content, which can change under one URL
+    hashes: tuple[str, ...] = ()  # those that the user's file allows
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
+
+
+@dataclass(frozen=True)
+class Resolution:
+    request: EnvironmentRequest
+    interpreter: Interpreter
+    packages: dict[str, Package] = field(default_factory=dict)
+    pinned: dict[str, str] | None = None  # the versions before overrides, if there are any
+    inherited: dict[str, str] = field(default_factory=dict)  # from the vendor's interpreter
+    index_options: tuple[str, ...] = ()  # from the user's files
+    existing: bool = False  # the interpreter is used as it is
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: Path
+    python_version: str
+    packages: dict[str, str]  # canonical name -> version
+    moved: list[MovedPackage] = field(default_factory=list)
+    direct: dict[str, str] = field(default_factory=dict)  # name -> URL, with its hash or commit
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    path: Path
+    label: str
+    bytes: int
