@@ -1,0 +1,39 @@
+"""Reading and writing the files of a run's folder."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+LOG_TAIL_BYTES = 32_000
+
+
+def write_atomically(path: Path, parts: Iterable[str]) -> None:
+    """A reader, or a full disk, leaves the old file or the new one: never half of either."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(parts)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def file_inside(folder: Path, relative: str | None) -> Path | None:
+    """The file, if it exists and neither `..` nor a link leads out of the folder."""
+    if not relative or "\0" in relative or Path(relative).is_absolute():
+        return None
+    path = folder / relative
+    if ".." in Path(relative).parts or not os.path.isfile(path):
+        return None
+    return path if path.resolve().is_relative_to(folder.resolve()) else None
+
+
+def read_tail(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.seek(max(0, path.stat().st_size - LOG_TAIL_BYTES))
+        text = file.read(LOG_TAIL_BYTES).decode("utf-8", errors="replace")
+    return f"…{text}" if start else text
