@@ -49,7 +49,7 @@ class Digest:
         self.failures = _failures(self.having(*PROBLEMS))
         self.known = _known_faults(self.cases)
         self.coverage = _coverage(measured)
-        self.caveats = _group(measured, lambda case: case.scope.caveats if case.scope else [])
+        self.caveats = _group(measured, caveats)
         self.skips = _group(self.cases, _skips)
         self.warnings = _group(self.cases, lambda case: case.warnings)
         self.workarounds = _group(self.cases, lambda case: case.workarounds)
@@ -148,6 +148,14 @@ def case_verdict(case: CaseResult) -> str:
 
 def case_coverage(case: CaseResult) -> str:
     return _coverage([case] if case.status in MEASURED else [])
+
+
+def caveats(case: CaseResult) -> list[str]:
+    """A pass in bf16 is a weak one, whether or not its notebook says so."""
+    stated = case.scope.caveats if case.scope else []
+    if case.parameters.get("precision") == "bf16" and not any("bf16" in text for text in stated):
+        return [*stated, "bf16 shows only gross faults."]
+    return stated
 
 
 def moves(case: CaseResult) -> list[str]:

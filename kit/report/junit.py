@@ -50,6 +50,8 @@ def _add_case(root: Element, case: CaseResult, digest: Digest) -> None:
         else:
             outcome = _child(test, _TAGS[check.status], message=message, type=check.status.value)
             outcome.text = printable(_explanation(case, check))
+    if case.warnings:
+        _child(suite, "system-err").text = printable("\n".join(case.warnings))
     _count(suite)
 
 

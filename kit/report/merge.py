@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from kit import __version__
 from kit.errors import InputError
 from kit.report.digest import ORIGIN, Digest, distinct
 from kit.report.files import file_inside
@@ -79,7 +78,9 @@ def _combine(runs: dict[str, RunResult]) -> RunResult:
         machine |= {f"{label}: {key}": value for key, value in own.items()}
     seconds = [run.seconds for run in all_runs if run.seconds is not None]
     return RunResult(
-        kit_version=", ".join(dict.fromkeys(run.kit_version for run in all_runs)) or __version__,
+        kit_version=", ".join(
+            dict.fromkeys(run.kit_version for run in all_runs if run.kit_version)
+        ),
         started=min((run.started for run in all_runs if run.started), default=""),
         seconds=sum(seconds) if seconds else None,
         command="\n".join(dict.fromkeys(run.command for run in all_runs if run.command)),

@@ -15,6 +15,7 @@ from nbconvert.filters import Highlight2HTML
 from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 
+from kit.errors import ValidationFailedError
 from kit.report.sanitize import inert_html
 from kit.report.text import one_line, printable, screen_text
 from kit.results import Status
@@ -83,14 +84,22 @@ def _picture(data: dict[str, str]) -> str:
     return ""
 
 
-def _progress(cell: NotebookNode) -> str:
-    """`ran`, `stopped` or `pending`."""
-    errors = {output.ename for output in cell.outputs if output.output_type == "error"}
-    if errors:
-        return "ran" if errors == {"ValidationFailedError"} else "stopped"
-    state = cell.metadata.get("papermill", {}).get("status")
-    if state in ("running", "failed"):
+def _progress(cells: list[NotebookNode]) -> list[str]:
+    """For each cell: `ran`, `stopped` or `pending`; empty where there is nothing to run."""
+    states = [_state(cell) for cell in cells]
+    # A cell that killed its kernel has no error, and papermill calls it and the rest completed.
+    if "pending" in states and "stopped" not in states:
+        ran = [index for index in range(states.index("pending")) if states[index]]
+        if ran:
+            states[ran[-1]] = "stopped"
+    return states
+
+
+def _state(cell: NotebookNode) -> str:
+    if cell.cell_type != "code" or not cell.source.strip():
+        return ""
+    if errors := {output.ename for output in cell.outputs if output.output_type == "error"}:
+        return "ran" if errors == {ValidationFailedError.__name__} else "stopped"
+    if cell.metadata.get("papermill", {}).get("status") in ("running", "failed"):
         return "stopped"
-    return (
-        "ran" if state == "completed" or cell.get("execution_count") or cell.outputs else "pending"
-    )
+    return "ran" if cell.get("execution_count") or cell.outputs else "pending"
