@@ -1,0 +1,21 @@
+"""Named measurements against limits. docs/checks.md describes each."""
+
+from kit.checks.execution import fallbacks, placement, recompiles
+from kit.checks.experiment import Experiment
+from kit.checks.health import accuracy, finite, learns
+from kit.checks.parity import buffers, gradients, outputs, updates
+from kit.checks.plots import plot_errors, plot_images, plot_loss
+from kit.checks.recipe import Recipe
+from kit.checks.saving import checkpoint
+from kit.checks.validation import Validation
+
+MODEL_CHECKS = (
+    "outputs", "gradients", "updates", "buffers", "placement", "finite", "learns", "checkpoint",
+    "recompiles", "fallbacks",
+)  # fmt: skip
+
+__all__ = [
+    "MODEL_CHECKS", "Experiment", "Recipe", "Validation", "accuracy", "buffers", "checkpoint",
+    "fallbacks", "finite", "gradients", "learns", "outputs", "placement", "plot_errors",
+    "plot_images", "plot_loss", "recompiles", "updates",
+]  # fmt: skip

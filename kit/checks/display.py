@@ -1,0 +1,64 @@
+"""Checks and timings as tables, for a notebook cell or a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+
+from kit.results import Check, Status, Timing
+
+_GLYPHS = {Status.PASSED: "✓", Status.FAILED: "✗", Status.ERROR: "!", Status.SKIPPED: "–"}
+
+
+@dataclass(repr=False)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Status]]
+    notes: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        lines = [" | ".join(map(str, row)) for row in [self.header, *self.rows]]
+        return "\n".join([*lines, *self.notes])
+
+    def _repr_html_(self) -> str:
+        head = "".join(f'<th style="text-align: left">{escape(name)}</th>' for name in self.header)
+        body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in self.rows)
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
+        table = f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody>"
+        return f'<table class="kit-check">{table}</table>{notes}'
+
+
+def check_table(checks: Iterable[Check], workarounds: Sequence[str] = ()) -> Table:
+    rows = [
+        [c.name, c.status, _number(c.measured), _number(c.limit), c.where, c.detail] for c in checks
+    ]
+    header = ["Check", "Status", "Measured", "Limit", "Where", "Detail"]
+    return Table(header, rows, [f"Workaround: {sentence}" for sentence in workarounds])
+
+
+def timing_table(timing: Timing) -> Table:
+    columns = {
+        "Compile time (s)": _number(timing.compile_seconds),
+        "Steady step (ms)": _number(timing.steady_step_seconds, 1e3),
+        "Spread, IQR (ms)": _number(timing.step_spread_seconds, 1e3),
+        "Samples a second": _number(timing.samples_per_second),
+        "Peak memory (GB)": _number(timing.peak_memory_bytes, 1e-9),
+    }
+    return Table(list(columns), [list(columns.values())])
+
+
+def _number(value: float | None, scale: float = 1) -> str:
+    if value is None:
+        return "–"
+    value *= scale
+    return f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.3g}"
+
+
+def _cell(value: str | Status) -> str:
+    if isinstance(value, Status):
+        glyph = _GLYPHS.get(value, "")
+        content = f'<span class="kit-status kit-{value}">{glyph}&nbsp;{value}</span>'
+    else:
+        content = escape(value)
+    return f'<td style="text-align: left">{content}</td>'

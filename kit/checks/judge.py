@@ -1,0 +1,46 @@
+"""From measurements to a check's result. All checks share this rule, so NaN never passes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from kit.results import Check, Finding, Status
+
+
+def judge(name: str, measurements: Iterable[Finding], detail: str) -> Check:
+    """Pass if every measurement is within its limit. The result shows the one with least room.
+
+    A measurement that is missing or not finite fails, and so does having none at all.
+    """
+    ranked = sorted(measurements, key=share_of_limit, reverse=True)
+    if not ranked:
+        return Check(name, Status.ERROR, detail="Nothing was measured.")
+    worst = ranked[0]
+    findings = [finding for finding in ranked if share_of_limit(finding) > 1]
+    if findings:
+        others = f" {len(findings)} of {len(ranked)} places fail." if len(findings) > 1 else ""
+        detail = f"{worst.detail or worst.exception or detail}{others}"
+    status = Status.FAILED if findings else Status.PASSED
+    return Check(name, status, worst.measured, worst.limit, worst.where, detail, findings)
+
+
+def share_of_limit(finding: Finding) -> float:
+    """Above 1 fails."""
+    measured, limit = finding.measured, finding.limit
+    if measured is None or limit is None or not (math.isfinite(measured) and math.isfinite(limit)):
+        return math.inf
+    if limit > 0:
+        return measured / limit
+    return math.inf if measured > limit else 0.0
+
+
+def count_problems(name: str, problems: list[Finding], detail: str) -> Check:
+    """A check whose measurement is a count of things that must not happen."""
+    check = judge(name, problems or [Finding("", 0, 0)], detail)
+    check.measured = sum(problem.measured or 0 for problem in problems)
+    return check
+
+
+def not_applicable(name: str, reason: str) -> Check:
+    return Check(name, Status.SKIPPED, detail=reason, applicable=False)

@@ -1,0 +1,169 @@
+"""The observed pass: several steps, each taken from one state by the device and two references."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kit.checks import limits, state
+from kit.checks.limits import TensorError
+from kit.checks.observer import RETURNED_LOSS, Observer, to_host
+from kit.checks.progress import steps_with_progress
+from kit.checks.recipe import Recipe
+from kit.checks.reference import (
+    reference_step,
+    reference_update,
+    require_repeatable,
+    set_learning_rate,
+)
+from kit.checks.state import State, Tensors
+from kit.devices import Device
+
+# At 1e-6, rounding a float32 weight is already 68% of its update.
+RESOLVABLE_LEARNING_RATE = 1e-3
+
+
+@dataclass
+class Parity:
+    """Every tensor's error at every checked step."""
+
+    precision: str
+    outputs: list[TensorError] = field(default_factory=list)
+    gradients: list[TensorError] = field(default_factory=list)
+    updates: list[TensorError] = field(default_factory=list)
+    buffers: list[TensorError] = field(default_factory=list)
+    losses: dict[int, tuple[float, float]] = field(default_factory=dict)  # device's, and true
+    output_devices: dict[str, torch.device] = field(default_factory=dict)
+    ignored_dtypes: set[torch.dtype] = field(default_factory=set)  # used by the CPU alone
+
+
+def steps_to_check(steps: int, count: int) -> list[int]:
+    """Numbered from 1. Neighbours come first, since a stale value shows only in the next step."""
+    preferred = [1, steps, 2, steps - 1, (steps + 1) // 2, 3, *range(4, steps)]
+    return sorted(list(dict.fromkeys(n for n in preferred if 1 <= n <= steps))[:count])
+
+
+def measure_parity(
+    recipe: Recipe, device: Device, batches: Sequence[Any], checked_steps: int
+) -> Parity:
+    oracle = _Oracle(recipe, device)
+    require_repeatable(recipe, oracle.initial_state(), batches[0])
+    checked = steps_to_check(len(batches), checked_steps)
+    for step, batch in steps_with_progress("Comparing", batches):
+        if step in checked:
+            oracle.check_step(step, batch)
+        else:
+            # Observed all the same, so that a compiling device keeps one graph.
+            oracle.device_step(batch)
+    rates = [group["lr"] for group in oracle.optimizer.param_groups]
+    if None not in rates and min(rates) < RESOLVABLE_LEARNING_RATE:
+        oracle.check_larger_update(len(batches) + 1, batches[0])
+    return oracle.parity
+
+
+class _Oracle:
+    def __init__(self, recipe: Recipe, device: Device) -> None:
+        self.recipe = recipe
+        self.device = device
+        self.names = [name for name, _ in recipe.initial_model.named_parameters()]
+        self.model = device.prepare_model(recipe.new_model(dropout=False))
+        self.optimizer = recipe.make_optimizer(self.model)
+        self.parity = Parity(recipe.precision)
+        device.synchronize()
+
+    def initial_state(self) -> State:
+        """From the host's model, so that damage done in moving it to the device shows."""
+        model = self.recipe.initial_model
+        return State(state.parameters(model), state.buffers(model))
+
+    def device_step(self, batch: Any) -> Observer:
+        batch = self.device.prepare_batch(batch)
+        with Observer(self.model, self.optimizer) as seen:
+            seen.keep_loss(self.recipe.train_step(self.model, batch, self.optimizer, self.device))
+        self.device.synchronize()
+        return seen
+
+    def check_step(self, step: int, batch: Any) -> None:
+        before = self.initial_state() if step == 1 else self._device_state()
+        seen = self.device_step(batch)
+        gradients = self._gradients(seen)
+        self._compare_step(step, batch, before, seen, gradients)
+        self._compare_update(step, before, gradients, None)
+
+    def check_larger_update(self, step: int, batch: Any) -> None:
+        set_learning_rate(self.optimizer, RESOLVABLE_LEARNING_RATE)
+        before = self._device_state()
+        gradients = self._gradients(self.device_step(batch))
+        self._compare_update(step, before, gradients, RESOLVABLE_LEARNING_RATE)
+
+    def _device_state(self) -> State:
+        return state.read_state(self.model, self.names, self.optimizer)
+
+    def _gradients(self, seen: Observer) -> Tensors:
+        gradients = to_host(seen.gradients)
+        return {name: gradients[name] for name in self.names if name in gradients}
+
+    def _compare_step(
+        self, step: int, batch: Any, before: State, seen: Observer, gradients: Tensors
+    ) -> None:
+        outputs, branches = to_host(seen.outputs), to_host(seen.branches.recorded)
+        buffers = to_host(state.buffers(self.model))
+        working = reference_step(self.recipe, before, batch, branches, exact=False)
+        truth = reference_step(self.recipe, before, batch, branches, exact=True)
+        allowed, parity = limits.LIMITS[self.recipe.precision], self.parity
+
+        errors = limits.value_errors(outputs, working.outputs, truth.outputs, allowed)
+        errors += limits.branch_errors(working.branches, truth.branches, allowed)
+        parity.outputs += _at(step, errors)
+
+        errors = limits.gradient_errors(gradients, working.gradients, truth.gradients, allowed)
+        parity.gradients += _at(step, errors)
+
+        errors = limits.value_errors(buffers, working.buffers, truth.buffers, allowed)
+        for error in errors:
+            if (biased := truth.biased_variances.get(error.where)) is not None:
+                limit = error.limit * limits.norm(truth.buffers[error.where])
+                distance = limits.distance(buffers.get(error.where), biased)
+                error.evidence["biased_variance_error"] = distance / limit
+        parity.buffers += _at(step, errors)
+
+        parity.losses[step] = float(outputs[RETURNED_LOSS]), float(truth.outputs[RETURNED_LOSS])
+        parity.output_devices |= seen.output_devices
+        parity.ignored_dtypes |= working.dtypes - seen.dtypes
+
+    def _compare_update(
+        self, step: int, before: State, gradients: Tensors, learning_rate: float | None
+    ) -> None:
+        prior_norms = {
+            (name, key): limits.norm(tensor)
+            for name, prior in before.optimizer.items()
+            for key, tensor in _numbers(prior).items()
+        }
+        truth = reference_update(self.recipe, before, gradients, learning_rate)
+        live = state.parameters(self.model)
+        errors = []
+        for name, weight in truth.weights.items():
+            after = live[name].detach().cpu()
+            errors.append(limits.update_error(name, before.weights[name], after, weight.detach()))
+            moments = _numbers(state.optimizer_state(self.optimizer, live[name]))
+            errors += [
+                limits.optimizer_state_error(
+                    f"{name}: {key}", prior_norms.get((name, key), 0), moments.get(key), true_moment
+                )
+                for key, true_moment in _numbers(truth.optimizer[name]).items()
+            ]
+        self.parity.updates += _at(step, errors)
+
+
+def _numbers(values: dict[str, Any]) -> Tensors:
+    numeric = torch.Tensor | int | float
+    return {key: torch.as_tensor(v) for key, v in values.items() if isinstance(v, numeric)}
+
+
+def _at(step: int, errors: list[TensorError]) -> list[TensorError]:
+    for error in errors:
+        error.step = step
+    return errors

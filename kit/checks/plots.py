@@ -1,0 +1,106 @@
+"""The notebooks' figures. Each function returns a picture for its cell to show."""
+
+from __future__ import annotations
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from kit.checks.experiment import Experiment
+from kit.checks.health import held_out_loss
+from kit.checks.parity import deciding_errors
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DEVICE, _REFERENCE, _LIMIT, _QUIET = "#1f6feb", "#24292f", "#cf222e", "#8c959f"
+_SMALLEST_ERROR = 1e-10  # a log axis cannot show an exact zero
+
+
+@dataclass(repr=False)
+class Picture:
+    png: bytes
+    title: str
+
+    def __repr__(self) -> str:
+        return self.title
+
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
+def new_figure(height: float = 3.2) -> Figure:
+    # Without pyplot there is no global state, and no need for a display.
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(9, height), dpi=100, layout="constrained")
+
+
+def to_picture(figure: Figure, title: str) -> Picture:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(frameon=False, fontsize=8)
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    return Picture(png.getvalue(), title)
+
+
+def plot_loss(experiment: Experiment) -> Picture:
+    """Loss against the reference, and beside it each step's time."""
+    training, checked = experiment.training, experiment.parity.losses
+    steps = range(1, len(training.steps.losses) + 1)
+    figure = new_figure()
+    loss, time = figure.subplots(1, 2, width_ratios=[3, 2])
+    loss.plot(steps, training.steps.losses, color=_DEVICE, alpha=0.5, label="training")
+    held_out = [held_out_loss(training.held_out_before), held_out_loss(training.held_out_after)]
+    loss.plot([0, len(steps)], held_out, "s", color=_QUIET, label="held out")
+    on_device, true = zip(*checked.values(), strict=True)
+    loss.plot(list(checked), on_device, ".", color=_DEVICE, label="checked steps: device")
+    loss.plot(list(checked), true, "o", color=_REFERENCE, mfc="none", ms=9, label="float64")
+    loss.set(title="Loss", xlabel="step")
+    milliseconds = [1e3 * seconds for seconds in training.timing.step_seconds]
+    warm = training.timing.warmup_steps
+    time.plot(steps[:warm], milliseconds[:warm], "x", color=_QUIET, label="warm-up")
+    time.plot(steps[warm:], milliseconds[warm:], ".", color=_DEVICE, label="steady")
+    time.set(title="Step time (ms)", xlabel="step", yscale="log")
+    return to_picture(figure, "Loss and step time")
+
+
+def plot_errors(experiment: Experiment) -> Picture:
+    """Each gradient's error and limit, in the order of the model's layers."""
+    parity = experiment.parity
+    errors = deciding_errors("gradients", parity.gradients, parity.precision)
+    places = range(len(errors))
+
+    def visible(values: Sequence[float]) -> list[float]:
+        return [max(value, _SMALLEST_ERROR) if math.isfinite(value) else 1e3 for value in values]
+
+    figure = new_figure(4.2)
+    axes = figure.subplots()
+    axes.plot(places, visible([e.limit for e in errors]), "_", color=_LIMIT, label="limit")
+    noise = visible([e.noise for e in errors])
+    axes.plot(places, noise, "o", color=_QUIET, mfc="none", ms=5, label=f"CPU, {parity.precision}")
+    axes.plot(places, visible([e.error for e in errors]), ".", color=_DEVICE, label="device")
+    ticks = places[:: math.ceil(len(errors) / 12)]
+    axes.set_xticks(ticks, [errors[n].where[-40:] for n in ticks], rotation=25, ha="right", size=7)
+    axes.set(title="Gradient error by layer", ylabel="relative to float64", yscale="log")
+    return to_picture(figure, "Gradient error by layer")
+
+
+def plot_images(images: torch.Tensor, captions: Sequence[object]) -> Picture:
+    """The first few images of a batch, stretched to the visible range."""
+    images = images[:8].float()
+    images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)
+    figure = new_figure(1.6)
+    for n, axes in enumerate(figure.subplots(1, 8)):
+        axes.set_axis_off()
+        if n < len(images):
+            axes.imshow(images[n].permute(1, 2, 0).numpy())
+            axes.set_title(textwrap.fill(str(captions[n])[:48], 16), size=8, parse_math=False)
+    return to_picture(figure, "Images of the first batch")

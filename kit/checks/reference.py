@@ -1,0 +1,156 @@
+"""The same step on the CPU, in plain PyTorch. It shares no code with any adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from kit.checks.branches import Followed
+from kit.checks.observer import Observer
+from kit.checks.recipe import Recipe
+from kit.checks.state import State, Tensors
+from kit.errors import InputError
+from kit.tensors import map_tensors
+
+
+class Reference:
+    """What `train_step` gets in place of a device. `exact` is float64: the truth."""
+
+    torch_device = torch.device("cpu")
+
+    def __init__(self, exact: bool) -> None:
+        self.exact = exact
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        return torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16" and not self.exact)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def model(self, recipe: Recipe, state: State) -> nn.Module:
+        model = recipe.new_model(dropout=False)
+        with torch.no_grad():
+            for name, weight in model.named_parameters():
+                weight.copy_(state.weights[name])
+            for name, buffer in model.named_buffers():
+                buffer.copy_(state.buffers.get(name, buffer))
+        return model.double() if self.exact else model
+
+    def batch(self, batch: Any) -> Any:
+        return map_tensors(batch, self.copy)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        widen = self.exact and tensor.is_floating_point()
+        return tensor.to(torch.float64 if widen else tensor.dtype, copy=True)
+
+
+@dataclass
+class ReferenceStep:
+    outputs: Tensors
+    gradients: Tensors
+    buffers: Tensors
+    branches: dict[str, Followed]
+    dtypes: set[torch.dtype]
+    # What each running_var would be, had batch norm stored the biased variance.
+    biased_variances: Tensors
+
+
+class _GradientTaker(Observer):
+    """Takes the gradients away, so the optimizer does nothing and allocates nothing."""
+
+    def before_update(self, *_: Any) -> None:
+        for name, parameter in self.model.named_parameters():
+            if parameter.grad is not None:
+                self.gradients[name], parameter.grad = parameter.grad, None
+
+
+def reference_step(
+    recipe: Recipe, state: State, batch: Any, branches: Tensors, exact: bool
+) -> ReferenceStep:
+    reference = Reference(exact)
+    model = reference.model(recipe, state)
+    optimizer = recipe.make_optimizer(model)
+    counts = _count_batch_norm_inputs(model)
+    with _GradientTaker(model, optimizer, branches) as seen:
+        seen.keep_loss(recipe.train_step(model, reference.batch(batch), optimizer, reference))
+    if not seen.gradients:
+        raise InputError(
+            "train_step gave the optimizer no gradients.",
+            "It must call device.backward(loss), then device.step(optimizer).",
+        )
+    biased = {}
+    for name, (module, count) in counts.items():
+        kept = (1 - module.momentum) * state.buffers[name]
+        biased[name] = kept + (module.running_var - kept) * (count - 1) / count
+    after = dict(model.named_buffers())
+    return ReferenceStep(
+        seen.outputs, seen.gradients, after, seen.branches.followed, seen.dtypes, biased
+    )
+
+
+def require_repeatable(recipe: Recipe, state: State, batch: Any) -> None:
+    """A step that draws random numbers would drown every comparison in its own noise."""
+
+    def outputs() -> Iterable[torch.Tensor]:
+        return reference_step(recipe, state, batch, {}, exact=False).outputs.values()
+
+    before = torch.get_rng_state()
+    first = outputs()
+    if torch.equal(before, torch.get_rng_state()):
+        return
+    if not all(map(torch.equal, first, outputs())):
+        raise InputError(
+            "train_step draws random numbers, so no reference can repeat it.",
+            "Draw them when the batches are made, and pass them in the batch.",
+        )
+
+
+def reference_update(
+    recipe: Recipe, state: State, gradients: Tensors, learning_rate: float | None
+) -> State:
+    """The recipe's optimizer in float64, on the device's own gradients and prior state.
+
+    Adam turns rounding in a tiny gradient into a whole step, so the reference's would not do.
+    Takes over `gradients` and `state.optimizer`, to keep one copy of each.
+    """
+    reference = Reference(exact=True)
+    model = reference.model(recipe, state)
+    optimizer = recipe.make_optimizer(model)
+    if learning_rate is not None:
+        set_learning_rate(optimizer, learning_rate)
+    weights: Tensors = dict(model.named_parameters())
+    for name, weight in weights.items():
+        weight.grad = reference.batch(gradients.pop(name, None))
+        if prior := state.optimizer.pop(name, None):
+            optimizer.state[weight] = reference.batch(prior)
+    reference.step(optimizer)
+    return State(weights, {}, {name: optimizer.state.get(w, {}) for name, w in weights.items()})
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate
+
+
+def _count_batch_norm_inputs(model: nn.Module) -> dict[str, tuple[Any, int]]:
+    """Filled as the model runs: for each running_var, its module and the values per channel."""
+    counts: dict[str, tuple[Any, int]] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats:
+
+            def count(module: Any, inputs: Any, name: str = name) -> None:
+                if module.training and module.momentum is not None:
+                    per_channel = inputs[0].numel() // module.num_features
+                    counts[f"{name}.running_var"] = module, per_channel
+
+            module.register_forward_pre_hook(count)
+    return counts

@@ -1,0 +1,24 @@
+"""Speed, reported beside the checks and never judged by them."""
+
+from __future__ import annotations
+
+import statistics
+
+from kit.results import Timing
+
+# A compiling device builds one graph that creates the optimizer's state, and one that uses it.
+WARMUP_STEPS = 2
+
+
+def summarize_timing(
+    seconds: list[float], samples: int, compile_seconds: float | None, peak_memory: int | None
+) -> Timing:
+    timing = Timing(seconds, WARMUP_STEPS, compile_seconds, peak_memory_bytes=peak_memory)
+    steady = seconds[WARMUP_STEPS:]
+    if steady:
+        timing.steady_step_seconds = statistics.median(steady)
+        timing.samples_per_second = samples / timing.steady_step_seconds
+    if len(steady) > 1:
+        lower, _, upper = statistics.quantiles(steady, method="inclusive")
+        timing.step_spread_seconds = upper - lower
+    return timing

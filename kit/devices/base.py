@@ -1,0 +1,163 @@
+"""The adapter interface. Its defaults suit a device that runs each operator as it is called."""
+
+from __future__ import annotations
+
+import resource
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kit.errors import unknown_name
+from kit.records import write_record
+
+if TYPE_CHECKING:
+    import torch
+
+PRECISIONS = ("float32", "bf16")
+
+
+class Device(ABC):
+    """All that differs between devices. No code outside an adapter asks which one it is on."""
+
+    name: ClassVar[str]
+    # Operators that are known to run on the CPU instead, each with its reason.
+    expected_fallbacks: ClassVar[Mapping[str, str]] = {}
+    # What a Ray worker asks for (None: no accelerator), and its process group's back end.
+    ray_resource: ClassVar[str | None] = None
+    process_group_backend: ClassVar[str] = "gloo"
+
+    def __init__(self, count: int = 1) -> None:
+        self.workarounds: list[str] = []
+        self.torch_device = self.open(count)
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{key}: {value}" for key, value in self.describe().items())
+
+    @abstractmethod
+    def open(self, count: int) -> torch.device:
+        """Load the vendor's software and take the device, or raise DeviceUnavailableError."""
+
+    def describe(self) -> dict[str, str]:
+        """The facts that a report shows. Adapters add the hardware and the matmul precision."""
+        return {"name": self.name, "torch device": str(self.torch_device)}
+
+    def report_workaround(self, sentence: str) -> None:
+        if sentence not in self.workarounds:
+            self.workarounds.append(sentence)
+        write_record("workaround", sentence)
+
+    # Getting work onto the device.
+
+    def seed(self, seed: int) -> None:
+        import torch
+
+        torch.manual_seed(seed)
+
+    def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Move the model, keeping shared weights shared. Make the optimizer afterwards."""
+        places: dict[int, list[str]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            places.setdefault(id(parameter), []).append(name)
+        model = model.to(self.torch_device)
+        for first, *others in places.values():
+            shared = model.get_parameter(first)
+            for name in others:
+                if model.get_parameter(name) is not shared:
+                    owner, _, attribute = name.rpartition(".")
+                    setattr(model.get_submodule(owner), attribute, shared)
+                    self.report_workaround(
+                        f"Moving the model untied {name} from {first}, so they were tied again."
+                    )
+        return model
+
+    def prepare_batch(self, batch: Any) -> Any:
+        """Move every tensor in a batch."""
+        from kit.tensors import map_tensors
+
+        return map_tensors(batch, lambda tensor: tensor.to(self.torch_device))
+
+    def prepare_loader(self, loader: Iterable[Any]) -> Iterable[Any]:
+        """The loader's batches, on the device. The loader keeps its workers and start method."""
+        return _PreparedLoader(loader, self)
+
+    # The training step.
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        import torch
+
+        if precision not in PRECISIONS:
+            raise unknown_name("precision", precision, PRECISIONS)
+        if precision == "float32":
+            return nullcontext()
+        return torch.autocast(self.torch_device.type, dtype=torch.bfloat16)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Update the weights and clear the gradients."""
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Run all pending work, and wait for it."""
+
+    def save(self, model: torch.nn.Module, path: Path) -> None:
+        """Save the weights so that a machine without this device can `torch.load` them."""
+        import torch
+
+        torch.save({name: tensor.cpu() for name, tensor in model.state_dict().items()}, path)
+
+    # Counters, since the process began. None where the device cannot count.
+
+    def compilations(self) -> int | None:
+        return None
+
+    def compile_seconds(self) -> float | None:
+        return None
+
+    def fallbacks(self) -> dict[str, int] | None:
+        """How often each operator ran on the CPU instead."""
+        return None
+
+    def peak_memory(self) -> int | None:
+        """Bytes. The default is the whole process's, for devices that live in the host's memory."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+
+    def own_memory(self) -> float | None:
+        """The bytes that the device has to itself (inf if unknown); None if it uses the host's."""
+        return None
+
+    # What Hugging Face's libraries must be told about this device.
+
+    def attention_implementation(self, precision: str) -> str:
+        """The `attn_implementation` for a model with rotary position embeddings."""
+        return "sdpa"
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """Keyword arguments for `TrainingArguments`."""
+        return {}
+
+    def accelerate_config(self) -> dict[str, Any]:
+        """Entries of accelerate's config file, for one process on this device."""
+        return {"distributed_type": "NO"}
+
+    def accelerate_environment(self) -> dict[str, str]:
+        """Variables that `accelerate launch` needs beside that file."""
+        return {}
+
+
+class _PreparedLoader:
+    def __init__(self, loader: Iterable[Any], device: Device) -> None:
+        self.loader = loader
+        self.device = device
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.device.prepare_batch, self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]

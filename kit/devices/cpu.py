@@ -1,0 +1,43 @@
+"""The host's CPU."""
+
+from __future__ import annotations
+
+import os
+import platform
+from typing import TYPE_CHECKING, Any
+
+from kit.devices.base import Device
+from kit.errors import DeviceUnavailableError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Cpu(Device):
+    name = "cpu"
+
+    def open(self, count: int) -> torch.device:
+        import torch
+
+        if count > 1:
+            raise DeviceUnavailableError(
+                f"cpu is one device, and this needs {count}.", "xla-cpu can act as several."
+            )
+        # Otherwise transformers and accelerate take XLA wherever torch_xla is installed.
+        os.environ["USE_TORCH_XLA"] = "0"
+        return torch.device("cpu")
+
+    def describe(self) -> dict[str, str]:
+        import torch
+
+        return super().describe() | {
+            "hardware": f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}",
+            "threads": str(torch.get_num_threads()),
+            "matmul precision": torch.get_float32_matmul_precision(),
+        }
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        return {"use_cpu": True}
+
+    def accelerate_config(self) -> dict[str, Any]:
+        return super().accelerate_config() | {"use_cpu": True}

@@ -1,0 +1,189 @@
+"""PyTorch/XLA, on XLA's own CPU runtime and on a TPU."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kit.devices.base import Device
+from kit.errors import DeviceUnavailableError
+
+if TYPE_CHECKING:
+    import torch
+
+_MATMUL_PRECISION = "highest"
+
+
+class Xla(Device):
+    """Traces operators, then compiles and runs them as one graph at the end of each step."""
+
+    runtime: ClassVar[str]
+    process_group_backend = "xla"
+    expected_fallbacks: ClassVar[Mapping[str, str]] = {
+        "aten::upsample_nearest2d_backward": "torch_xla lowers it on TPUs only",
+    }
+
+    def open(self, count: int) -> torch.device:
+        self.select_runtime(count)
+        import torch_xla
+
+        # Starts the runtime. That must precede any backward pass, even one on the CPU,
+        # or autograd fails an internal assertion.
+        device: torch.device = torch_xla.device()
+        found = torch_xla.runtime.addressable_runtime_device_count()
+        if found < count or not torch_xla.real_devices()[0].startswith(self.runtime):
+            raise DeviceUnavailableError(
+                f"This needs {count} {self.runtime} device(s), and XLA is running with "
+                f"{', '.join(torch_xla.real_devices())}.",
+                "XLA starts once in a process: after a change of device, restart the kernel.",
+            )
+        return device
+
+    @classmethod
+    def select_runtime(cls, count: int) -> None:
+        """Load torch_xla for this runtime without starting it, as torch_xla's launcher needs."""
+        os.environ["PJRT_DEVICE"] = cls.runtime
+        os.environ["USE_TORCH_XLA"] = "1"
+        try:
+            import torch_xla.runtime
+        except ImportError as error:
+            raise DeviceUnavailableError(
+                f"torch_xla does not load in {sys.executable}: {error}.",
+                "Use the stack xla, or install torch_xla with the same major.minor as torch.",
+            ) from error
+        # A TPU multiplies float32 matrices in bf16 unless told otherwise. The public name for
+        # this call, torch_xla.backends.set_mat_mul_precision, is missing in 2.5.
+        torch_xla._XLAC._xla_set_mat_mul_precision(_MATMUL_PRECISION)
+
+    def describe(self) -> dict[str, str]:
+        import torch_xla
+
+        count = torch_xla.runtime.addressable_runtime_device_count()
+        return super().describe() | {
+            "hardware": f"{count} x XLA {self.runtime}",
+            "matmul precision": _MATMUL_PRECISION,
+        }
+
+    def seed(self, seed: int) -> None:
+        import torch_xla
+
+        super().seed(seed)
+        torch_xla.manual_seed(seed)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        import torch_xla
+
+        super().step(optimizer)
+        torch_xla.sync()
+
+    def synchronize(self) -> None:
+        import torch_xla
+        import torch_xla.core.xla_model as xm
+
+        torch_xla.sync()
+        xm.wait_device_ops()
+
+    def save(self, model: torch.nn.Module, path: Path) -> None:
+        import torch_xla.core.xla_model as xm
+
+        xm.save(model.state_dict(), str(path))
+
+    def compilations(self) -> int:
+        return _compile_metric()[0]
+
+    def compile_seconds(self) -> float:
+        return _compile_metric()[1] / 1e9
+
+    def fallbacks(self) -> dict[str, int]:
+        from torch_xla.debug import metrics
+
+        names = [name for name in metrics.counter_names() if name.startswith("aten::")]
+        return {name: metrics.counter_value(name) for name in names}
+
+    def attention_implementation(self, precision: str) -> str:
+        import torch
+
+        # Rotary embeddings leave queries and keys in float32 and values in bf16. Tracing this
+        # call compiles nothing, and retires the workaround once torch_xla accepts it.
+        keys = torch.zeros(1, 1, 2, 2, device=self.torch_device)
+        values = keys if precision == "float32" else keys.bfloat16()
+        try:
+            with self.autocast(precision):
+                torch.nn.functional.scaled_dot_product_attention(keys, keys, values)
+        except RuntimeError:
+            self.report_workaround(
+                "XLA's autocast does not cast the inputs of scaled_dot_product_attention, which "
+                "then refuses their mixed types, so the model uses eager attention."
+            )
+            return "eager"
+        return "sdpa"
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        self.report_workaround(
+            "The Trainer uses optim='adamw_torch': newer releases default to fused AdamW, "
+            "which raises on XLA."
+        )
+        return {"optim": "adamw_torch"}
+
+    def accelerate_config(self) -> dict[str, Any]:
+        return {"distributed_type": "XLA"}
+
+
+class XlaCpu(Xla):
+    name = "xla-cpu"
+    runtime = "CPU"
+
+    @classmethod
+    def select_runtime(cls, count: int) -> None:
+        os.environ["CPU_NUM_DEVICES"] = str(count)
+        super().select_runtime(count)
+
+    def accelerate_environment(self) -> dict[str, str]:
+        self.report_workaround(
+            "accelerate runs with distributed_type: XLA and LOCAL_RANK=0, which torch_xla's "
+            "launcher does not set on the CPU runtime."
+        )
+        return {"LOCAL_RANK": "0"}
+
+
+class XlaTpu(Xla):
+    name = "xla-tpu"
+    runtime = "TPU"
+
+    @classmethod
+    def select_runtime(cls, count: int) -> None:
+        super().select_runtime(count)
+        from torch_xla._internal import tpu
+
+        # Reads the PCI bus. Its relatives, and the runtime itself, would ask the cloud's
+        # metadata service even on a machine with no TPU.
+        if tpu.num_available_chips() == 0:
+            raise DeviceUnavailableError(
+                "No TPU is attached to this machine.",
+                "Run on a TPU VM, or use xla-cpu to test torch_xla without one.",
+            )
+
+    def peak_memory(self) -> int | None:
+        return self._memory_info().get("peak_bytes_used")
+
+    def own_memory(self) -> float | None:
+        return self._memory_info().get("bytes_limit", math.inf)
+
+    def _memory_info(self) -> dict[str, int]:
+        import torch_xla.core.xla_model as xm
+        import torch_xla.runtime
+
+        # torch_xla has no figures for SPMD's one virtual device.
+        return {} if torch_xla.runtime.is_spmd() else dict(xm.get_memory_info(self.torch_device))
+
+
+def _compile_metric() -> tuple[int, float]:
+    """The count of compilations, and their nanoseconds."""
+    from torch_xla.debug import metrics
+
+    data = metrics.metric_data("CompileTime")
+    return (data[0], data[1]) if data else (0, 0.0)

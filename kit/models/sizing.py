@@ -1,0 +1,91 @@
+"""Whether a model fits in memory, worked out before any of it is allocated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from kit.checks import Recipe
+from kit.devices import Device
+from kit.errors import InputError
+from kit.models.plan import Plan
+from kit.results import Scope
+
+SHALLOW_LAYERS = 2
+
+# Bytes for a frozen and for a trainable parameter, with an optimizer that keeps two moments.
+_ON_DEVICE = (4, 16)  # the weight, its gradient and the moments
+_TRAINING_HOST = (12, 12)  # the initial weights, the final ones and the loaded checkpoint
+_PARITY_HOST = (24, 56)  # also a step's prior state, and the float64 references
+_LIBRARIES = 1.5e9
+
+
+@dataclass
+class Fit:
+    scope: Scope
+    parity_layers: int | None  # None: the whole model
+
+    def parity_recipe(self, recipe: Recipe) -> Recipe | None:
+        """The recipe with `make_model(layers)`, if parity must run on the first layers only."""
+        if self.parity_layers is None:
+            return None
+        return replace(recipe, make_model=partial(recipe.make_model, self.parity_layers))
+
+
+def fit(
+    plan: Plan, skeleton: Callable[[int | None], nn.Module], device: Device, shards: int = 1
+) -> Fit:
+    """Refuse a model that cannot train here, and cut parity's depth where float64 cannot fit.
+
+    `skeleton(layers)` builds the model from its configuration. `shards` devices share its weights.
+    """
+    with torch.device("meta"):
+        whole = skeleton(None)
+    own, host = device.own_memory(), host_memory()
+    count = f"{sum(p.numel() for p in whole.parameters()):,} parameters"
+
+    def host_bytes(model: nn.Module, costs: tuple[int, int]) -> float:
+        device_share = _bytes(model, _ON_DEVICE) if own is None else 0
+        return _LIBRARIES + _bytes(model, costs) + device_share
+
+    def require(needed: float, available: float, place: str) -> None:
+        if needed > available:
+            raise InputError(
+                f"Size {plan.size} ({count}) needs at least {needed / 1e9:.1f} GB of memory on "
+                f"{place}, which has {available / 1e9:.1f} GB.",
+                "Use a smaller size, or a larger machine.",
+            )
+
+    require(host_bytes(whole, _TRAINING_HOST), host, "this host")
+    if own is not None:
+        require(_bytes(whole, _ON_DEVICE) / shards, own, device.name)
+    scope = Scope(plan.size, plan.pretrained or "random")
+    if host_bytes(whole, _PARITY_HOST) <= host:
+        return Fit(scope, None)
+    with torch.device("meta"):
+        require(host_bytes(skeleton(SHALLOW_LAYERS), _PARITY_HOST), host, "this host")
+    scope.caveats.append(
+        f"Parity covers the first {SHALLOW_LAYERS} layers at full width: float64 references for "
+        f"all {count} do not fit in memory."
+    )
+    return Fit(scope, SHALLOW_LAYERS)
+
+
+def host_memory() -> float:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
+    return float(min(limits))
+
+
+def _bytes(model: nn.Module, costs: tuple[int, int]) -> float:
+    return sum(p.numel() * costs[p.requires_grad] for p in model.parameters())
