@@ -36,6 +36,18 @@ class Device(ABC):
     def __repr__(self) -> str:
         return ", ".join(f"{key}: {value}" for key, value in self.describe().items())
 
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        """The variables that must be set before torch is imported."""
+        return {}
+
+    @classmethod  # noqa: B027
+    def load(cls) -> None:
+        """Import the vendor's software and register its process group's back end.
+
+        Takes no card, so a Ray driver may call it. Raises DeviceUnavailableError.
+        """
+
     @abstractmethod
     def open(self, count: int) -> torch.device:
         """Load the vendor's software and take the device, or raise DeviceUnavailableError."""
