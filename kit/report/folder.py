@@ -36,7 +36,7 @@ def write_reports(run: RunResult, run_folder: Path) -> None:
 def results_file(folder: Path) -> Path:
     """People name the file as often as its folder."""
     path = Path(folder)
-    return path if path.is_file() and path.suffix == ".json" else path / RESULTS
+    return path if path.is_file() and path.suffix.lower() == ".json" else path / RESULTS
 
 
 def read_run(folder: Path) -> RunResult:

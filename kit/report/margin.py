@@ -24,11 +24,11 @@ def margin(item: Check | Finding) -> Margin:
     measured, limit = item.measured, item.limit
     if measured is None or limit is None or not math.isfinite(measured - limit):
         return Margin(number(measured), number(limit))
+    if measured == limit:
+        return Margin(number(measured), number(limit), "at the limit" if limit else "none allowed")
     # Rounding must not make a near miss read as a tie.
     digits = next((n for n in range(3, 18) if number(measured, n) != number(limit, n)), 3)
     shown = number(measured, digits), number(limit, digits)
-    if measured == limit:
-        return Margin(*shown, "at the limit" if limit else "none allowed")
     if limit <= 0 or measured < 0:
         gap = number(abs(measured - limit))
         return Margin(*shown, f"over by {gap}" if measured > limit else f"under by {gap}")
