@@ -1,0 +1,1 @@
+"""Launchers that run training in other processes. Each is imported by its own name."""
