@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 import threading
 from functools import cache
 from pathlib import Path
@@ -44,6 +45,7 @@ def _exporter() -> TemplateExporter:
         default_preprocessors=[],
         filters={
             "code": lambda source: Markup(highlight(printable(source))),
+            "gist": _gist,
             "prose": _prose,
             "inert_html": inert_html,
             "screen_text": screen_text,
@@ -53,6 +55,13 @@ def _exporter() -> TemplateExporter:
             "progress": _progress,
         },
     )
+
+
+def _gist(source: str) -> str:
+    """The line that stands for a folded cell: its first that does more than import or comment."""
+    lines = source.strip().split("\n")
+    telling = (line for line in lines if not re.match(r"import |from |#|\s|\)|$", line))
+    return one_line(next(telling, lines[0]), 120)
 
 
 def _prose(source: str, attachments: dict[str, Any] | None = None) -> Markup:
