@@ -1,5 +1,8 @@
 """Environments: lock a stack, resolve a request against it, and build the result once."""
 
+from kit.runner.stacks.building import build
+from kit.runner.stacks.cache import cache_dir, cache_entries, clean_cache
+from kit.runner.stacks.locking import lock
 from kit.runner.stacks.model import (
     BuildError,
     CacheEntry,
@@ -11,6 +14,8 @@ from kit.runner.stacks.model import (
     Stack,
     UnsupportedPlatformError,
 )
+from kit.runner.stacks.resolving import resolve
+from kit.runner.stacks.saving import save_wheels
 
 __all__ = [
     "BuildError",
@@ -22,4 +27,11 @@ __all__ = [
     "Sources",
     "Stack",
     "UnsupportedPlatformError",
+    "build",
+    "cache_dir",
+    "cache_entries",
+    "clean_cache",
+    "lock",
+    "resolve",
+    "save_wheels",
 ]

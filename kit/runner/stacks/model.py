@@ -72,6 +72,7 @@ class Interpreter:
     version: str
     markers: dict[str, str]  # for evaluating environment markers
     site_packages: list[str]
+    libpython: str  # the shared library's path, or ""
     packages: dict[str, str]  # canonical name -> version
     requires: dict[str, list[str]]  # canonical name -> what it declares that it depends on
     direct: dict[str, str]
@@ -79,28 +80,37 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class Package:
-    """One package to install. With a `url`, its version is known only once it is built."""
+    """One package to install."""
 
     name: str
-    version: str | None = None
-    url: str | None = None
-    digest: str = ""  # of a local file's or folder's content, which can change under one URL
-    hashes: tuple[str, ...] = ()  # those that the user's file allows
+    version: str
+    url: str | None = field(default=None, repr=False)  # if no index gives it; may hold a password
+    source: str | None = None  # that origin as reports show it, with its hash or commit
+    stamp: str = ""  # of a wheel in a --find-links folder, which can change under one name
 
     @property
     def requirement(self) -> str:
-        return f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
+        # `==2.9.0` would also take 2.9.0+cpu, which has other dependencies.
+        return f"{self.name} @ {self.url}" if self.url else f"{self.name}==={self.version}"
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name}=={self.version} {self.source or self.stamp}".strip()
 
 
 @dataclass(frozen=True)
 class Resolution:
     request: EnvironmentRequest
     interpreter: Interpreter
-    packages: dict[str, Package] = field(default_factory=dict)
-    pinned: dict[str, str] | None = None  # the versions before overrides, if there are any
-    inherited: dict[str, str] = field(default_factory=dict)  # from the vendor's interpreter
-    index_options: tuple[str, ...] = ()  # from the user's files
-    existing: bool = False  # the interpreter is used as it is
+    packages: dict[str, Package] = field(default_factory=dict)  # to install
+    moved: list[MovedPackage] = field(default_factory=list)
+    # Index options that the user's files hold, as (pip's name, value).
+    options: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    @property
+    def existing(self) -> bool:
+        """Whether the interpreter is used as it is."""
+        return self.request.python is not None and not self.request.stack.vendor_packages
 
 
 @dataclass(frozen=True)
