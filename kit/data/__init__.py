@@ -1,5 +1,7 @@
-"""The one DataLoader factory."""
+"""The one DataLoader factory. docs/data-loading.md describes it."""
 
 from kit.data.loader import make_loader, take_batches
+from kit.data.sharding import ShardSampler
+from kit.data.trainer import ForkSafeLoaders
 
-__all__ = ["make_loader", "take_batches"]
+__all__ = ["ForkSafeLoaders", "ShardSampler", "make_loader", "take_batches"]
