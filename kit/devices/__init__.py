@@ -5,16 +5,23 @@ Nothing here imports torch, since some back ends must be configured before it lo
 
 from __future__ import annotations
 
+import inspect
 from importlib.metadata import EntryPoint, entry_points
 
 from kit.devices.base import Device
-from kit.errors import DeviceUnavailableError, unknown_name
+from kit.devices.vendor import explain
+from kit.errors import DeviceUnavailableError, InputError, unknown_name
 
 __all__ = ["Device", "device_class", "open_device"]
 
 _PLUGIN_GROUP = "kit.devices"
 _SHIPPED = {
     "cpu": "kit.devices.cpu:Cpu",
+    "cuda": "kit.devices.cuda:Cuda",
+    "hpu": "kit.devices.hpu:Hpu",
+    "hpu-lazy": "kit.devices.hpu:HpuLazy",
+    "npu": "kit.devices.npu:Npu",
+    "torch-tpu": "kit.devices.torch_tpu:TorchTpu",
     "xla-cpu": "kit.devices.xla:XlaCpu",
     "xla-tpu": "kit.devices.xla:XlaTpu",
 }
@@ -30,14 +37,39 @@ def open_device(name: str, count: int = 1) -> Device:
 
 def device_class(name: str) -> type[Device]:
     """The adapter's class, without taking the device."""
-    adapters = {entry.name: entry for entry in entry_points(group=_PLUGIN_GROUP)}
-    adapters |= {key: EntryPoint(key, path, _PLUGIN_GROUP) for key, path in _SHIPPED.items()}
-    if name not in adapters:
-        raise unknown_name("device", name, adapters)
+    entry = _entry_point(name)
     try:
-        adapter: type[Device] = adapters[name].load()
-    except ImportError as error:
+        adapter = entry.load()
+    # A plug-in may import its vendor's software at once, and that can raise anything.
+    except Exception as error:
         raise DeviceUnavailableError(
-            f"The adapter for {name} does not load: {error}.", "Install what it lacks."
+            f"The adapter for {name}, {entry.value}, does not load: {explain(error)}",
+            "Install what it lacks, or repair it.",
         ) from error
-    return adapter
+    if not (isinstance(adapter, type) and issubclass(adapter, Device)):
+        problem = "is not a subclass of kit.devices.Device"
+    elif inspect.isabstract(adapter):
+        problem = f"lacks {', '.join(sorted(adapter.__abstractmethods__))}"
+    elif getattr(adapter, "name", None) != name:
+        problem = f"does not have name = {name!r}"
+    else:
+        return adapter
+    raise InputError(
+        f"The adapter for {name}, {entry.value}, {problem}.", "Correct it, or its entry point."
+    )
+
+
+def _entry_point(name: str) -> EntryPoint:
+    """A shipped name always means the shipped adapter."""
+    if name in _SHIPPED:
+        return EntryPoint(name, _SHIPPED[name], _PLUGIN_GROUP)
+    plugins = entry_points(group=_PLUGIN_GROUP)
+    found = {entry.value: entry for entry in plugins if entry.name == name}
+    if not found:
+        raise unknown_name("device", name, [*_SHIPPED, *plugins.names])
+    if len(found) > 1:
+        raise InputError(
+            f"Several plug-ins offer the device {name}: {', '.join(sorted(found))}.",
+            "Install only one of them.",
+        )
+    return found.popitem()[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import resource
 import sys
 from abc import ABC, abstractmethod
@@ -31,6 +32,8 @@ class Device(ABC):
 
     def __init__(self, count: int = 1) -> None:
         self.workarounds: list[str] = []
+        os.environ.update(self.environment())
+        self.load()
         self.torch_device = self.open(count)
 
     def __repr__(self) -> str:
@@ -50,7 +53,7 @@ class Device(ABC):
 
     @abstractmethod
     def open(self, count: int) -> torch.device:
-        """Load the vendor's software and take the device, or raise DeviceUnavailableError."""
+        """Take the device, after `load`, or raise DeviceUnavailableError."""
 
     def describe(self) -> dict[str, str]:
         """The facts that a report shows. Adapters add the hardware and the matmul precision."""
@@ -121,7 +124,9 @@ class Device(ABC):
         """Save the weights so that a machine without this device can `torch.load` them."""
         import torch
 
-        torch.save({name: tensor.cpu() for name, tensor in model.state_dict().items()}, path)
+        weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+        # Gaudi's lazy mode changes the default to 4, which a stock torch.load refuses.
+        torch.save(weights, path, pickle_protocol=2)
 
     # Counters, since the process began. None where the device cannot count.
 

@@ -1,0 +1,104 @@
+"""The base for devices that PyTorch's `torch.accelerator` drives."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kit.devices.base import Device
+from kit.devices.vendor import explain
+from kit.errors import DeviceUnavailableError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Accelerator(Device):
+    device_type: ClassVar[str]  # as in torch.device(...), and the name of torch's module for it
+    hardware: ClassVar[str]  # for messages
+    when_absent: ClassVar[str]  # the remedy
+
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        # Otherwise transformers and accelerate take XLA wherever torch_xla is installed.
+        return {"USE_TORCH_XLA": "0"}
+
+    def open(self, count: int) -> torch.device:
+        import torch
+
+        found = self._count()
+        if found < count:
+            cause = f"This needs {count} {self.hardware}s, and torch finds {found}."
+            raise DeviceUnavailableError(
+                cause if found else f"torch finds no {self.hardware}.", self.when_absent
+            )
+        try:
+            device = torch.device(self.device_type, self.select(found))
+            self.use_full_precision()
+            # A card that is busy, or that this torch has no kernels for, fails only when used.
+            torch.ones(1, device=device).add_(1).cpu()
+        except RuntimeError as error:
+            raise DeviceUnavailableError(
+                f"The {self.hardware} does not start: {explain(error)}",
+                "See whether another process holds it, and whether this build of torch supports "
+                "it and its driver.",
+            ) from error
+        return device
+
+    def select(self, found: int) -> int:
+        """Make this process's card the current one, and return its index."""
+        # Launchers show a process either its own card or all those of its node.
+        index = max(int(os.environ.get("LOCAL_RANK") or 0), 0) if found > 1 else 0
+        self.module.set_device(index)
+        return index
+
+    @abstractmethod
+    def use_full_precision(self) -> None:
+        """Make float32 mean float32: these devices multiply in a shorter type by default."""
+
+    @property
+    def module(self) -> Any:
+        """Such as `torch.cuda`."""
+        import torch
+
+        return getattr(torch, self.device_type)
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"hardware": self.module.get_device_name(self.torch_device)}
+
+    def synchronize(self) -> None:
+        self._api().synchronize()
+
+    def peak_memory(self) -> int | None:
+        return int(self._api("max_memory_allocated").max_memory_allocated())
+
+    def own_memory(self) -> float | None:
+        import torch
+
+        if hasattr(getattr(torch, "accelerator", None), "get_memory_info"):
+            return float(torch.accelerator.get_memory_info()[1])
+        return float(self.module.mem_get_info()[1])
+
+    def _api(self, function: str = "synchronize") -> Any:
+        """torch.accelerator came in 2.6, and grew later. Until then, the device's own module."""
+        import torch
+
+        accelerator = getattr(torch, "accelerator", None)
+        return accelerator if hasattr(accelerator, function) else self.module
+
+    def _count(self) -> int:
+        import torch
+
+        if not hasattr(torch, self.device_type):
+            return 0
+        if not hasattr(torch, "accelerator"):
+            return int(self.module.device_count())
+        if not torch.accelerator.is_available():
+            return 0
+        if (other := torch.accelerator.current_accelerator().type) != self.device_type:
+            raise DeviceUnavailableError(
+                f"torch drives one kind of accelerator, and here that is {other}.",
+                f"Use a stack without the software for {other}.",
+            )
+        return int(torch.accelerator.device_count())

@@ -1,0 +1,51 @@
+"""An NVIDIA GPU."""
+
+from __future__ import annotations
+
+import os
+
+from kit.devices.accelerator import Accelerator
+from kit.errors import DeviceUnavailableError
+
+
+class Cuda(Accelerator):
+    name = "cuda"
+    device_type = "cuda"
+    hardware = "GPU"
+    when_absent = (
+        "See whether nvidia-smi lists it, CUDA_VISIBLE_DEVICES hides it, or the driver is older "
+        "than this torch needs."
+    )
+    ray_resource = "GPU"
+    process_group_backend = "nccl"
+
+    @classmethod
+    def load(cls) -> None:
+        import torch
+
+        if not torch.backends.cuda.is_built():
+            raise DeviceUnavailableError(
+                f"torch {torch.__version__} was built without CUDA.",
+                "Use a CUDA build: a wheel folder or index with CPU builds may be hiding it.",
+            )
+
+    def use_full_precision(self) -> None:
+        import torch
+
+        # TF32 keeps 10 bits of each factor, and cuDNN's convolutions use it by default.
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+
+    def describe(self) -> dict[str, str]:
+        import torch
+
+        overrides = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
+        return (
+            super().describe()
+            | {
+                "CUDA": str(torch.version.cuda),
+                "matmul TF32": "on" if torch.backends.cuda.matmul.allow_tf32 else "off",
+                "cuDNN TF32": "on" if torch.backends.cudnn.allow_tf32 else "off",
+            }
+            | {name: os.environ[name] for name in overrides if name in os.environ}
+        )

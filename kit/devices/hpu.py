@@ -1,0 +1,174 @@
+"""Intel Gaudi, through the PyTorch bridge `habana_frameworks`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from kit.devices.base import Device
+from kit.devices.vendor import explain, import_vendor
+from kit.errors import DeviceUnavailableError, InputError
+
+if TYPE_CHECKING:
+    import torch
+
+_MODE = "PT_HPU_LAZY_MODE"
+_BRIDGE = "habana_frameworks.torch"
+_MODE_NAMES = {"0": "eager", "1": "lazy"}
+
+
+class Hpu(Device):
+    """Eager mode, unless PT_HPU_LAZY_MODE=1. Lazy mode runs what it traced at each step mark."""
+
+    name = "hpu"
+    ray_resource = "HPU"
+    process_group_backend = "hccl"
+
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        return {
+            # Always explicit: the bridge's default changed to eager, and transformers and
+            # accelerate still take an unset variable for lazy.
+            _MODE: cls._wanted_mode(),
+            # `load` imports the bridge. Loader workers inherit this, and so never do.
+            "PT_HPU_AUTOLOAD": "0",
+        }
+
+    @classmethod
+    def _wanted_mode(cls) -> str:
+        mode = os.environ.get(_MODE) or _loaded_mode() or "0"
+        if mode not in _MODE_NAMES:
+            raise InputError(f"{_MODE} is {mode!r}.", "Set it to 0 (eager) or 1 (lazy).")
+        return mode
+
+    @classmethod
+    def load(cls) -> None:
+        os.environ.update(cls.environment())
+        with _without_local_rank_past_visible_cards():
+            for module in ("core", "distributed.hccl"):
+                import_vendor(
+                    f"{_BRIDGE}.{module}",
+                    to_install="It comes with Intel's Gaudi image or installer, and from no public "
+                    "index: run the stack hpu there.",
+                    to_repair="Keep the torch that came with Intel's image or installer. Lazy mode "
+                    "needs Intel's own build of it.",
+                )
+        if (loaded := _loaded_mode()) and loaded != os.environ[_MODE]:
+            raise DeviceUnavailableError(
+                f"The Gaudi bridge is already loaded in {_MODE_NAMES[loaded]} mode.",
+                "It loads once in a process: after a change of mode, restart the kernel.",
+            )
+
+    def open(self, count: int) -> torch.device:
+        import torch
+
+        if count > 1:
+            raise DeviceUnavailableError(
+                f"A process holds one Gaudi card, and this needs {count}.",
+                "The Ray workloads run a process on each card.",
+            )
+        if not torch.hpu.is_available():
+            raise DeviceUnavailableError(
+                "The Gaudi bridge finds no card.",
+                "See whether hl-smi lists one. A container needs --runtime=habana and "
+                "HABANA_VISIBLE_DEVICES.",
+            )
+        try:
+            torch.hpu.init()
+        except RuntimeError as error:
+            raise DeviceUnavailableError(
+                f"No Gaudi card could be taken: {explain(error)}",
+                "A card serves one process at a time: hl-smi lists those that hold one.",
+            ) from error
+        return torch.device("hpu")
+
+    def describe(self) -> dict[str, str]:
+        import torch
+
+        return super().describe() | {
+            "hardware": torch.hpu.get_device_name(),
+            "mode": _MODE_NAMES[_loaded_mode() or self._wanted_mode()],
+        }
+
+    def backward(self, loss: torch.Tensor) -> None:
+        super().backward(loss)
+        _mark_step()
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        super().step(optimizer)
+        _mark_step()
+
+    def synchronize(self) -> None:
+        import torch
+
+        _mark_step()
+        torch.hpu.synchronize()
+
+    def compilations(self) -> int:
+        return int(_metric("graph_compilation")["TotalNumber"])
+
+    def compile_seconds(self) -> float:
+        return float(_metric("graph_compilation")["TotalTime"]) / 1e6
+
+    def fallbacks(self) -> dict[str, int]:
+        # A copy: the bridge hands out the dict in which it goes on counting.
+        return dict(_metric("cpu_fallback")["FallbackOps"])
+
+    def peak_memory(self) -> int:
+        import torch
+
+        return int(torch.hpu.max_memory_allocated())
+
+    def own_memory(self) -> float:
+        import torch
+
+        return float(torch.hpu.memory_stats()["Limit"])
+
+
+class HpuLazy(Hpu):
+    """Lazy mode whatever the environment says, so that one run can cover both modes."""
+
+    name = "hpu-lazy"
+
+    @classmethod
+    def _wanted_mode(cls) -> str:
+        return "1"
+
+
+def _mark_step() -> None:
+    """The bridge ignores this in eager mode."""
+    import habana_frameworks.torch.core as htcore
+
+    htcore.mark_step()
+
+
+def _metric(name: str) -> dict[str, Any]:
+    from habana_frameworks.torch.hpu.metrics import metric_global
+
+    return dict(metric_global(name).stats())
+
+
+def _loaded_mode() -> str | None:
+    """The mode that the bridge took when it was imported, and keeps."""
+    internal = sys.modules.get(f"{_BRIDGE}.utils.internal")
+    return str(int(internal.is_lazy())) if internal else None
+
+
+@contextmanager
+def _without_local_rank_past_visible_cards() -> Iterator[None]:
+    """On import the bridge takes LOCAL_RANK for an index into the visible cards, and asserts.
+
+    A Ray worker sees its own card alone, whatever its rank on the node.
+    """
+    cards, rank = os.environ.get("HABANA_VISIBLE_MODULES", ""), os.environ.get("LOCAL_RANK")
+    if rank is None or not cards.isdigit():
+        yield
+        return
+    del os.environ["LOCAL_RANK"]
+    try:
+        yield
+    finally:
+        os.environ["LOCAL_RANK"] = rank

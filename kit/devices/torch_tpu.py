@@ -1,0 +1,40 @@
+"""A Google TPU, through TorchTPU."""
+
+from __future__ import annotations
+
+from kit.devices.accelerator import Accelerator
+from kit.devices.vendor import import_vendor
+
+
+class TorchTpu(Accelerator):
+    name = "torch-tpu"
+    device_type = "tpu"
+    hardware = "TPU"
+    when_absent = "Run on a TPU VM, with TORCH_DEVICE_BACKEND_AUTOLOAD unset or 1."
+    ray_resource = "TPU"
+    process_group_backend = "tpu_dist"
+
+    @classmethod
+    def load(cls) -> None:
+        # It reads the PCI bus, and adds torch.tpu only where it finds a TPU.
+        import_vendor(
+            "torch_tpu",
+            to_install="Use the stack torch-tpu, which needs Python 3.12 on Linux x86-64.",
+            to_repair="Use the versions of torch and libtpu that this torch-tpu asks for.",
+        )
+
+    def select(self, found: int) -> int:
+        import torch
+
+        # The launcher binds a process to its chip, and TorchTPU refuses a change.
+        return int(torch.accelerator.current_device_index())
+
+    def use_full_precision(self) -> None:
+        import torch
+
+        torch.set_float32_matmul_precision("highest")
+
+    def describe(self) -> dict[str, str]:
+        import torch
+
+        return super().describe() | {"matmul precision": torch.get_float32_matmul_precision()}
