@@ -126,6 +126,7 @@ class CaseResult:
     warnings: list[str] = field(default_factory=list)
     rerun: str = ""
     seconds: float | None = None
+    shared_machine: bool = False  # other cases ran beside it, so its timings are no baseline
 
 
 @dataclass

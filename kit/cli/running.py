@@ -1,0 +1,111 @@
+"""`kit run` and `kit report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from kit.cli import console
+from kit.cli import options as shared
+
+EXAMPLES = """\b
+Examples:
+  kit run                                        the suite smoke
+  kit run bert/xla-cpu -p steps=20 -p precision=bf16
+  kit run '*/xla-cpu' --with ./torch_xla.whl     your build, under the pinned libraries
+  kit run llama/cpu -r requirements.txt          your own pins
+  kit run my.ipynb --device xla-cpu              your own notebook
+  kit run --suite smoke --shard 1/2 --out runs/1
+"""
+
+Out = Annotated[
+    Path | None,
+    Option("--out", metavar="DIR", help="The folder to write. Default: a new one under outputs/."),
+]
+
+
+def run(
+    cases: Annotated[
+        list[str] | None,
+        Argument(metavar="[CASE|NOTEBOOK]...", help="NAME[+VARIANT]/DEVICE[@STACK], or a path."),
+    ] = None,
+    suite: Annotated[list[str] | None, Option(metavar="NAME", help="Add a suite's cases.")] = None,
+    device: Annotated[str | None, Option(metavar="NAME", help="Run on this device.")] = None,
+    parameters: Annotated[
+        list[str] | None,
+        Option("-p", "--parameter", metavar="NAME=VALUE", help="Set it wherever it is declared."),
+    ] = None,
+    out: Out = None,
+    stack: shared.StackName = None,
+    requirements: shared.Requirements = None,
+    python: shared.Python = None,
+    with_: shared.With = None,
+    constraints: shared.Constraints = None,
+    upgrade: shared.Upgrade = None,
+    index: shared.Index = None,
+    find_links: shared.FindLinks = None,
+    offline: shared.Offline = False,
+    jobs: Annotated[
+        int | None, Option("--jobs", "-j", metavar="N", help="Cases at once. Default: one a core.")
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="The deadline of each case.")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Known faults fail, and skips are errors.")
+    ] = False,
+    resume: Annotated[bool, Option("--resume", help="Keep the finished cases in --out.")] = False,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run part I of N.")] = None,
+    ray_address: shared.RayAddress = None,
+) -> None:
+    """Run cases, and write a report."""
+    from kit.cli.live import LiveProgress
+    from kit.report import append_step_summary, print_recap
+    from kit.runner.options import RunOptions, Selection
+    from kit.runner.parameters import split_assignments
+    from kit.runner.run import ReportError, run_cases
+    from kit.runner.selection import parse_shard
+
+    part = None if shard is None else parse_shard(shard)
+    selection = Selection(tuple(cases or ()), tuple(suite or ()), device, stack, part)
+    options = RunOptions(
+        parameters=split_assignments(parameters or ()),
+        environment=shared.environment_options(
+            requirements, python, with_, constraints, upgrade, index, find_links, offline
+        ),
+        jobs=jobs,
+        timeout=timeout,
+        strict=strict,
+        resume=resume,
+        ray_address=ray_address,
+        command=console.command_line(),
+    )
+    try:
+        with LiveProgress() as progress:
+            finished = run_cases(selection, options, out, progress)
+    except ReportError as error:
+        console.complain(error)
+        raise Exit(error.result.exit_code if error.result.exit_code in (1, 130) else 3) from None
+    print_recap(finished.result, finished.folder, console.out)
+    append_step_summary(finished.result)
+    raise Exit(finished.result.exit_code)
+
+
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders that `kit run` wrote.")],
+    out: Out = None,
+) -> None:
+    """Merge runs from several machines or shards into one report."""
+    from kit.report import append_step_summary, merge_runs, print_recap, read_run
+    from kit.runner.folder import new_folder
+
+    if out is None:
+        for folder in runs:  # so that wrong input leaves no empty folder behind
+            read_run(folder)
+        out = new_folder()
+    merged = merge_runs(runs, out)
+    print_recap(merged, out, console.out)
+    append_step_summary(merged)
+    raise Exit(merged.exit_code)

@@ -1,0 +1,132 @@
+"""One case, from its job and environment to its result and files."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kit.report.files import write_atomically
+from kit.results import CaseResult, Status
+from kit.runner.execute import INTERRUPTED, Execution, execute
+from kit.runner.folder import case_folder
+from kit.runner.known import KnownEntry
+from kit.runner.plan import Job
+from kit.runner.schedule import accelerator
+from kit.runner.secrets import Secrets, hide_named
+from kit.runner.shell import stack_variables
+from kit.runner.stacks import Environment
+from kit.runner.verdict import Verdict, judge
+
+MAX_REASON = 600
+
+
+@dataclass(frozen=True)
+class CaseRunner:
+    """What the cases of one run share."""
+
+    folder: Path
+    kit_copy: Path
+    secrets: Secrets
+    strict: bool
+    stop: threading.Event
+
+    def run(
+        self, job: Job, environment: Environment, threads: int, tell: Callable[[str], None]
+    ) -> CaseResult:
+        try:
+            with accelerator(job.case.device_row.exclusive, self.stop, tell):
+                if self.stop.is_set():
+                    return self.result(job, Verdict(Status.ERROR, INTERRUPTED), environment)
+                started = time.monotonic()
+                variables = stack_variables(environment.python, self.kit_copy, threads)
+                execution = execute(job, environment.python, variables, self.stop, tell)
+            result = self._judged(job, environment, execution)
+        except Exception as error:  # whatever befalls one case, the others go on
+            reason = f"The case could not be run. {type(error).__name__}: {error}"
+            return self.result(job, Verdict(Status.ERROR, reason), environment)
+        result.seconds = round(time.monotonic() - started, 3)
+        self._save(result, execution)
+        return result
+
+    def result(
+        self, job: Job, verdict: Verdict, environment: Environment | None = None
+    ) -> CaseResult:
+        result = CaseResult(
+            id=job.case.id,
+            status=verdict.status,
+            reason=" ".join(self.secrets.hide(verdict.reason).split())[:MAX_REASON],
+            parameters=hide_named(job.all_parameters),
+            report=(case_folder(job.case.id) / "index.html").as_posix(),
+            checks=verdict.checks,
+            known=verdict.known,
+            warnings=verdict.warnings,
+            rerun=job.rerun,
+        )
+        if environment:
+            result.packages, result.moved = environment.packages, environment.moved
+            result.python = environment.python_version
+        return self.secrets.hide_within(result)
+
+    def fingerprint(self, job: Job, environment: Environment, shell: dict[str, str]) -> str:
+        """Of all that decides a verdict. Salted and slow, since a parameter may be a password."""
+        parts = [
+            [job.notebook.digest, self.kit_copy.name, job.parameters, self.strict],
+            [environment.python_version, environment.packages, environment.direct],
+            [shell.get("shell variables"), [entry.model_dump() for entry in job.known]],
+        ]
+        rounds = 1 if hide_named(job.parameters) == job.parameters else 200_000
+        text = json.dumps(parts, sort_keys=True).encode()
+        return hashlib.pbkdf2_hmac("sha256", text, job.case.id.encode(), rounds).hex()
+
+    def _judged(self, job: Job, environment: Environment, execution: Execution) -> CaseResult:
+        evidence, case = execution.evidence, job.case
+        parameters = job.all_parameters | evidence.parameters
+        workload = (case.from_path and job.notebook.workload) or case.name
+
+        def covers(entry: KnownEntry) -> bool:
+            packages, direct = environment.packages, environment.direct
+            return entry.covers(workload, case.device, parameters, packages, direct)
+
+        verdict = judge(
+            evidence,
+            execution.ending,
+            device=case.device,
+            required=case.required,
+            entries=list(filter(covers, job.known)),
+            strict=self.strict,
+        )
+        result = self.result(job, verdict, environment)
+        result.parameters = hide_named(parameters)
+        result.timing, result.scope, result.device = (
+            evidence.timing,
+            evidence.scope,
+            evidence.device,
+        )
+        result.workarounds = evidence.workarounds
+        result.warnings += execution.warnings
+        return self.secrets.hide_within(result)
+
+    def _save(self, result: CaseResult, execution: Execution) -> None:
+        log, notebook = (case_folder(result.id) / name for name in ("log.txt", "notebook.ipynb"))
+        try:
+            write_atomically(self.folder / log, [self.secrets.hide(execution.log)])
+            result.log = log.as_posix()
+            node = self.secrets.hide_within(execution.node)
+            write_atomically(self.folder / notebook, [json.dumps(node, indent=1)])
+            result.notebook = notebook.as_posix()
+        except OSError as error:
+            mark_unsaved(result, error)
+
+
+def mark_unsaved(result: CaseResult, error: OSError) -> None:
+    """A verdict whose evidence is lost is an error, unless it was worse already."""
+    problem = f"The case's files could not be written: {error.strerror}."
+    if result.status in (Status.FAILED, Status.ERROR):
+        result.warnings.append(problem)
+    else:
+        result.status, result.reason = Status.ERROR, problem

@@ -1,0 +1,199 @@
+"""A notebook's parameters: their types, from its own cell, and values as people type them."""
+
+from __future__ import annotations
+
+import ast
+import json
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kit.errors import InputError, unknown_name
+
+MAX_VALUE_CHARACTERS = 100_000
+MAX_NESTING = 20
+
+_MINIMUMS = {"steps": 1, "batch_size": 1, "ranks": 1, "nodes": 1, "seed": 0, "loader_workers": 0}
+_NONE = type(None)
+# In the order in which a text is tried as each type of a union.
+_KINDS: dict[type, str] = {
+    _NONE: "none",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a JSON list",
+    dict: "a JSON object",
+    str: "text",
+}
+_ANNOTATIONS = {kind.__name__: kind for kind in _KINDS} | {"tuple": list, "sequence": list}
+_TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True)
+_TRUTH |= dict.fromkeys(["false", "no", "off", "0"], False)
+_BAD_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """With neither `kinds` nor `choices`, the notebook does not say what it takes."""
+
+    name: str
+    default: Any = None
+    kinds: frozenset[type] = frozenset()
+    choices: tuple[Any, ...] = ()
+    computed: bool = False  # the default is an expression, which only the kernel can evaluate
+
+    def parse(self, text: str) -> Any:
+        """The value that `-p NAME=text` means."""
+        if len(text) > MAX_VALUE_CHARACTERS:
+            raise InputError(f"{self.name} is over {MAX_VALUE_CHARACTERS:,} characters long.")
+        if not self.kinds and not self.choices:
+            return self.check(_guess(text))
+        for spell in (str, str.lower):
+            for choice in self.choices:
+                if spell(str(choice)) == spell(text.strip()):
+                    return self.check(choice)
+        for kind in (kind for kind in _KINDS if kind in self.kinds):
+            with suppress(*_BAD_LITERAL, KeyError):
+                return self.check(_convert(text, kind))
+        raise self._refusal(text)
+
+    def check(self, value: Any) -> Any:
+        """A value that already has a type, such as one from the catalog."""
+        if type(value) is int and float in self.kinds and int not in self.kinds:
+            value = float(value)
+        chosen = any(type(value) is type(choice) and value == choice for choice in self.choices)
+        if (self.kinds or self.choices) and not chosen and type(value) not in self.kinds:
+            raise self._refusal(value)
+        if type(value) in (int, float) and value < _MINIMUMS.get(self.name, -math.inf):
+            raise InputError(f"{self.name} must be at least {_MINIMUMS[self.name]}, not {value}.")
+        return value
+
+    def _refusal(self, value: Any) -> InputError:
+        if self.choices:
+            return unknown_name(self.name, str(value), map(str, self.choices))
+        wanted = " or ".join(_KINDS[kind] for kind in reversed(_KINDS) if kind in self.kinds)
+        return InputError(f"{self.name} takes {wanted}, not {value!r}.")
+
+
+def split_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    """`NAME=VALUE` texts by name. The last of a name counts."""
+    typed = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals or not name.strip():
+            raise InputError(f"-p takes NAME=VALUE, not {assignment!r}.", "Example: -p steps=20")
+        # A value read from a file with Windows line ends brings its carriage return along.
+        typed[name.strip().replace("-", "_")] = text.removesuffix("\r")
+    return typed
+
+
+def declared_parameters(source: str) -> dict[str, Parameter]:
+    """What a `parameters` cell assigns. Raises SyntaxError."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:
+        tree = ast.parse(re.sub(r"(?m)^[%!].*", "", source))  # IPython's magics
+    found = {}
+    for statement in tree.body:
+        if isinstance(statement, ast.AnnAssign):
+            pairs = _assigned(statement.target, statement.value)
+            found |= {name: _declare(name, value, statement.annotation) for name, value in pairs}
+        elif isinstance(statement, ast.Assign):
+            pairs = [
+                pair for target in statement.targets for pair in _assigned(target, statement.value)
+            ]
+            found |= {name: _declare(name, value, None) for name, value in pairs}
+    return found
+
+
+def _assigned(target: ast.expr, value: ast.expr | None) -> list[tuple[str, ast.expr | None]]:
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        pairs = zip(target.elts, value.elts, strict=False)
+        return [found for pair in pairs for found in _assigned(*pair)]
+    return [(target.id, value)] if isinstance(target, ast.Name) else []
+
+
+def _declare(name: str, value: ast.expr | None, annotation: ast.expr | None) -> Parameter:
+    try:
+        default, computed = _plain(ast.literal_eval(value or "?")), False
+    except _BAD_LITERAL:
+        default, computed = None, True
+    options = _options(annotation) if annotation else []
+    kinds = {option for option in options if isinstance(option, type)}
+    choices = tuple(option for option in options if not isinstance(option, type))
+    if not choices and kinds <= {_NONE}:
+        kinds = set() if default is None else kinds | {type(default)}
+    elif default is None and not computed:
+        kinds.add(_NONE)
+    return Parameter(name, default, frozenset(kinds), choices, computed)
+
+
+def _options(annotation: ast.expr) -> list[Any]:
+    """The types and literal values that an annotation allows, as far as they are plain ones."""
+    match annotation:
+        case ast.Constant(value=None):
+            return [_NONE]
+        case ast.Constant(value=str(quoted)):
+            with suppress(SyntaxError):
+                return _options(ast.parse(quoted, mode="eval").body)
+        case ast.BinOp(left=left, right=right):
+            return _options(left) + _options(right)
+        case ast.Name(id=name) | ast.Attribute(attr=name) if name.lower() in _ANNOTATIONS:
+            return [_ANNOTATIONS[name.lower()]]
+        case ast.Subscript(value=ast.Name(id=name) | ast.Attribute(attr=name) as base, slice=inner):
+            items = inner.elts if isinstance(inner, ast.Tuple) else [inner]
+            if name == "Literal":
+                with suppress(*_BAD_LITERAL):
+                    return [ast.literal_eval(item) for item in items]
+            if name in ("Optional", "Union"):
+                options = [option for item in items for option in _options(item)]
+                return [*options, _NONE] if name == "Optional" else options
+            return _options(base)
+    return []
+
+
+def _convert(text: str, kind: type) -> Any:
+    word = text.strip().lower()
+    if kind is str:
+        return text
+    if kind is bool:
+        return _TRUTH[word]
+    if kind is _NONE:
+        return {"none": None, "null": None}[word]
+    if kind is int and re.fullmatch(r"\d+e\d{1,2}", word):
+        digits, exponent = word.split("e")
+        return int(digits) * 10 ** int(exponent)
+    if kind in (int, float):
+        return _plain(kind(word))
+    try:
+        value = _plain(json.loads(text))
+    except ValueError:
+        value = _plain(ast.literal_eval(text.strip()))
+    if type(value) is not kind:
+        raise ValueError(text)
+    return value
+
+
+def _guess(text: str) -> Any:
+    """With no type to go by, convert only what reads back as typed: 3, but not 2.10 or 007."""
+    for kind in _KINDS:
+        with suppress(*_BAD_LITERAL, KeyError):
+            value = _convert(text, kind)
+            if kind in (list, dict) or str(value).lower() == text.lower():
+                return value
+    return text
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """The value as JSON holds it. Raises ValueError for one that JSON cannot hold."""
+    if depth > MAX_NESTING:
+        raise ValueError("nested too deeply")
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError(value)

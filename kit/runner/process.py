@@ -1,0 +1,105 @@
+"""A command under a warden: with a deadline, bounded output, and no process left behind."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+@dataclass(frozen=True)
+class Exit:
+    returncode: int | None = None  # None if it did not end by itself
+    timed_out: bool = False
+    left_behind: list[str] = field(default_factory=list)  # names of processes, since ended
+    output: str = ""
+
+    def describe(self) -> str:
+        """Completes the sentence "It ..."."""
+        if self.returncode is None:
+            return "was stopped"
+        if self.returncode >= 0:
+            return f"exited with status {self.returncode}"
+        if self.returncode == -signal.SIGKILL:
+            return "was killed (SIGKILL), as the system does when it runs out of memory"
+        with suppress(ValueError):
+            number = signal.Signals(-self.returncode)
+            return f"died of {number.name} ({signal.strsignal(number)})"
+        return f"died of signal {-self.returncode}"
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """Readable by this user only, with a path short enough for a socket (about 100 bytes)."""
+    parent = None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="kit-", dir=parent, ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+class Supervised:
+    def __init__(
+        self,
+        argv: Sequence[object],
+        env: Mapping[str, str],
+        scratch: Path,
+        seconds: float,
+        cwd: Path,
+    ) -> None:
+        # In a session of its own, so that a Ctrl-C reaches the runner alone, which ends it in order.
+        self._warden = subprocess.Popen(
+            [sys.executable, SCRIPTS / "warden.py"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._exit = Exit()
+        self._ended = threading.Event()
+        order = {
+            "argv": [str(word) for word in argv],
+            "env": dict(env),
+            "cwd": str(cwd),
+            "scratch": str(scratch),
+            "seconds": seconds,
+            "runner": os.getpid(),
+        }
+        assert self._warden.stdin
+        with suppress(BrokenPipeError):
+            self._warden.stdin.write(json.dumps(order).encode() + b"\n")
+            self._warden.stdin.flush()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._warden.stdout
+        with self._warden.stdout as lines:
+            messages = [json.loads(line) for line in lines if line.endswith(b"}\n")]
+        status = self._warden.wait()
+        if messages and "returncode" in messages[-1]:
+            self._exit = Exit(**messages[-1])
+        else:
+            self._exit = Exit(status or 1, output="The kit's supervising process ended early.")
+            if messages:
+                with suppress(OSError):
+                    os.killpg(messages[0]["pid"], signal.SIGKILL)
+        self._ended.set()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether the command and all that it started have ended."""
+        return self._ended.wait(seconds)
+
+    def stop(self) -> Exit:
+        """Ends whatever still runs."""
+        assert self._warden.stdin
+        with suppress(BrokenPipeError):
+            self._warden.stdin.close()
+        self._ended.wait()
+        return self._exit

@@ -1,0 +1,95 @@
+"""Starts ipykernel inside a stack, with stack dumps for crashes and hangs, and bounded output.
+
+Arguments: the connection file, the file for stack dumps, the deadline (seconds since the epoch),
+and any folders from which the notebook may import its own modules.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from ipykernel.iostream import OutStream
+from ipykernel.kernelapp import IPKernelApp
+
+END_CHARACTERS = 50_000  # kept of a cell's output on each stream: this much head, this much tail
+
+
+class BoundedStream(OutStream):
+    """Cuts a flood where it starts: sent on, it would fill the runner's memory."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._start_cell()
+
+    def _start_cell(self) -> None:
+        self._sent = self._withheld = self._tail_size = 0
+        self._tail: deque[str] = deque()
+
+    def fileno(self) -> int:
+        return 1 if self.name == "stdout" else 2
+
+    def write(self, string: str) -> int | None:
+        if not isinstance(string, str):
+            return super().write(string)  # raises the usual TypeError
+        head = "" if self._withheld else string[: END_CHARACTERS - self._sent]
+        if head != string:
+            # Whole lines only: half of a secret would no longer be recognized and hidden.
+            head = head[: head.rfind("\n") + 1 or None]
+            self._withhold(string[len(head) :])
+        if head:
+            self._sent += len(head)
+            super().write(head)
+        return len(string)
+
+    def _withhold(self, text: str) -> None:
+        self._withheld += len(text)
+        self._tail.append(text[-END_CHARACTERS:])
+        self._tail_size += len(self._tail[-1])
+        while self._tail_size - len(self._tail[0]) >= END_CHARACTERS:
+            self._tail_size -= len(self._tail.popleft())
+
+    def end_cell(self, *_: Any) -> None:
+        tail, withheld = "".join(self._tail), self._withheld
+        self._start_cell()
+        if withheld > len(tail):
+            tail = tail.partition("\n")[2] or tail
+            tail = f"\n[{withheld - len(tail):,} characters of output cut]\n{tail}"
+        if tail:
+            super().write(tail)
+
+
+def main() -> None:
+    connection_file, dump_file, deadline, *import_folders = sys.argv[1:]
+    # Last on the path, so that a folder named like a pinned package cannot stand in for it.
+    sys.path = [*sys.path[1:], *import_folders]
+    sys.argv[1:] = ["-f", connection_file]
+    # If memory runs out, the system should take this process and leave the runner to report it.
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("800")
+
+    with open(dump_file, "w") as dump:
+        faulthandler.enable(dump)
+        # A watchdog thread in C: it needs neither the interpreter's lock nor a signal.
+        faulthandler.dump_traceback_later(max(float(deadline) - time.time(), 0.01), file=dump)
+        app = IPKernelApp.instance(
+            outstream_class="__main__.BoundedStream",
+            # Native output goes straight to the log, where a crash cannot lose its last words.
+            capture_fd_output=False,
+            ignore_cwd=True,
+        )
+        app.initialize([*sys.argv[1:], "--HistoryManager.enabled=False"])
+        for stream in (sys.stdout, sys.stderr):
+            assert isinstance(stream, BoundedStream)
+            app.shell.events.register("post_run_cell", stream.end_cell)
+        app.start()
+        faulthandler.cancel_dump_traceback_later()
+        faulthandler.enable(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Runs one command, and sees to it that nothing the command started outlives it.
+
+It is a process of its own so that it still acts when the runner is killed with SIGKILL.
+Input: one JSON line with the order; the end of input means "stop now".
+Output: a JSON line with the command's pid, and one when everything has ended.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import IO, Any
+
+import psutil
+
+MARK = "KIT_WARDEN"
+LOG_END_BYTES = 256 * 1024  # kept of the output's head, and of its tail
+# A forkserver, a resource tracker or Ray's agents notice their parent's end and leave unasked.
+GRACE_SECONDS = 5.0
+PR_SET_CHILD_SUBREAPER = 36
+
+
+class Log(threading.Thread):
+    """Drains a pipe, and keeps the head and tail of what came."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        super().__init__(daemon=True)
+        self.pipe = pipe
+        self.head = self.tail = b""
+        self.size = 0
+
+    def run(self) -> None:
+        while chunk := os.read(self.pipe.fileno(), 2**16):
+            room = LOG_END_BYTES - len(self.head)
+            self.head += chunk[:room]
+            self.tail = (self.tail + chunk[room:])[-LOG_END_BYTES:]
+            self.size += len(chunk)
+
+    def text(self) -> str:
+        head, tail = self.head, self.tail
+        if self.size > len(head) + len(tail):
+            # Whole lines only: half of a secret would no longer be recognized and hidden.
+            head, tail = head.rpartition(b"\n")[0] or head, tail.partition(b"\n")[2] or tail
+            head += f"\n[{self.size - len(head) - len(tail):,} bytes of output cut]\n".encode()
+        return (head + tail).decode(errors="replace")
+
+
+def descendants(mark: str) -> list[psutil.Process]:
+    found = set(psutil.Process().children(recursive=True))
+    if sys.platform != "linux":  # with no subreaper, orphans are known by their environment
+        everyone = psutil.process_iter(["environ"])
+        found |= {p for p in everyone if (p.info["environ"] or {}).get(MARK) == mark}
+    living = []
+    for process in found:
+        with suppress(psutil.Error):
+            # A process whose main thread has ended shows as a zombie while its others run on.
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                living.append(process)
+    return living
+
+
+def describe(process: psutil.Process) -> str:
+    with suppress(psutil.Error):
+        return process.name()
+    return "a process"
+
+
+def end_all(mark: str) -> None:
+    """Again and again, since a process may fork while we look. One stuck in a driver never ends."""
+    give_up = time.monotonic() + 2
+    while (living := descendants(mark)) and time.monotonic() < give_up:
+        for process in living:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+
+
+def reap(command: subprocess.Popen[bytes]) -> None:
+    """Collects the command's status, and that of the orphans that we adopted."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == command.pid:
+                command.returncode = os.waitstatus_to_exitcode(ended[1])
+
+
+def tell(message: dict[str, Any]) -> None:
+    with suppress(OSError):
+        print(json.dumps(message), flush=True)
+
+
+def watch(order: dict[str, Any], stop: threading.Event) -> dict[str, Any]:
+    deadline = time.monotonic() + order["seconds"]
+    mark = order["scratch"]
+    command = subprocess.Popen(
+        order["argv"],
+        env=order["env"] | {MARK: mark, "JPY_PARENT_PID": str(os.getpid())},
+        cwd=order["cwd"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    assert command.stdout
+    log = Log(command.stdout)
+    log.start()
+    tell({"pid": command.pid})
+    while command.returncode is None and time.monotonic() < deadline and not stop.wait(0.02):
+        reap(command)
+    returncode, left_behind = command.returncode, []
+    if returncode == 0:
+        patience = time.monotonic() + GRACE_SECONDS
+        while descendants(mark) and time.monotonic() < patience and not stop.wait(0.05):
+            reap(command)
+        left_behind = sorted(map(describe, descendants(mark)))
+    timed_out = returncode is None and not stop.is_set()
+    end_all(mark)
+    reap(command)
+    log.join(1)
+    return {
+        "returncode": returncode,
+        "timed_out": timed_out,
+        "left_behind": left_behind,
+        "output": log.text(),
+    }
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    runner = order["runner"]
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
+    if sys.platform == "linux":  # orphans become our children, however they detach
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def await_end_of_input() -> None:
+        os.read(0, 1)
+        stop.set()
+
+    threading.Thread(target=await_end_of_input, daemon=True).start()
+    try:
+        tell(watch(order, stop))
+    except OSError as error:
+        tell({"returncode": 127, "output": f"Cannot start {order['argv'][0]}: {error.strerror}."})
+    if os.getppid() != runner:
+        shutil.rmtree(order["scratch"], ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

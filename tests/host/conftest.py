@@ -1,0 +1,32 @@
+import subprocess
+import sys
+
+import pytest
+from uv import find_uv_bin
+
+from kit.runner.stacks.model import Sources
+from kit.runner.stacks.resolving import BASE_NEEDS
+from kit.runner.stacks.settings import load_settings
+from kit.runner.stacks.tools import uv
+from tests.host.runner.project import Project
+
+
+@pytest.fixture(scope="session")
+def kernel_python(tmp_path_factory):
+    """A real ipykernel, for notebooks that import no torch. The heavy needs are only named."""
+    folder = tmp_path_factory.mktemp("kernel") / "env"
+    python = folder / "bin" / "python"
+    subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, folder], check=True)
+    install = ["pip", "install", "--compile-bytecode", "--python", str(python), "ipykernel"]
+    uv(install, load_settings(Sources(), ()), "install ipykernel", print)
+    (site,) = folder.glob("lib/*/site-packages")
+    for name in BASE_NEEDS:
+        if not any(site.glob(f"{name}-*.dist-info")):
+            (site / f"{name}-1.0.dist-info").mkdir()
+            (site / f"{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    return python
+
+
+@pytest.fixture
+def project(tmp_path, kernel_python):
+    return Project(tmp_path, kernel_python)
