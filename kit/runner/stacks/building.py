@@ -139,7 +139,7 @@ def _verified(folder: Path, resolution: Resolution) -> Interpreter:
 
 
 def _require_fit(python: Interpreter, resolution: Resolution) -> None:
-    """The resolver never saw the vendor's packages, so it could not check what others ask of them."""
+    """The resolver never saw the vendor's packages, so what others ask of them is checked here."""
     for name in resolution.packages:
         for pin in declared(python, name):
             has = python.packages.get(pin.name)

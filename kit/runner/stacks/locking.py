@@ -75,7 +75,7 @@ def _compile(
 
 
 def _is_local(pin: Pin) -> bool:
-    """A wheel or folder of NAME.in is read anew at each run, and its path means nothing elsewhere."""
+    """A wheel or folder is read anew at each run, and its path means nothing elsewhere."""
     return bool(pin.url and pin.url.startswith("file:"))
 
 
