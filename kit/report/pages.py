@@ -65,7 +65,7 @@ def copy_case_page(source: Path, run_folder: Path, target: str, anchor: str) -> 
 def _cells(notebook: Path | None, case: CaseResult) -> tuple[Markup | None, str]:
     """The notebook as HTML, or why there is none."""
     if notebook is None:
-        return None, "" if case.status is Status.SKIPPED else "This case left no notebook."
+        return None, "" if case.status is Status.SKIPPED else "There is no notebook to show."
     from kit.report.notebook import render_notebook  # nbconvert is slow to import
 
     try:

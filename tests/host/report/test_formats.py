@@ -138,6 +138,13 @@ def test_the_index_links_each_cell_and_anchors_each_case(tmp_path):
     assert entries[0] == "llama/xla-cpu@xla"
 
 
+def test_timings_taken_beside_other_cases_are_marked(tmp_path):
+    write_reports(run_of(passed(), passed("sd2/cpu@stock", shared_machine=True)), tmp_path)
+    page = BeautifulSoup((tmp_path / "index.html").read_text(), "html.parser")
+    assert [row.td.text for row in page.select(".timings tr[data-case]")] == ["55 ms", "55 ms †"]
+    assert "† Timed while other cases ran" in page.text
+
+
 def test_every_format_tells_the_whole_story(tmp_path):
     write_reports(mixed_run(), tmp_path)
     summary = MarkdownIt().render((tmp_path / "summary.md").read_text())
