@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from kit.results import Check, Scope, Timing, from_json, to_json
+from kit.results import Blame, Check, Location, Scope, Timing, from_json, to_json
 
 RECORDS_VARIABLE = "KIT_RECORDS"
+FILES_VARIABLE = "KIT_FILES"  # a folder for the files that a case's report links to
+PINNED_VARIABLE = "KIT_PINNED"  # what the stack before the overrides computed
 
 Kind = Literal[
     "declared", "device", "scope", "parameters", "check", "timing", "workaround", "progress",
-    "closing",
+    "location", "blame", "closing",
 ]  # fmt: skip
 
 
@@ -39,6 +41,8 @@ class Evidence:
     parameters: dict[str, Any] = field(default_factory=dict)  # values that the size filled in
     timing: Timing | None = None
     workarounds: list[str] = field(default_factory=list)
+    location: Location | None = None
+    blame: Blame | None = None
     progress: str = ""
     closed: bool = False
 
@@ -70,6 +74,10 @@ def _add(evidence: Evidence, kind: Kind, value: Any) -> None:
             evidence.timing = from_json(Timing, value)
         case "workaround" if value not in evidence.workarounds:
             evidence.workarounds.append(value)
+        case "location":
+            evidence.location = from_json(Location, value)
+        case "blame":
+            evidence.blame = from_json(Blame, value)
         case "progress":
             evidence.progress = value
         case "closing":

@@ -87,6 +87,29 @@ class Scope:
 
 
 @dataclass
+class Location:
+    """The first module whose inputs agree with the reference and whose result does not."""
+
+    module: str
+    direction: str  # "forward" or "backward"
+    detail: str
+    reproducer: str | None = None  # the script's path; in a result, relative to the run's folder
+
+
+@dataclass
+class Blame:
+    """The stack before the overrides and after them, crossed with the CPU and the device.
+
+    The fourth corner, the old stack on the CPU, is the reference.
+    """
+
+    sentence: str
+    old_device: Status
+    new_cpu: Status
+    new_device: Status
+
+
+@dataclass
 class KnownFault:
     """A documented fault of a released package, as a report shows it."""
 
@@ -124,6 +147,8 @@ class CaseResult:
     known: list[KnownFault] = field(default_factory=list)
     workarounds: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    location: Location | None = None
+    blame: Blame | None = None
     rerun: str = ""
     seconds: float | None = None
     shared_machine: bool = False  # other cases ran beside it, so its timings are no baseline

@@ -2,8 +2,10 @@
 
 from kit.checks.execution import fallbacks, placement, recompiles
 from kit.checks.experiment import Experiment
+from kit.checks.explanation import explain
 from kit.checks.health import accuracy, finite, learns
 from kit.checks.parity import buffers, gradients, outputs, updates
+from kit.checks.pinned import matches_pinned
 from kit.checks.plots import plot_errors, plot_images, plot_loss
 from kit.checks.recipe import Recipe
 from kit.checks.saving import checkpoint
@@ -16,6 +18,6 @@ MODEL_CHECKS = (
 
 __all__ = [
     "MODEL_CHECKS", "Experiment", "Recipe", "Validation", "accuracy", "buffers", "checkpoint",
-    "fallbacks", "finite", "gradients", "learns", "outputs", "placement", "plot_errors",
-    "plot_images", "plot_loss", "recompiles", "updates",
+    "explain", "fallbacks", "finite", "gradients", "learns", "matches_pinned", "outputs",
+    "placement", "plot_errors", "plot_images", "plot_loss", "recompiles", "updates",
 ]  # fmt: skip

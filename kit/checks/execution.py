@@ -49,8 +49,8 @@ def fallbacks(experiment: Experiment, expected: Iterable[str] = ()) -> Check:
         for name, calls in counts.items()
         if name not in reasons
     ]
-    known = "; ".join(f"{name} ({reasons[name]})" for name in counts if name in reasons)
-    detail = f"Only expected operators ran on the CPU: {known}." if known else "None."
+    known = "; ".join(f"{n}, {counts[n]} times ({reasons[n]})" for n in counts if n in reasons)
+    detail = f"Only expected ones: {known}." if known else "No operator ran on the CPU."
     return count_problems("fallbacks", problems, detail)
 
 

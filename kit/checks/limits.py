@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kit.checks.branches import Followed
+from kit.checks.judge import share_of_limit
 from kit.checks.state import Tensors
 from kit.results import Finding
 
@@ -43,6 +44,11 @@ class TensorError:
     step: int = 0
     evidence: dict[str, float | None] = field(default_factory=dict)
 
+    @property
+    def share(self) -> float:
+        """Of the limit: above 1 fails."""
+        return share_of_limit(self.finding(""))
+
     def finding(self, detail: str) -> Finding:
         return Finding(self.where, self.error, self.limit, self.evidence, detail=detail)
 
@@ -72,20 +78,22 @@ def value_errors(
 
 
 def gradient_errors(
-    results: Tensors, working: Tensors, truths: Tensors, limits: Limits
+    results: Tensors, working: Tensors | None, truths: Tensors, limits: Limits
 ) -> list[TensorError]:
+    """With no `working`, the results are float64 too, and have no noise to allow for."""
     largest_rms = max(norm(truth) / math.sqrt(truth.numel() or 1) for truth in truths.values())
     errors = []
     for name in truths | results:
         # PyTorch writes no gradient for a weight that is unused or frozen.
         zero = torch.zeros(()).expand((truths.get(name, results.get(name, torch.zeros(())))).shape)
         truth = truths.get(name, zero)
-        size, noise = norm(truth), distance(working.get(name, zero), truth)
+        size = norm(truth)
+        noise = 0.0 if working is None else distance(working.get(name, zero), truth)
         limit = limits.noise * noise + limits.gradients * size
         largest = largest_rms * math.sqrt(truth.numel())
         floor = limits.zero_gradient * largest
         # Such as an attention key's bias: all that arrives is rounding, on any device.
-        truly_zero = size <= min(floor, limits.noise * noise)
+        truly_zero = size <= floor and (working is None or size <= limits.noise * noise)
         if truly_zero:
             limit, size = max(limit, floor), largest
         errors.append(_relative(name, distance(results.get(name, zero), truth), limit, noise, size))

@@ -54,11 +54,11 @@ class Observer(ExitStack):
         self.output_devices[RETURNED_LOSS] = loss.device
 
     def _enter(self, name: str, *_: Any) -> None:
-        if not _recomputing():
+        if not recomputing():
             self._running.append(name)
 
     def _leave(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        if _recomputing():
+        if recomputing():
             return
         self._running.pop()
         tensors = {key: t for key, t in named_tensors(output) if t.is_floating_point()}
@@ -77,6 +77,6 @@ def to_host(tensors: Tensors) -> Tensors:
     return {name: host_copy(tensors.pop(name)) for name in list(tensors)}
 
 
-def _recomputing() -> bool:
+def recomputing() -> bool:
     """Gradient checkpointing runs modules again inside the backward pass."""
     return bool(torch._C._current_graph_task_id() != -1)

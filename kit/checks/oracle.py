@@ -9,17 +9,20 @@ from typing import Any
 import torch
 
 from kit.checks import limits, state
+from kit.checks.layout import read_layout
 from kit.checks.limits import TensorError
 from kit.checks.observer import RETURNED_LOSS, Observer, to_host
 from kit.checks.progress import steps_with_progress
 from kit.checks.recipe import Recipe
 from kit.checks.reference import (
+    ReferenceStep,
     reference_step,
     reference_update,
     require_repeatable,
     set_learning_rate,
 )
 from kit.checks.state import State, Tensors
+from kit.checks.tracing import Call, Tracer
 from kit.devices import Device
 
 # At 1e-6, rounding a float32 weight is already 68% of its update.
@@ -38,6 +41,21 @@ class Parity:
     losses: dict[int, tuple[float, float]] = field(default_factory=dict)  # device's, and true
     output_devices: dict[str, torch.device] = field(default_factory=dict)
     ignored_dtypes: set[torch.dtype] = field(default_factory=set)  # used by the CPU alone
+
+
+@dataclass
+class TracedStep:
+    """One step with every module watched, on the device and in both references."""
+
+    number: int
+    before: State
+    device: dict[str, Call]
+    working: dict[str, Call]
+    truth: dict[str, Call]
+    gradients: list[TensorError]
+    buffers: list[TensorError]
+    results: Tensors  # the device's gradients, and its buffers after the step
+    tied: set[str]
 
 
 def steps_to_check(steps: int, count: int) -> list[int]:
@@ -64,6 +82,14 @@ def measure_parity(
     return oracle.parity
 
 
+def trace_step(recipe: Recipe, device: Device, batches: Sequence[Any]) -> TracedStep:
+    """Train on all the batches, and trace the last step."""
+    oracle = _Oracle(recipe, device)
+    for batch in batches[:-1]:
+        oracle.device_step(batch)
+    return oracle.trace_step(len(batches), batches[-1])
+
+
 class _Oracle:
     def __init__(self, recipe: Recipe, device: Device) -> None:
         self.recipe = recipe
@@ -87,19 +113,40 @@ class _Oracle:
         return seen
 
     def check_step(self, step: int, batch: Any) -> None:
-        before = self.initial_state() if step == 1 else self._device_state()
+        before = self._state_before(step)
         seen = self.device_step(batch)
         gradients = self._gradients(seen)
         self._compare_step(step, batch, before, seen, gradients)
         self._compare_update(step, before, gradients, None)
 
+    def trace_step(self, step: int, batch: Any) -> TracedStep:
+        before = self._state_before(step)
+        with Tracer(self.model) as tracer:
+            seen = self.device_step(batch)
+        gradients = self._gradients(seen)
+        working, truth = self._compare_step(step, batch, before, seen, gradients, traced=True)
+        layout = read_layout(self.recipe.initial_model)
+        return TracedStep(
+            step,
+            before,
+            tracer.on_host(),
+            working.calls,
+            truth.calls,
+            self.parity.gradients,
+            self.parity.buffers,
+            results=gradients | to_host(state.buffers(self.model)),
+            tied={place.tied_to for name, place in layout.items() if place.tied_to != name},
+        )
+
     def check_larger_update(self, step: int, batch: Any) -> None:
         set_learning_rate(self.optimizer, RESOLVABLE_LEARNING_RATE)
-        before = self._device_state()
+        before = self._state_before(step)
         gradients = self._gradients(self.device_step(batch))
         self._compare_update(step, before, gradients, RESOLVABLE_LEARNING_RATE)
 
-    def _device_state(self) -> State:
+    def _state_before(self, step: int) -> State:
+        if step == 1:
+            return self.initial_state()
         return state.read_state(self.model, self.names, self.optimizer)
 
     def _gradients(self, seen: Observer) -> Tensors:
@@ -107,12 +154,18 @@ class _Oracle:
         return {name: gradients[name] for name in self.names if name in gradients}
 
     def _compare_step(
-        self, step: int, batch: Any, before: State, seen: Observer, gradients: Tensors
-    ) -> None:
+        self,
+        step: int,
+        batch: Any,
+        before: State,
+        seen: Observer,
+        gradients: Tensors,
+        traced: bool = False,
+    ) -> tuple[ReferenceStep, ReferenceStep]:
         outputs, branches = to_host(seen.outputs), to_host(seen.branches.recorded)
         buffers = to_host(state.buffers(self.model))
-        working = reference_step(self.recipe, before, batch, branches, exact=False)
-        truth = reference_step(self.recipe, before, batch, branches, exact=True)
+        working = reference_step(self.recipe, before, batch, branches, exact=False, traced=traced)
+        truth = reference_step(self.recipe, before, batch, branches, exact=True, traced=traced)
         allowed, parity = limits.LIMITS[self.recipe.precision], self.parity
 
         errors = limits.value_errors(outputs, working.outputs, truth.outputs, allowed)
@@ -133,6 +186,7 @@ class _Oracle:
         parity.losses[step] = float(outputs[RETURNED_LOSS]), float(truth.outputs[RETURNED_LOSS])
         parity.output_devices |= seen.output_devices
         parity.ignored_dtypes |= working.dtypes - seen.dtypes
+        return working, truth
 
     def _compare_update(
         self, step: int, before: State, gradients: Tensors, learning_rate: float | None

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 
 from kit.checks import limits
 from kit.checks.experiment import Experiment
-from kit.checks.judge import judge, not_applicable, share_of_limit
+from kit.checks.judge import judge, not_applicable
 from kit.checks.limits import TensorError
-from kit.results import Check, Finding
+from kit.checks.oracle import Parity
+from kit.results import Check, Finding, Status
 
 
 def outputs(experiment: Experiment) -> Check:
@@ -35,11 +36,20 @@ def buffers(experiment: Experiment) -> Check:
     return _judge_tensors("buffers", experiment.parity.buffers, experiment.parity.precision)
 
 
+def failing_checks(parity: Parity) -> list[str]:
+    precisions = dict.fromkeys(("outputs", "gradients", "buffers"), parity.precision)
+    return [
+        name
+        for name, precision in (precisions | {"updates": "float32"}).items()
+        if _judge_tensors(name, getattr(parity, name), precision).status is Status.FAILED
+    ]
+
+
 def deciding_errors(name: str, errors: Iterable[TensorError], precision: str) -> list[TensorError]:
     """For each tensor, the step that decides: its worst, or for bf16 gradients its median."""
     deciding = []
     for steps in _by_tensor(errors):
-        ranked = sorted(steps, key=_share)
+        ranked = sorted(steps, key=lambda error: error.share)
         use_median = name == "gradients" and precision == "bf16" and math.isfinite(ranked[-1].error)
         deciding.append(ranked[len(ranked) // 2] if use_median else ranked[-1])
     return deciding
@@ -91,10 +101,6 @@ def _by_tensor(errors: Iterable[TensorError]) -> list[list[TensorError]]:
     for error in errors:
         grouped[error.where].append(error)
     return list(grouped.values())
-
-
-def _share(error: TensorError) -> float:
-    return share_of_limit(error.finding(""))
 
 
 def _largest(steps: list[TensorError], key: str) -> float | None:

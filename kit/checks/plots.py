@@ -13,13 +13,13 @@ import torch
 
 from kit.checks.experiment import Experiment
 from kit.checks.health import held_out_loss
+from kit.checks.locate import Located
 from kit.checks.parity import deciding_errors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DEVICE, _REFERENCE, _LIMIT, _QUIET = "#1f6feb", "#24292f", "#cf222e", "#8c959f"
-_SMALLEST_ERROR = 1e-10  # a log axis cannot show an exact zero
 
 
 @dataclass(repr=False)
@@ -43,7 +43,7 @@ def new_figure(height: float = 3.2) -> Figure:
 
 def to_picture(figure: Figure, title: str) -> Picture:
     for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["top", "right"]].set__visible(False)
         if axes.get_legend_handles_labels()[0]:
             axes.legend(frameon=False, fontsize=8)
     png = io.BytesIO()
@@ -77,20 +77,33 @@ def plot_errors(experiment: Experiment) -> Picture:
     parity = experiment.parity
     errors = deciding_errors("gradients", parity.gradients, parity.precision)
     places = range(len(errors))
-
-    def visible(values: Sequence[float]) -> list[float]:
-        return [max(value, _SMALLEST_ERROR) if math.isfinite(value) else 1e3 for value in values]
-
     figure = new_figure(4.2)
     axes = figure.subplots()
-    axes.plot(places, visible([e.limit for e in errors]), "_", color=_LIMIT, label="limit")
-    noise = visible([e.noise for e in errors])
+    axes.plot(places, _visible([e.limit for e in errors]), "_", color=_LIMIT, label="limit")
+    noise = _visible([e.noise for e in errors])
     axes.plot(places, noise, "o", color=_QUIET, mfc="none", ms=5, label=f"CPU, {parity.precision}")
-    axes.plot(places, visible([e.error for e in errors]), ".", color=_DEVICE, label="device")
+    axes.plot(places, _visible([e.error for e in errors]), ".", color=_DEVICE, label="device")
     ticks = places[:: math.ceil(len(errors) / 12)]
     axes.set_xticks(ticks, [errors[n].where[-40:] for n in ticks], rotation=25, ha="right", size=7)
     axes.set(title="Gradient error by layer", ylabel="relative to float64", yscale="log")
     return to_picture(figure, "Gradient error by layer")
+
+
+def plot_depth(located: Located) -> Picture:
+    """Each module's error in the order of running: forward, then backward."""
+    figure = new_figure()
+    passes = {"forward": located.forward, "backward": located.backward}
+    for axes, (direction, calls) in zip(
+        figure.subplots(1, 2, sharey=True), passes.items(), strict=True
+    ):
+        results = {call.call: call.result for call in calls if call.result}
+        axes.plot(_visible([r.limit for r in results.values()]), "_", color=_LIMIT, label="limit")
+        axes.plot(_visible([r.error for r in results.values()]), ".", color=_DEVICE, label="device")
+        if direction == located.direction and located.culprit.call in results:
+            place = list(results).index(located.culprit.call)
+            axes.axvline(place, color=_QUIET, linestyle=":", label=located.module[-40:] or "model")
+        axes.set(title=f"Error by depth, {direction}", xlabel="module call", yscale="log")
+    return to_picture(figure, "Error by depth")
 
 
 def plot_images(images: torch.Tensor, captions: Sequence[object]) -> Picture:
@@ -104,3 +117,8 @@ def plot_images(images: torch.Tensor, captions: Sequence[object]) -> Picture:
             axes.imshow(images[n].permute(1, 2, 0).numpy())
             axes.set_title(textwrap.fill(str(captions[n])[:48], 16), size=8, parse_math=False)
     return to_picture(figure, "Images of the first batch")
+
+
+def _visible(errors: Sequence[float]) -> list[float]:
+    """A log axis can show neither an exact zero nor NaN."""
+    return [max(error, 1e-10) if math.isfinite(error) else 1e3 for error in errors]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from kit.checks.branches import Followed
 from kit.checks.observer import Observer
 from kit.checks.recipe import Recipe
 from kit.checks.state import State, Tensors
+from kit.checks.tracing import Call, Tracer
 from kit.errors import InputError
 from kit.tensors import map_tensors
 
@@ -62,6 +63,7 @@ class ReferenceStep:
     dtypes: set[torch.dtype]
     # What each running_var would be, had batch norm stored the biased variance.
     biased_variances: Tensors
+    calls: dict[str, Call]  # empty unless traced
 
 
 class _GradientTaker(Observer):
@@ -74,13 +76,14 @@ class _GradientTaker(Observer):
 
 
 def reference_step(
-    recipe: Recipe, state: State, batch: Any, branches: Tensors, exact: bool
+    recipe: Recipe, state: State, batch: Any, branches: Tensors, exact: bool, traced: bool = False
 ) -> ReferenceStep:
     reference = Reference(exact)
     model = reference.model(recipe, state)
     optimizer = recipe.make_optimizer(model)
     counts = _count_batch_norm_inputs(model)
-    with _GradientTaker(model, optimizer, branches) as seen:
+    tracer = Tracer(model)
+    with _GradientTaker(model, optimizer, branches) as seen, tracer if traced else nullcontext():
         seen.keep_loss(recipe.train_step(model, reference.batch(batch), optimizer, reference))
     if not seen.gradients:
         raise InputError(
@@ -93,7 +96,13 @@ def reference_step(
         biased[name] = kept + (module.running_var - kept) * (count - 1) / count
     after = dict(model.named_buffers())
     return ReferenceStep(
-        seen.outputs, seen.gradients, after, seen.branches.followed, seen.dtypes, biased
+        seen.outputs,
+        seen.gradients,
+        after,
+        seen.branches.followed,
+        seen.dtypes,
+        biased,
+        tracer.calls,
     )
 
 

@@ -6,7 +6,7 @@ import statistics
 
 from kit.results import Timing
 
-# A compiling device builds one graph that creates the optimizer's state, and one that uses it.
+# A compiling device may build one graph that creates the optimizer's state, and one that uses it.
 WARMUP_STEPS = 2
 
 

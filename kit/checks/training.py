@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ def _take_steps(recipe: Recipe, device: Device, model: nn.Module, batches: Seque
         steps.losses.append(float(loss.detach().cpu()))
         compiled.append(device.compilations())
     if counts := [count for count in compiled if count is not None]:
-        steps.compilations = [now - then for then, now in zip(counts, counts[1:], strict=False)]
+        steps.compilations = [now - then for then, now in pairwise(counts)]
     if compiling is not None:
         steps.compile_seconds = (device.compile_seconds() or 0) - compiling
     if fallen_back is not None:

@@ -1,4 +1,4 @@
-"""Seeded English text that a model can learn in a few steps, and a tokenizer that needs no download."""
+"""Seeded text that a model can learn in a few steps, and a tokenizer that needs no download."""
 
 from __future__ import annotations
 

@@ -23,9 +23,15 @@ class Xla(Device):
 
     runtime: ClassVar[str]
     process_group_backend = "xla"
+    vendor_modules = ("torch_xla",)
     expected_fallbacks: ClassVar[Mapping[str, str]] = {
         "aten::upsample_nearest2d_backward": "torch_xla lowers it on TPUs only",
+        "aten::_local_scalar_dense": "a value read by the host, as transformers does with masks",
     }
+
+    @classmethod
+    def environment(cls) -> dict[str, str]:
+        return {"PJRT_DEVICE": cls.runtime, "USE_TORCH_XLA": "1"}
 
     def open(self, count: int) -> torch.device:
         self.select_runtime(count)
@@ -46,8 +52,7 @@ class Xla(Device):
     @classmethod
     def select_runtime(cls, count: int) -> None:
         """Load torch_xla for this runtime without starting it, as torch_xla's launcher needs."""
-        os.environ["PJRT_DEVICE"] = cls.runtime
-        os.environ["USE_TORCH_XLA"] = "1"
+        os.environ.update(cls.environment())
         try:
             import torch_xla.runtime
         except ImportError as error:
@@ -77,6 +82,8 @@ class Xla(Device):
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         import torch_xla
 
+        if not optimizer.state:
+            _create_state(optimizer)
         super().step(optimizer)
         torch_xla.sync()
 
@@ -179,6 +186,25 @@ class XlaTpu(Xla):
 
         # torch_xla has no figures for SPMD's one virtual device.
         return {} if torch_xla.runtime.is_spmd() else dict(xm.get_memory_info(self.torch_device))
+
+
+def _create_state(optimizer: torch.optim.Optimizer) -> None:
+    """Start AdamW's moments as data on the device, so that every step is the same graph.
+
+    Left to the optimizer they are constants in the first graph, which doubles the compile time.
+    """
+    import torch
+
+    if type(optimizer) is not torch.optim.AdamW:
+        return
+    for group in optimizer.param_groups:
+        if group["amsgrad"] or group["capturable"] or group["fused"]:
+            continue
+        for weight in (weight for weight in group["params"] if weight.grad is not None):
+            optimizer.state[weight]["step"] = torch.tensor(0.0)
+            for moment in ("exp_avg", "exp_avg_sq"):
+                zeros = torch.zeros(weight.shape, dtype=weight.dtype)
+                optimizer.state[weight][moment] = zeros.to(weight.device)
 
 
 def _compile_metric() -> tuple[int, float]:

@@ -88,7 +88,8 @@ def make_data(plan: Plan, tokenizer: Any, seed: int) -> Splits:
     else:
         rows = texts.stories(count, seed)
     documents = tokenizer([row["text"] for row in rows if row["text"].strip()])["input_ids"]
-    packed = list(_pack(documents, plan.length))[: plan.rows]
+    # Always some padding: transformers drops a mask of all ones, which makes another graph.
+    packed = list(_pack(documents, plan.length - 1))[: plan.rows]
     return split([_pad(ids, plan.length, tokenizer.eos_token_id) for ids in packed], plan)
 
 

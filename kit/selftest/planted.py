@@ -1,0 +1,78 @@
+"""A real device with one thing changed. The checks see it as any other device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from kit.devices import Device
+
+
+@dataclass(frozen=True)
+class Change:
+    """A fault, or a harmless change. Each hook takes the planted device first."""
+
+    name: str
+    check: str | None = None  # the check that must fail; None if harmless
+    module: str | None = None  # whose `forward` is replaced
+    direction: str | None = None  # of an operator fault: where it must be located
+    forward: Callable[..., torch.Tensor] | None = None  # (module, *inputs)
+    prepared: Callable[[Planted], object] | None = None
+    backward: Callable[[Planted, torch.Tensor], object] | None = None  # replaces the device's
+    step: Callable[[Planted, Any], object] | None = None  # replaces the device's
+    saved: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]] | None = None
+    from_step: int = 1
+    applies: Callable[[Device], bool] = lambda device: True
+
+
+class Planted:
+    def __init__(self, device: Device, change: Change) -> None:
+        self.device = device
+        self.change = change
+        self.model: Any = None
+        self.step_number = 1
+        self.memory: dict[Any, Any] = {}  # for a fault that carries something between steps
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.device, name)
+
+    def prepare_model(self, model: nn.Module) -> nn.Module:
+        self.model, self.step_number, self.memory = self.device.prepare_model(model), 1, {}
+        if self.change.module and self.change.forward:
+            module = self.model.get_submodule(self.change.module)
+            module.forward = partial(self._forward, module, self.change.forward)
+        if self.change.prepared:
+            self.change.prepared(self)
+        prepared: nn.Module = self.model
+        return prepared
+
+    def backward(self, loss: torch.Tensor) -> None:
+        if self.change.backward and self._active:
+            self.change.backward(self, loss)
+        else:
+            self.device.backward(loss)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.change.step and self._active:
+            self.change.step(self, optimizer)
+        else:
+            self.device.step(optimizer)
+        self.step_number += 1
+
+    def save(self, model: nn.Module, path: Path) -> None:
+        self.device.save(model, path)
+        if self.change.saved:
+            torch.save(self.change.saved(torch.load(path, weights_only=True)), path)
+
+    @property
+    def _active(self) -> bool:
+        return self.step_number >= self.change.from_step
+
+    def _forward(self, module: nn.Module, changed: Callable[..., Any], *inputs: Any) -> Any:
+        return (changed if self._active else type(module).forward)(module, *inputs)

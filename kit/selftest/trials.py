@@ -1,0 +1,113 @@
+"""Plant each change in turn, run the checks, and score them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kit import checks
+from kit.checks.display import Table
+from kit.checks.judge import count_problems, judge
+from kit.checks.locate import locate
+from kit.devices import Device
+from kit.records import write_record
+from kit.results import Check, Finding, Status
+from kit.selftest import operators, steps
+from kit.selftest.planted import Change, Planted
+from kit.selftest.subject import make_experiment
+
+FAULTS = [*operators.FAULTS, *steps.FAULTS]
+HARMLESS = [*operators.HARMLESS, *steps.HARMLESS]
+# Largest first. The kit promises to catch 0.1% in float32; bf16 shows only gross faults.
+_GRADIENT_ERRORS = (1, 0.5, 0.3, 0.2, 0.1, 0.01, 1e-3, 5e-4, 2e-4, 1e-4, 1e-5)
+_PROMISED = {"float32": 1e-3, "bf16": 0.5}
+
+Failures = set[tuple[str, str]]  # each a check and a place
+
+
+@dataclass
+class Trial:
+    change: Change
+    failed: list[str]  # the checks that fail at a place where they pass without the change
+    located: str | None = None
+
+    @property
+    def rightly_located(self) -> bool:
+        return self.located == f"{self.change.module} {self.change.direction}"
+
+
+class Selftest:
+    def __init__(self, device: Device, seed: int = 0) -> None:
+        self.device = device
+        self.seed = seed
+
+    @cached_property
+    def own_failures(self) -> Failures:
+        """The device's real faults. They count neither as catches nor as false alarms."""
+        return _failures(make_experiment(self.device, seed=self.seed))
+
+    @cached_property
+    def faults(self) -> list[Trial]:
+        return [self.trial(change) for change in FAULTS if change.applies(self.device)]
+
+    @cached_property
+    def harmless(self) -> list[Trial]:
+        return [self.trial(change) for change in HARMLESS]
+
+    def trial(self, change: Change) -> Trial:
+        write_record("progress", f"Planting {change.name}")
+        experiment = self._experiment(change, "float32")
+        new = _failures(experiment) - self.own_failures
+        trial = Trial(change, sorted({check for check, _ in new}))
+        if change.direction and (location := locate(experiment)):
+            trial.located = f"{location.module} {location.direction}"
+        return trial
+
+    def table(self, trials: list[Trial]) -> Table:
+        rows = [[t.change.name, ", ".join(t.failed) or "none", t.located or ""] for t in trials]
+        return Table(["Planted", "Checks that failed", "Located at"], rows)
+
+    def caught(self) -> Check:
+        missed = [t for t in self.faults if t.change.check not in t.failed]
+        return _score("caught", missed, self.faults, "planted faults were caught")
+
+    def located(self) -> Check:
+        tried = [trial for trial in self.faults if trial.change.direction]
+        wrong = [trial for trial in tried if not trial.rightly_located]
+        return _score("located", wrong, tried, "operator faults were rightly located")
+
+    def false_alarms(self) -> Check:
+        alarms = [trial for trial in self.harmless if trial.failed]
+        check = _score("false-alarms", alarms, self.harmless, "harmless changes passed")
+        if own := sorted({name for name, _ in self.own_failures}):
+            check.detail += f" With nothing planted, the device itself fails: {', '.join(own)}."
+        return check
+
+    def sensitivity(self, precision: str) -> Check:
+        """The smallest error in one gradient that is caught, as are all the larger ones tried."""
+        smallest = None
+        for error in _GRADIENT_ERRORS:
+            write_record("progress", f"Planting a gradient error of {error:g} in {precision}")
+            check = checks.gradients(self._experiment(steps.scaled_gradient(error), precision))
+            if [finding.where for finding in check.findings] != ["linear.weight"]:
+                break
+            smallest = error
+        detail = "No gradient error was caught on its own."
+        if smallest:
+            detail = f"The smallest gradient error caught in {precision} is {100 * smallest:g}%."
+        finding = Finding("linear.weight", smallest, _PROMISED[precision])
+        return judge(f"sensitivity-{precision}", [finding], detail)
+
+    def _experiment(self, change: Change, precision: str) -> checks.Experiment:
+        return make_experiment(Planted(self.device, change), precision, self.seed)
+
+
+def _failures(experiment: Any) -> Failures:
+    results = [getattr(checks, name)(experiment) for name in checks.MODEL_CHECKS]
+    return {(c.name, f.where) for c in results if c.status is Status.FAILED for f in c.findings}
+
+
+def _score(name: str, wrong: list[Trial], tried: list[Trial], what: str) -> Check:
+    problems = [Finding(trial.change.name, 1, 0) for trial in wrong]
+    return count_problems(name, problems, f"{len(tried) - len(wrong)} of {len(tried)} {what}.")
