@@ -160,7 +160,7 @@ def _same(first: str, second: str) -> bool:
 
 def _twins(site: Path, packages: dict[str, Package]) -> dict[str, Path]:
     """For each package, a built environment's site-packages that holds the same build."""
-    twins = {}
+    twins: dict[str, Path] = {}
     for other in cache.environments():
         if (other / site).is_dir():
             holds = set(cache.read_json(other / cache.RECORD).get("packages", ()))

@@ -70,8 +70,8 @@ def _built(
             wheels.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory(dir=wheels) as partial:
                 out = Path(partial, "out")
-                command = ["build", "--wheel", "--python", python.executable, "--out-dir", out]
-                uv([*command, source], settings, f"build {source}", progress)  # type: ignore[list-item]
+                command = ["build", "--wheel", "--python", str(python.executable)]
+                uv([*command, "--out-dir", out, source], settings, f"build {source}", progress)
                 out.rename(folder)
     return next(folder.glob("*.whl"))
 

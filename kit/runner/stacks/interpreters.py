@@ -27,10 +27,10 @@ _PROBE_SECONDS = 120
 def inspect(executable: Path, packages: bool = True) -> Interpreter:
     """Imports none of the packages, so it never opens a device."""
     probe = Path(__file__).with_name("probe.py").read_text(encoding="utf-8")
+    probe = f"import sys; sys.path[:] = filter(None, sys.path)\n{probe}"  # not the working folder
     try:
         done = subprocess.run(
-            [executable, "-E", "-c", f"import sys; del sys.path[0]\n{probe}"]
-            + ["packages"] * packages,
+            [str(executable), "-E", "-c", probe] + ["packages"] * packages,
             env=clean_environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -42,7 +42,6 @@ def distributions() -> "list[dict[str, object]]":
 
 
 if __name__ == "__main__":
-    sys.path[:] = filter(None, sys.path)  # the working folder is no part of the environment
     library = sysconfig.get_config_var("INSTSONAME") or ""
     folders = [os.path.join(sys.base_prefix, "lib"), sysconfig.get_config_var("LIBDIR") or ""]
     libraries = [os.path.join(folder, library) for folder in folders if ".so" in library]
