@@ -95,7 +95,7 @@ def declared_parameters(source: str) -> dict[str, Parameter]:
         tree = ast.parse(source)
     except SyntaxError:
         tree = ast.parse(re.sub(r"(?m)^[%!].*", "", source))  # IPython's magics
-    found = {}
+    found: dict[str, Parameter] = {}
     for statement in tree.body:
         if isinstance(statement, ast.AnnAssign):
             pairs = _assigned(statement.target, statement.value)

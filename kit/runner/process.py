@@ -55,7 +55,7 @@ class Supervised:
         seconds: float,
         cwd: Path,
     ) -> None:
-        # In a session of its own, so that a Ctrl-C reaches the runner alone, which ends it in order.
+        # In a session of its own, so that Ctrl-C reaches only the runner, which ends it in order.
         self._warden = subprocess.Popen(
             [sys.executable, SCRIPTS / "warden.py"],
             stdin=subprocess.PIPE,

@@ -70,7 +70,7 @@ class Secrets:
         for spelling in self._spellings:
             text = text.replace(spelling, HIDDEN)
         text = _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub(HIDDEN, text))
-        # Bytes that were no UTF-8, as a path or an argument may have, cannot be written as they are.
+        # A path or an argument may hold bytes that are not UTF-8, and those cannot be written.
         return _WELL_KNOWN.sub(HIDDEN, text).encode(errors="backslashreplace").decode()
 
     def hide_within(self, value: Value) -> Value:

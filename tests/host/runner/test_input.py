@@ -1,0 +1,166 @@
+"""Catalogs, selectors, notebooks and parameters, as people save and type them."""
+
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kit.errors import InputError
+from kit.runner.catalog import SHIPPED, load_catalog
+from kit.runner.notebook import read_notebook
+from kit.runner.options import RunOptions, Selection
+from kit.runner.pairs import PAIRS, pair_notebooks
+from kit.runner.parameters import declared_parameters
+from kit.runner.plan import plan_jobs
+from kit.runner.selection import select, shard
+from tests.host.runner.project import write_notebook
+
+SEEDED = settings(derandomize=True, deadline=None, database=None)
+CATALOG = """\
+[workloads.mine]
+notebook = "mine.ipynb"
+devices = ["xla-*"]
+variants.long = { steps = 9 }
+
+[suites.inner]
+cases = ["mine/xla-cpu@stock", "bert/cpu", "bert/xla-cpu"]
+on_device.xla-cpu = ["mine+long/xla-cpu"]
+
+[suites.outer]
+include = ["inner", "outer"]
+"""
+DECLARED = declared_parameters("""\
+steps: int | None = None
+size: Literal["tiny", "small"] = "tiny"
+rate, flag = 0.1, True
+name = "x"
+anything = None
+layers = [1]
+""")
+KIT = load_catalog(SHIPPED)
+
+
+def load(folder, text=CATALOG, encoding="utf-8"):
+    (folder / "notebooks").mkdir(exist_ok=True)
+    (folder / "notebooks/catalog.toml").write_bytes(text.encode(encoding))
+    return load_catalog(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows_read_like_clean_ones(tmp_path, encoding):
+    assert load(tmp_path, CATALOG.replace("\n", "\r\n"), encoding) == load(tmp_path)
+    path = write_notebook(tmp_path / "a.ipynb", "a = 1\nb = 'é'")
+    clean = read_notebook(path)
+    data = json.loads(path.read_text().replace("\\n", "\\r\\n").replace("parameters", "Parameters"))
+    data["metadata"]["kernelspec"] = {"name": "someone-elses"}
+    path.write_text(json.dumps(data), encoding=encoding)
+    assert read_notebook(path) == clean
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("notebook =", "notebok =", "line 2: unknown key workloads.mine.notebok.*'notebook'"),
+        ('["xla-*"]', '"xla-*"', "line 3: workloads.mine.devices"),
+        ('["xla-*"]', "[" * 5000, "not valid TOML"),
+        ('"inner", "outer"', '"iner"', "Did you mean 'inner'"),
+        ("[workloads.mine]", "format = 2\n[workloads.mine]", "format 2"),
+    ],
+    ids=["key", "type", "nesting", "include", "format"],
+)
+def test_a_wrong_catalog_is_refused_with_its_place(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=f"catalog.toml.*{message}"):
+        load(tmp_path, CATALOG.replace(old, new))
+
+
+def test_selecting(tmp_path):
+    catalog = load(tmp_path)
+
+    def chosen(**selection):
+        return {case.id: case.required for case in select(catalog, Selection(**selection))}
+
+    assert chosen() == chosen(suites=("smoke",))
+    assert chosen(cases=("BERT/cpu",), suites=("outer",)) == {
+        "bert/cpu@stock": True,
+        "mine/xla-cpu@stock": False,
+        "bert/xla-cpu@xla": False,
+    }
+    assert chosen(suites=("outer",), device="xla-cpu") == dict.fromkeys(
+        ["mine/xla-cpu@stock", "bert/xla-cpu@xla", "mine+long/xla-cpu@xla"], True
+    )
+    assert list(chosen(cases=("mi*+*/*cpu",))) == ["mine/xla-cpu@xla", "mine+long/xla-cpu@xla"]
+    assert list(chosen(cases=("bert/cpu@stock",), stack="xla")) == ["bert/cpu@xla"]
+    with pytest.raises(InputError, match="Did you mean 'xla-cpu'"):
+        chosen(device="xla_cpu")
+
+
+@SEEDED
+@given(st.integers(1, 12))
+def test_shards_hold_each_case_once(count):
+    cases = select(KIT, Selection())
+    parts = [case.id for index in range(count) for case in shard(cases, index + 1, count)]
+    assert sorted(parts) == sorted(case.id for case in cases)
+
+
+@SEEDED
+@given(st.lists(st.sampled_from(["bert", "cpu", "xla", *"+/@*[] \0é"])).map("".join))
+def test_any_selector_gives_cases_or_a_message(text):
+    with suppress(InputError):
+        assert select(KIT, Selection(cases=(text,)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("name", "2.10", "2.10"),
+        ("name", "false", "false"),
+        ("flag", "False", False),
+        ("steps", " 1_000", 1000),
+        ("steps", "None", None),
+        ("rate", "1", 1.0),
+        ("size", "Small", "small"),
+        ("anything", "3", 3),
+        ("anything", "2.10", "2.10"),
+        ("layers", "[2, 'a']", [2, "a"]),
+    ],
+)
+def test_a_value_means_what_was_typed(name, text, value):
+    assert repr(DECLARED[name].parse(text)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "typed", ["steps=0", "steps=2.5", "rate=0,1", "rate=nan", "flag=maybe", "size=smal", "layers=3"]
+)
+def test_a_wrong_value_is_refused(typed):
+    name, text = typed.split("=")
+    with pytest.raises(InputError, match=name):
+        DECLARED[name].parse(text)
+
+
+@SEEDED
+@given(st.sampled_from(sorted(DECLARED)), st.text() | st.text("[]{}\"':,.-+e019 "))
+def test_any_text_gives_a_valid_value_or_a_message(name, text):
+    with suppress(InputError):
+        value = DECLARED[name].parse(text)
+        assert json.loads(json.dumps(value, allow_nan=False)) == value
+        assert name != "name" or value == text
+
+
+@pytest.mark.parametrize(("name", "message"), [("device", "--device"), ("a", "tag `parameters`")])
+def test_a_parameter_that_cannot_be_set(tmp_path, name, message):
+    path = write_notebook(tmp_path / "my.ipynb", "a = 1", parameters=None)
+    with pytest.raises(InputError, match=message):
+        plan_jobs(KIT, Selection(cases=(str(path),)), RunOptions(parameters={name: "1"}))
+
+
+def test_every_shipped_case_can_be_planned():
+    jobs = plan_jobs(KIT, Selection(cases=("*+*/*",), suites=tuple(KIT.suites)), RunOptions())
+    assert {job.case.name for job in jobs} == set(KIT.workloads)
+
+
+def test_the_pairs_are_current():
+    saved = {path.name: path.read_text(encoding="utf-8") for path in PAIRS.glob("*.ipynb")}
+    assert saved == pair_notebooks(KIT), "Run `make pairs`."
+    assert read_notebook(PAIRS / "bert-xla-cpu.ipynb").defaults["device"] == "xla-cpu"

@@ -1,0 +1,100 @@
+"""Whole runs, on real kernels."""
+
+import json
+
+import pytest
+
+from kit.errors import InputError
+from kit.runner.folder import check_folder, claimed
+from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
+
+
+def test_secrets_and_the_shell_stay_out_and_values_arrive_as_typed(project):
+    startup = project.root / "ipython/profile_default/startup"
+    startup.mkdir(parents=True)
+    (startup / "00.py").write_text("planted = True")
+    cell = """\
+import psutil
+assert (version, flag, password[::-1]) == ("2.10", False, "2retnuh-terces")
+assert "planted" not in dir() and "XLA_USE_BF16" not in os.environ
+assert not psutil.Process().net_connections("inet")
+print(password, os.environ["HF_TOKEN"], "https://me:url-secret@example.invalid/x")
+os.write(2, os.environ["HF_TOKEN"].encode())
+write_record("workaround", password)"""
+    project.add("a", cell, PASS, CLOSE, parameters='version = "1"\nflag = True\npassword = ""')
+    shell = {"HF_TOKEN": "env-secret-1", "XLA_USE_BF16": "1", "XLA_FLAGS": "--fast"}
+    code, output = project.run(
+        *("a/cpu", "-p", "version=2.10", "-p", "flag=false", "-p", "password=secret-hunter2"),
+        env=shell | {"IPYTHONDIR": str(project.root / "ipython")},
+    )
+    assert code == 0, output
+    written = output + "".join(p.read_text() for p in project.out.rglob("*") if p.is_file())
+    assert "secret-hunter2" not in written
+    assert "env-secret-1" not in written
+    assert "**** **** https://****@example.invalid" in project.text(
+        project.cases()["a"], "notebook"
+    )
+    machine = json.loads((project.out / "results.json").read_text())["machine"]
+    assert "XLA_FLAGS=--fast" in machine["shell variables"]
+    assert "XLA_USE_BF16" in machine["shell variables ignored"]
+
+
+def test_a_notebook_that_records_no_check_is_unvalidated(project):
+    path = write_notebook(project.root / "my {x} é.ipynb", "import helper", parameters=None)
+    (project.root / "helper.py").write_text("")
+    code, output = project.run(path)
+    assert code == 5, output
+    assert project.cases()["my-x-é"]["status"] == "unvalidated"
+
+
+def test_an_accelerator_is_not_shared_and_a_known_fault_is_excused(project):
+    (project.root / "constraints").mkdir()
+    (project.root / "constraints/stacks.toml").write_text("""
+[devices.card]
+stack = "stock"
+exclusive = true
+[[known]]
+id = "bad-sum"
+title = "Sums are wrong"
+cause = "Planted."
+workloads = ["b"]
+devices = ["card"]
+check = "sum"
+packages = { torch = ["1.0"] }
+exception = "^TypeError"
+""")
+    hold = "os.mkdir('card'); time.sleep(2); os.rmdir('card')"
+    finding = {"where": "x", "exception": "TypeError: no"}
+    fail = f"write_record('check', dict(name='sum', status='error', findings=[{finding}]))"
+    project.add("a", hold, PASS, CLOSE)
+    project.add("b", hold, fail, f"{CLOSE}\nraise ValidationFailedError('sum')")
+    code, output = project.run("a/card", "b/card", "--jobs", "2")
+    assert code == 0, output
+    assert [(case["status"], case["shared_machine"]) for case in project.cases().values()] == [
+        ("passed", False),
+        ("known", False),
+    ]
+
+
+def test_wrong_input_exits_2_and_writes_nothing(project):
+    write_notebook(project.root / "my.ipynb", OPEN, parameters="steps = 3")
+    code, output = project.run("my.ipynb", "-p", "stepz=1")
+    assert code == 2
+    assert "Did you mean 'steps'?" in output
+    assert not project.out.exists()
+
+
+def test_an_earlier_run_is_never_overwritten(tmp_path):
+    with claimed(tmp_path, resume=False), pytest.raises(InputError, match="in use"):
+        claimed(tmp_path, resume=True).__enter__()
+    with pytest.raises(InputError, match="not empty"):
+        check_folder(tmp_path, False, [])
+    (tmp_path / "cases/a@cpu@stock").mkdir()
+    (tmp_path / "cases/a@cpu@stock/case.json").write_text("{}")
+    with pytest.raises(InputError, match="a/cpu@stock, which is not selected"):
+        check_folder(tmp_path, True, ["b/cpu@stock"])
+    (tmp_path / "results.json").write_text('{"format": 2, "cases": []}')
+    with pytest.raises(InputError, match="format 2"):
+        check_folder(tmp_path, True, ["a/cpu@stock"])
+    with pytest.raises(InputError, match="Cannot write"):
+        claimed(tmp_path / "results.json" / "out", resume=False).__enter__()

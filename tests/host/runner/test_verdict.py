@@ -1,0 +1,109 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kit.records import Evidence
+from kit.results import Check, Finding, Status
+from kit.runner.known import KnownEntry
+from kit.runner.verdict import Ending, judge
+
+ENTRY = KnownEntry(
+    id="bias",
+    title="Biased",
+    cause="Planted.",
+    workloads=["resnet"],
+    devices=["xla-cpu"],
+    check="a",
+    packages={"torch-xla": ["2.9.0"]},
+    parameters={"precision": "float32"},
+    where="*.var",
+    expect={"share": [0.0, 1.0]},
+)
+EXPLAINED = Finding("bn.var", evidence={"share": 0.5})
+BEYOND = [
+    Finding("bn.mean", evidence={"share": 0.5}),
+    Finding("bn.var", evidence={"share": 2}),
+    Finding("bn.var", evidence={"share": None}),
+    Finding("bn.var", known="bias"),
+]
+CHECKS = st.builds(
+    Check,
+    name=st.sampled_from("ab"),
+    status=st.sampled_from([Status.PASSED] * 4 + list(Status)),
+    findings=st.lists(st.sampled_from([EXPLAINED] * 4 + BEYOND), max_size=2),
+    applicable=st.booleans(),
+)
+ENDINGS = [Ending(), Ending("ValidationFailedError")] * 3 + [
+    Ending("ValidationFailedError", cells_left=1),
+    Ending("SystemExit", "0"),
+    Ending("DeviceUnavailableError"),
+    Ending(fault="Crashed."),
+]
+
+
+def verdict_of(*checks, **options):
+    evidence = Evidence(checks=list(checks), closed=True)
+    return judge(evidence, Ending(), device="cpu", entries=[ENTRY], **options)
+
+
+@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@given(
+    st.builds(
+        Evidence,
+        declared=st.lists(st.sampled_from("ab"), max_size=1),
+        checks=st.lists(CHECKS, max_size=3),
+        device=st.sampled_from([{"name": "xla-cpu"}] * 4 + [{"name": "cpu"}, {}]),
+        closed=st.sampled_from([True, True, False]),
+    ),
+    st.sampled_from(ENDINGS),
+    st.booleans(),
+)
+def test_nothing_is_green_without_complete_evidence(evidence, ending, strict):
+    status = judge(evidence, ending, device="xla-cpu", entries=[ENTRY], strict=strict).status
+    wrong = [c for c in evidence.checks if c.status not in (Status.PASSED, Status.SKIPPED)]
+    unexcused = [
+        c for c in wrong if c.name != "a" or not c.findings or any(f in BEYOND for f in c.findings)
+    ]
+    if any(check.status is Status.FAILED for check in unexcused):
+        assert status is Status.FAILED
+    if status in (Status.PASSED, Status.KNOWN):
+        assert evidence.closed and evidence.device == {"name": "xla-cpu"} and not unexcused
+        assert set(evidence.declared) <= {check.name for check in evidence.checks}
+        assert ending in ENDINGS[:2]
+        assert (status is Status.KNOWN) == bool(wrong)
+    assert not (strict and status in (Status.KNOWN, Status.SKIPPED))
+
+
+def test_a_known_fault_hides_no_other():
+    known = Check("a", Status.FAILED, where="bn.var", findings=[EXPLAINED])
+    assert verdict_of(known).status is Status.KNOWN
+    assert verdict_of(known, strict=True).status is Status.FAILED
+    both = verdict_of(Check("a", Status.FAILED, where="bn.var", findings=[EXPLAINED, BEYOND[0]]))
+    assert (both.status, both.checks[0].where) == (Status.FAILED, "bn.mean")
+    assert "bias was expected" in verdict_of(Check("a", Status.PASSED)).warnings[0]
+
+
+def test_skips():
+    passed, moot = Check("b", Status.PASSED), Check("c", Status.SKIPPED, applicable=False)
+    assert verdict_of(moot).status is Status.SKIPPED
+    assert verdict_of(passed, moot, strict=True).status is Status.PASSED
+    assert verdict_of(passed, Check("c", Status.SKIPPED), strict=True).status is Status.ERROR
+    absent = Ending("DeviceUnavailableError", "No card.")
+    assert judge(Evidence(), absent, device="hpu", required=False).status is Status.SKIPPED
+    assert judge(Evidence(), absent, device="hpu", required=True).status is Status.ERROR
+
+
+@pytest.mark.parametrize(
+    ("version", "direct", "precision", "covered"),
+    [
+        ("2.9.0", [], "float32", True),
+        ("2.9.0+cpu", [], "float32", True),
+        ("2.9.0+git1a2b", [], "float32", False),
+        ("2.9.0rc1", [], "float32", False),
+        ("2.9.0", ["torch-xla"], "float32", False),
+        ("2.9.0", [], "bf16", False),
+    ],
+)
+def test_an_entry_covers_only_the_release(version, direct, precision, covered):
+    packages, parameters = {"torch_xla": version}, {"precision": precision}
+    assert ENTRY.covers("resnet", "xla-cpu", parameters, packages, direct) is covered
