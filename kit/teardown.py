@@ -1,10 +1,11 @@
-"""The check `clean-exit`. The host and the stacks share it, so it needs the standard library only."""
+"""The check `clean-exit`. The host and the stacks share it: standard library only."""
 
 from __future__ import annotations
 
 import re
 import signal
 from dataclasses import dataclass
+from itertools import islice
 
 from kit.results import Check, Finding, Status
 
@@ -23,6 +24,7 @@ _LAST_WORDS = re.compile(
 class Traceback:
     frames: str
     exception: str  # "TypeName: message", or "" if the output ends before it
+    following: str = ""  # the next few lines, in which a long message goes on
 
 
 def judge_exit(status: int | None, teardown_output: str, leftovers: list[str]) -> Check:
@@ -68,16 +70,17 @@ def read_tracebacks(output: str) -> list[Traceback]:
         label, found, _ = line.partition(_TRACEBACK)
         if not found:
             continue
-        frames, exception = [], ""
-        for later in lines[start + 1 :]:
-            text = later.removeprefix(label).rstrip()
+        frames: list[str] = []
+        exception = ""
+        rest = (later.removeprefix(label).rstrip() for later in lines[start + 1 :])
+        for text in rest:
             if frames and _EXCEPTION.fullmatch(text):
                 exception = text
             if exception or _TRACEBACK in text:
                 break
             if text.startswith(" "):
                 frames.append(text)
-        tracebacks.append(Traceback("\n".join(frames), exception))
+        tracebacks.append(Traceback("\n".join(frames), exception, "\n".join(islice(rest, 5))))
     return tracebacks
 
 

@@ -1,0 +1,44 @@
+# Copy this to .github/workflows/ in a repository that holds the kit.
+name: Hugging Face suite
+
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+    inputs:
+      torch_xla:
+        description: "The build under test: a release, a wheel's URL, or a git URL"
+        type: string
+        required: false
+
+permissions:
+  contents: read
+
+jobs:
+  nightly:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    env:
+      # A scheduled run has no inputs. Point the repository variable at your nightly wheel.
+      BUILD_UNDER_TEST: ${{ inputs.torch_xla || vars.TORCH_XLA_BUILD || 'torch_xla==2.9.0' }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install the kit
+        run: python -m pip install .
+      - name: Run the suite
+        # The stacks take several gigabytes each, since torch's default build is for CUDA.
+        run: kit run --suite nightly --with "$BUILD_UNDER_TEST" --out outputs/nightly
+      - name: Show the summary
+        if: ${{ !cancelled() && hashFiles('outputs/nightly/summary.md') != '' }}
+        run: cat outputs/nightly/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - name: Upload the report
+        if: ${{ always() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: nightly-report
+          path: outputs/nightly
