@@ -134,7 +134,8 @@ class Xla(Device):
             "The Trainer uses optim='adamw_torch': newer releases default to fused AdamW, "
             "which raises on XLA."
         )
-        return {"optim": "adamw_torch"}
+        # Pinned memory is for CUDA's copies, and each new loader would warn that it is unused.
+        return {"optim": "adamw_torch", "dataloader_pin_memory": False}
 
     def accelerate_config(self) -> dict[str, Any]:
         return {"distributed_type": "XLA"}

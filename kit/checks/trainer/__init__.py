@@ -1,0 +1,16 @@
+"""Checks of the real `transformers.Trainer`. docs/trainer.md describes each."""
+
+from kit.checks.trainer.experiment import Experiment
+from kit.checks.trainer.losses import logged_loss
+from kit.checks.trainer.plots import plot_errors, plot_loss
+from kit.checks.trainer.resuming import resume
+from kit.checks.trainer.rows import Epoch
+from kit.checks.trainer.samples import samples_seen
+from kit.checks.trainer.updates import accumulation, short_window, trainer_update
+
+CHECKS = ("trainer-update", "accumulation", "short-window", "logged-loss", "samples-seen", "resume")
+
+__all__ = [
+    "CHECKS", "Epoch", "Experiment", "accumulation", "logged_loss", "plot_errors", "plot_loss",
+    "resume", "samples_seen", "short_window", "trainer_update",
+]  # fmt: skip

@@ -1,0 +1,183 @@
+"""A model, a way to build the Trainer, and rows: what the Trainer's checks are about."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PrinterCallback
+
+from kit.checks.recipe import disable_dropout
+from kit.checks.trainer.plain import LEARNING_RATE, PlainStep, Truth, plain_step
+from kit.checks.trainer.rows import (
+    FULL_WINDOW,
+    Epoch,
+    InOrder,
+    Row,
+    Window,
+    distinct_rows,
+    joined,
+    unequal_window,
+)
+from kit.checks.trainer.watching import Run, UpdateWatcher, Watcher
+from kit.devices import Device
+from kit.errors import InputError, KitError
+from kit.records import write_record
+from kit.results import Check, Finding, Status
+
+# Adam and clipping would hide an update that is wrong by a constant factor.
+PLAIN_SGD = {
+    "optim": "sgd",
+    "learning_rate": LEARNING_RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "weight_decay": 0.0,
+}
+
+
+@dataclass
+class Step:
+    """One optimizer step's rows, and what the plain loop makes of them."""
+
+    model: nn.Module
+    window: Window
+
+    @cached_property
+    def truth(self) -> Truth:
+        return Truth(self.model, joined(self.window))
+
+    def micro_steps(self) -> list[PlainStep]:
+        """Each micro-batch as a step of its own. Only a fault's diagnosis needs them."""
+        return [plain_step(self.model, batch) for batch in self.window]
+
+
+class Experiment:
+    """Runs the Trainer as each check needs it, and keeps the runs that checks share.
+
+    `make_trainer(model, rows, **settings)` returns a Trainer whose `TrainingArguments` include
+    `settings`. The model is on the CPU: moving it is the Trainer's job.
+    """
+
+    def __init__(
+        self,
+        make_model: Callable[[], nn.Module],
+        make_trainer: Callable[..., Any],
+        device: Device,
+        rows: Iterable[Row],
+        epoch: Epoch,
+        seed: int = 0,
+    ) -> None:
+        self.make_trainer = make_trainer
+        self.device = device
+        self.rows = distinct_rows(rows, epoch.rows)
+        self.epoch = epoch
+        self.seed = seed
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.initial_model = make_model().train()
+        steady, width = self.new_model(), FULL_WINDOW * epoch.batch_size
+        parts = (
+            self.rows[:width],
+            self.rows[width : 2 * width],
+            self.rows[epoch.full_windows * width :],
+        )
+        first, second, short = (Step(steady, unequal_window(p, epoch.batch_size)) for p in parts)
+        # Two steps each, since a stale gradient or count shows only in the second.
+        self.full_steps = [first, second]
+        self.short_steps = [first, short]
+
+    @cached_property
+    def single(self) -> Run:
+        """Each full window as one batch."""
+        return self.take_steps(self.full_steps, accumulate=1)
+
+    @cached_property
+    def accumulated(self) -> Run:
+        return self.take_steps(self.full_steps)
+
+    @cached_property
+    def shortened(self) -> Run:
+        """An epoch of a full window and a short one."""
+        return self.take_steps(self.short_steps)
+
+    def new_model(self, dropout: bool = False) -> nn.Module:
+        model = copy.deepcopy(self.initial_model)
+        if not dropout:
+            disable_dropout(model)
+        return model
+
+    def take_steps(self, steps: list[Step], accumulate: int = FULL_WINDOW, **settings: Any) -> Run:
+        """One epoch of SGD over these steps' rows. The first is cut into `accumulate` batches."""
+        settings |= {
+            "per_device_train_batch_size": len(joined(steps[0].window)) // accumulate,
+            "gradient_accumulation_steps": accumulate,
+            # A Trainer that miscounts an epoch's steps must still reach the last one here.
+            "max_steps": len(steps),
+        }
+        rows = InOrder([row for step in steps for row in joined(step.window)])
+        return self.train(UpdateWatcher(self.new_model(), self.device), rows, PLAIN_SGD | settings)
+
+    def train(
+        self, watcher: Watcher, rows: Any, settings: dict[str, Any], checkpoint: str | None = None
+    ) -> Run:
+        with tempfile.TemporaryDirectory(prefix="kit-trainer-") as folder:
+            usual = {
+                "output_dir": folder,
+                "seed": self.seed,
+                "per_device_train_batch_size": self.epoch.batch_size,
+                "gradient_accumulation_steps": FULL_WINDOW,
+                "dataloader_num_workers": 0,
+                "logging_steps": 1,
+                "save_strategy": "no",
+                "report_to": "none",
+                "disable_tqdm": True,
+            }
+            trainer = self.make_trainer(watcher.model, rows, **usual | settings)
+            trainer.remove_callback(PrinterCallback)
+            trainer.add_callback(watcher)
+            trainer.train(resume_from_checkpoint=checkpoint)
+        wanted = self.device.torch_device
+        for name, weight in watcher.model.named_parameters():
+            if weight.device.type != wanted.type:
+                raise KitError(
+                    f"The Trainer kept {name} on {weight.device}, so it shows nothing about "
+                    f"{self.device.name}.",
+                    "Pass it the device's trainer_arguments(), and open the device before "
+                    "transformers is imported.",
+                )
+        return watcher.run
+
+
+Measure = Callable[[Experiment], Check]
+
+
+def independent(name: str) -> Callable[[Measure], Measure]:
+    """Makes an exception the result of this one check, so that the others still run."""
+
+    def decorate(measure: Measure) -> Measure:
+        @functools.wraps(measure)
+        def guarded(experiment: Experiment) -> Check:
+            write_record("progress", f"Checking {name}")
+            try:
+                return measure(experiment)
+            except InputError:
+                raise
+            except Exception as error:
+                traceback.print_exc()
+                problem = f"{type(error).__name__}: {error}"
+                place = traceback.extract_tb(error.__traceback__)[-1].name
+                finding = Finding(place, exception=problem)
+                headline = problem.splitlines()[0]
+                return Check(name, Status.ERROR, where=place, detail=headline, findings=[finding])
+
+        return guarded
+
+    return decorate

@@ -1,0 +1,54 @@
+"""The Trainer notebooks' figures. They show the runs that finished, and start none."""
+
+from __future__ import annotations
+
+import math
+
+from kit.checks.plots import Picture, new_figure, to_picture
+from kit.checks.trainer.experiment import Experiment
+from kit.checks.trainer.watching import Run
+
+_SERIES = {"single": ("one batch", "o", "#8c959f"), "accumulated": ("accumulated", ".", "#1f6feb")}
+
+
+def plot_errors(experiment: Experiment) -> Picture:
+    """The first update's error against the plain loop, in the order of the model's layers."""
+    figure = new_figure(4.2)
+    axes = figure.subplots()
+    step = experiment.full_steps[0]
+    errors = []
+    for label, marker, colour, run in _finished(experiment):
+        errors = step.truth.errors(run.updates[0], step.truth.update)
+        visible = [max(e.error, 1e-10) if math.isfinite(e.error) else 1e3 for e in errors]
+        axes.plot(visible, marker, color=colour, label=label)
+    if errors:
+        axes.plot([error.limit for error in errors], "_", color="#cf222e", label="limit")
+        ticks = range(0, len(errors), math.ceil(len(errors) / 12))
+        names = [errors[n].where[-40:] for n in ticks]
+        axes.set_xticks(ticks, names, rotation=25, ha="right", size=7)
+    axes.set(title="Update error by layer", ylabel="relative to the plain loop", yscale="log")
+    return to_picture(figure, "Update error by layer")
+
+
+def plot_loss(experiment: Experiment) -> Picture:
+    """What the Trainer logged, beside the plain loop's loss on the same rows."""
+    figure = new_figure()
+    axes = figure.subplots()
+    numbers = range(1, len(experiment.full_steps) + 1)
+    finished = _finished(experiment)
+    for label, marker, colour, run in finished:
+        axes.plot(list(run.losses), list(run.losses.values()), marker, color=colour, label=label)
+    if finished:
+        true = [step.truth.loss for step in experiment.full_steps]
+        axes.plot(numbers, true, "o", color="#24292f", mfc="none", ms=12, label="float64")
+    axes.set(title="Logged loss", xlabel="step", xticks=numbers, xlim=(0.5, len(numbers) + 0.5))
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+    return to_picture(figure, "Logged loss")
+
+
+def _finished(experiment: Experiment) -> list[tuple[str, str, str, Run]]:
+    # A cached property is in vars() only once it has been computed without an exception.
+    if not all("truth" in vars(step) for step in experiment.full_steps):
+        return []
+    done = vars(experiment)
+    return [(*style, done[n]) for n, style in _SERIES.items() if n in done and done[n].updates]

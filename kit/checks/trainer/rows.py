@@ -1,0 +1,115 @@
+"""The rows that the Trainer gets, and how they fall into micro-batches and windows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from kit.errors import InputError
+
+Row = dict[str, torch.Tensor]
+Batch = list[Row]
+Window = list[Batch]  # the micro-batches of one optimizer step
+
+FULL_WINDOW = 4
+SHORT_WINDOW = 2
+_IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """`steps` full windows and then a short one, in micro-batches of `batch_size` rows."""
+
+    steps: int = 2
+    batch_size: int = 2
+
+    def __post_init__(self) -> None:
+        if min(self.steps, self.batch_size) < 1:
+            raise InputError(
+                f"steps is {self.steps} and batch_size {self.batch_size}.", "Use 1 or more."
+            )
+
+    @property
+    def full_windows(self) -> int:
+        # With one step an epoch, no checkpoint lies inside an epoch.
+        return max(self.steps, 2)
+
+    @property
+    def batches(self) -> int:
+        return self.full_windows * FULL_WINDOW + SHORT_WINDOW
+
+    @property
+    def rows(self) -> int:
+        return self.batches * self.batch_size
+
+
+def identity(input_ids: torch.Tensor) -> tuple[int, ...]:
+    return tuple(input_ids.tolist())
+
+
+def distinct_rows(rows: Iterable[Row], count: int) -> list[Row]:
+    """A row is recognized by its tokens when it reaches the model, so no two may share them."""
+    distinct = {identity(row["input_ids"]): row for row in rows}
+    if len(distinct) < count:
+        raise InputError(
+            f"The Trainer's checks need {count} different rows, and the data has {len(distinct)}.",
+            "Use more data, or lower steps or batch_size.",
+        )
+    return list(distinct.values())[:count]
+
+
+def unequal_window(rows: Sequence[Row], batch_size: int) -> Window:
+    """Micro-batches of which each keeps a larger share of its token labels than the one before.
+
+    A classifier's rows stay whole: the Trainer weighs its micro-batches equally by design.
+    """
+    ranked = sorted(rows, key=label_count)
+    batches = [ranked[start : start + batch_size] for start in range(0, len(ranked), batch_size)]
+    return [
+        [_keep_labels(row, number / len(batches)) for row in batch]
+        for number, batch in enumerate(batches, 1)
+    ]
+
+
+def label_count(row: Row) -> int:
+    return int((row["labels"] != _IGNORED).sum())
+
+
+def joined(window: Window) -> Batch:
+    return [row for batch in window for row in batch]
+
+
+class InOrder(torch.utils.data.Dataset[Row]):
+    """Deals its rows in turn, whichever the sampler asks for.
+
+    That fixes what each micro-batch holds in every release, and keeps a sampler's fault out of
+    the checks that are not about sampling. It goes round again if `length` exceeds its rows.
+    """
+
+    def __init__(self, rows: Sequence[Row], length: int | None = None) -> None:
+        self.rows = rows
+        self.length = length or len(rows)
+        self.dealer = itertools.cycle(rows)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index % len(self.rows)]
+
+    # A DataLoader fetches through this, so a look at one row does not move the dealer.
+    def __getitems__(self, indices: Sequence[int]) -> Batch:
+        return [next(self.dealer) for _ in indices]
+
+
+def _keep_labels(row: Row, share: float) -> Row:
+    labels = row["labels"]
+    if labels.shape != row["input_ids"].shape:
+        return row
+    # The first ones stay, since a Trainer may miscount the very first. It predicts nothing.
+    kept = max(2, math.ceil(share * label_count(row)))
+    return row | {"labels": labels.masked_fill((labels != _IGNORED).cumsum(0) > kept, _IGNORED)}

@@ -1,0 +1,60 @@
+"""The check `samples-seen`: each row reaches the model once an epoch, in a new order each epoch."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from kit.checks.judge import count_problems
+from kit.checks.trainer.experiment import PLAIN_SGD, Experiment, independent
+from kit.checks.trainer.rows import FULL_WINDOW, Row, identity
+from kit.checks.trainer.watching import Run, Watcher
+from kit.results import Check, Finding
+
+
+@independent("samples-seen")
+def samples_seen(experiment: Experiment) -> Check:
+    rows = experiment.rows
+    # One row fewer leaves the last batch incomplete.
+    ragged = rows[:-1] if experiment.epoch.batch_size > 1 else rows
+    one, two = _train(experiment, rows, epochs=1), _train(experiment, ragged, epochs=2)
+    problems = _miscounted(experiment, rows, one, 1) + _miscounted(experiment, ragged, two, 2)
+    if len(two.epochs) > 1:
+        first, second = two.epochs[:2]
+        # A batch is the same whichever way round its rows are.
+        if second and all(sorted(a) == sorted(b) for a, b in zip(first, second, strict=False)):
+            detail = "The second epoch went through the rows in the order of the first."
+            problems.append(Finding("order", 1, 0, detail=detail))
+    detail = f"An epoch saw each of {len(rows)} rows once, and the next came in a new order."
+    check = count_problems("samples-seen", problems, detail)
+    if problems:
+        check.measured = problems[0].measured
+    return check
+
+
+def _train(experiment: Experiment, rows: list[Row], epochs: int) -> Run:
+    # Only the rows matter here, and many steps at the checks' high rate could overflow.
+    settings = PLAIN_SGD | {"learning_rate": 1e-4, "num_train_epochs": epochs, "max_steps": -1}
+    return experiment.train(Watcher(experiment.new_model(), experiment.device), rows, settings)
+
+
+def _miscounted(experiment: Experiment, rows: list[Row], run: Run, epochs: int) -> list[Finding]:
+    wanted = Counter(identity(row["input_ids"]) for row in rows)
+    in_full_windows = epochs * experiment.epoch.full_windows * FULL_WINDOW
+    problems = []
+    for index in range(max(epochs, len(run.epochs))):
+        batches = run.epochs[index] if index < len(run.epochs) else []
+        seen = Counter(row for batch in batches for row in batch)
+        due = wanted if index < epochs else Counter()
+        missed, extra = (due - seen).total(), (seen - due).total()
+        if missed or extra:
+            where = f"epoch {index + 1} of {epochs}"
+            evidence: dict[str, float | None] = {
+                "rows": len(rows),
+                "seen": len(seen),
+                "extra": extra,
+                "batches_beyond_full_windows": len(run.batches) - in_full_windows,
+            }
+            detail = f"Of {len(rows)} rows, {where} saw {len(seen)}"
+            detail += f", with {extra} too many." if extra else "."
+            problems.append(Finding(where, missed + extra, 0, evidence, detail=detail))
+    return problems
