@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from kit.checks.display import Table, check_table
-from kit.devices import Device
 from kit.errors import InputError, ValidationFailedError
 from kit.records import write_record
 from kit.results import Check, Scope, Status
+
+
+class Described(Protocol):
+    """An open device, or what a launcher's workers reported of theirs."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def workarounds(self) -> list[str]: ...
+
+    def describe(self) -> dict[str, str]: ...
 
 
 class Validation:
@@ -17,7 +28,7 @@ class Validation:
 
     def __init__(
         self,
-        device: Device,
+        device: Described,
         declared: Iterable[str],
         scope: Scope | None = None,
         parameters: Mapping[str, Any] | None = None,

@@ -195,7 +195,7 @@ def test_a_notebooks_classes_go_both_ways_and_workers_end_with_a_killed_owner():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_data_set_that_cannot_be_sent_is_named():
     lock = threading.Lock()
-    with pytest.raises(InputError, match="cannot be sent.*lock"):
+    with pytest.raises(InputError, match=r"cannot be sent.*lock"):
         list(make_loader(computed(1, lambda _: lock.locked()), 1, workers=1))
 
 
