@@ -89,7 +89,12 @@ def _remote(pin: Pin, python: Interpreter, settings: Settings, progress: Progres
         try:
             (found,) = tomllib.loads(uv(command, settings, f"read {shown}", progress))["packages"]
         except ToolError as error:
-            wrong = ("failed to find branch", "couldn't find remote ref", "404", "does not match")
+            wrong = (
+                "failed to find branch",
+                "couldn't find remote ref",
+                "404 Not",
+                "does not match",
+            )
             if error.no_solution or any(sign in error.output for sign in wrong):
                 raise InputError(f"{pin.where}: {error.cause}", "Check the URL.") from None
             raise
