@@ -59,7 +59,8 @@ def _explain(error: ErrorDetails, path: Path, text: str, model: type[Table]) -> 
     if error["type"] != "extra_forbidden":
         return InputError(f"{place}: {dotted}: {error['msg'].removeprefix('Value error, ')}.")
     schema = model.model_json_schema()
-    names = {name for table in (schema, *schema["$defs"].values()) for name in table["properties"]}
+    tables = [schema, *schema["$defs"].values()]
+    names = {name for table in tables for name in table.get("properties", ())}
     nearest = difflib.get_close_matches(str(keys[-1]).lower(), names - {keys[-1]}, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else ""
     return InputError(f"{place}: unknown key {dotted}.", hint)

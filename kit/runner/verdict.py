@@ -56,7 +56,7 @@ def judge(
     failed = [check for check in checks if check.status is Status.FAILED]
     if failed:
         verdict = Verdict(Status.FAILED, _summarize(failed), warnings=[problem] if problem else [])
-    elif problem:
+    elif problem is not None:
         verdict = Verdict(Status.ERROR, problem)
     else:
         verdict = _from_checks(checks, entries, strict)
@@ -121,7 +121,7 @@ def _bad_ending(evidence: Evidence, ending: Ending) -> str | None:
         early = f"The notebook stopped at its verdict, with {ending.cells_left} code cells not run."
         return ending.fault or (early if ending.cells_left else None)
     if ending.exception in (InputError.__name__, DeviceUnavailableError.__name__):
-        return ending.message
+        return ending.message or ending.exception
     if ending.exception == "SystemExit":
         return f"A cell called sys.exit({ending.message}), which ended the notebook early."
     if ending.exception == "StdinNotImplementedError":

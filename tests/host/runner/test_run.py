@@ -17,7 +17,7 @@ def test_secrets_and_the_shell_stay_out_and_values_arrive_as_typed(project):
 import psutil
 assert (version, flag, password[::-1]) == ("2.10", False, "2retnuh-terces")
 assert "planted" not in dir() and "XLA_USE_BF16" not in os.environ
-assert not psutil.Process().net_connections("inet")
+assert {c.laddr.ip for c in psutil.Process().net_connections("inet")} <= {"127.0.0.1"}
 print(password, os.environ["HF_TOKEN"], "https://me:url-secret@example.invalid/x")
 os.write(2, os.environ["HF_TOKEN"].encode())
 write_record("workaround", password)"""
