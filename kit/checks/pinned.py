@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def save_pinned(experiment: Experiment, path: str) -> None:
     """Run by the runner, in the stack before the overrides."""
     recipe, batch = experiment.parity_recipe, experiment.batches[0]
     model = recipe.initial_model
-    # Buffers that a checkpoint leaves out, such as rotary frequencies, are the library's to compute.
+    # Buffers that a checkpoint leaves out, such as rotary frequencies, are the library's own.
     stored = {name: b for name, b in model.named_buffers() if name in model.state_dict()}
     start = State({name: p.detach() for name, p in model.named_parameters()}, stored)
     saved = {"weights": start.weights, "stored": stored, "batch": batch}
@@ -98,7 +99,8 @@ def unmatched(old: Iterable[str], new: Iterable[str], names: dict[str, str]) -> 
 
 
 def _common_ending(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first.split(".")[::-1], second.split(".")[::-1]]))
+    pairs = zip(first.split(".")[::-1], second.split(".")[::-1], strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _float64_step(

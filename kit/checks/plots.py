@@ -43,7 +43,7 @@ def new_figure(height: float = 3.2) -> Figure:
 
 def to_picture(figure: Figure, title: str) -> Picture:
     for axes in figure.axes:
-        axes.spines[["top", "right"]].set__visible(False)
+        axes.spines[["top", "right"]].set_visible(False)
         if axes.get_legend_handles_labels()[0]:
             axes.legend(frameon=False, fontsize=8)
     png = io.BytesIO()

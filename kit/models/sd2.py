@@ -103,7 +103,13 @@ def make_skeleton(plan: Plan, layers: int | None = None) -> StableDiffusion:
     if layers:
         unet = UNet2DConditionModel.from_config(unet.config, **_first_levels(unet.config, layers))
     text_encoder = CLIPTextModel(CLIPTextConfig(hidden_act="gelu", **configs["text_encoder"]))
-    scheduler = DDPMScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
+    scheduler = DDPMScheduler(
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        steps_offset=1,
+        clip_sample=False,
+    )
     return StableDiffusion(AutoencoderKL(**configs["vae"]), text_encoder, unet, scheduler)
 
 

@@ -1,0 +1,224 @@
+"""Each model check passes on an honest device, and fails when its fault is planted."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from kit import checks
+from kit.errors import InputError
+from kit.results import Status
+from kit.selftest import Selftest, steps
+from kit.selftest.planted import Change, Planted
+from kit.selftest.subject import make_experiment
+from kit.selftest.trials import FAULTS, HARMLESS
+
+
+def named(changes, name):
+    return next(change for change in changes if change.name == name)
+
+
+def failing_places(check):
+    return {finding.where for finding in check.findings}
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_an_honest_cpu_passes(cpu, precision):
+    experiment = make_experiment(cpu, precision)
+    statuses = {name: getattr(checks, name)(experiment).status for name in checks.MODEL_CHECKS}
+    uncounted = {"recompiles": Status.SKIPPED, "fallbacks": Status.SKIPPED}
+    assert statuses == dict.fromkeys(checks.MODEL_CHECKS, Status.PASSED) | uncounted
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [fault for fault in FAULTS if fault.check not in ("recompiles", "fallbacks")],
+    ids=lambda fault: fault.name,
+)
+def test_a_planted_fault_fails_its_check(cpu, fault):
+    trial = Selftest(cpu).trial(fault) if fault.direction else None
+    if trial:
+        assert fault.check in trial.failed
+        assert trial.rightly_located
+    else:
+        check = getattr(checks, fault.check)(make_experiment(Planted(cpu, fault)))
+        assert check.status is Status.FAILED
+        assert check.where
+
+
+@pytest.mark.parametrize("change", HARMLESS, ids=lambda change: change.name)
+def test_a_harmless_change_passes(cpu, change):
+    experiment = make_experiment(Planted(cpu, change))
+    assert [n for n in checks.MODEL_CHECKS if getattr(checks, n)(experiment).findings] == []
+
+
+def test_a_tenth_of_a_percent_in_one_gradient_fails_that_tensor_alone(cpu):
+    fault = steps.scaled_gradient(1e-3, "layer_norm.bias")
+    check = checks.gradients(make_experiment(Planted(cpu, fault)))
+    assert failing_places(check) == {"layer_norm.bias"}
+    assert check.measured == pytest.approx(1e-3, rel=0.01)
+
+
+def test_a_gross_gradient_fault_shows_in_bf16(cpu):
+    experiment = make_experiment(Planted(cpu, steps.scaled_gradient(0.5)), "bf16")
+    assert failing_places(checks.gradients(experiment)) == {"linear.weight"}
+
+
+def test_a_wrong_update_shows_at_a_learning_rate_too_small_to_resolve(cpu):
+    def overshoot(device, optimizer):
+        optimizer.param_groups[0]["lr"] *= 1.01
+        device.device.step(optimizer)
+        optimizer.param_groups[0]["lr"] /= 1.01
+
+    def updates(device):
+        experiment = make_experiment(device)
+        experiment.recipe.make_optimizer = lambda model: torch.optim.SGD(model.parameters(), 1e-7)
+        return checks.updates(experiment).status
+
+    assert updates(cpu) is Status.PASSED
+    assert updates(Planted(cpu, Change("1% too far", step=overshoot))) is Status.FAILED
+
+
+def test_a_fault_in_the_cpus_own_float32_is_not_taken_for_noise(cpu):
+    def wrong_in_float32(_module, _inputs, output):
+        return output * 1.05 if output.dtype == torch.float32 else output
+
+    experiment = make_experiment(cpu)
+    experiment.recipe.initial_model.linear.register_forward_hook(wrong_in_float32)
+    check = checks.gradients(experiment)
+    assert check.status is Status.FAILED
+    assert "CPU's own" in check.detail
+
+
+def test_autocast_that_does_nothing_fails_placement(cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "autocast", lambda _: torch.autocast("cpu", enabled=False))
+    assert failing_places(checks.placement(make_experiment(cpu, "bf16"))) == {"autocast"}
+
+
+def test_a_frozen_weight_that_drifts_fails_placement(cpu):
+    def decay_everything(device, optimizer):
+        device.device.step(optimizer)
+        device.model.positions.mul_(0.9999)
+
+    experiment = make_experiment(Planted(cpu, Change("drift", step=decay_everything)))
+    assert failing_places(checks.placement(experiment)) == {"positions"}
+
+
+def test_a_run_too_short_to_learn_is_skipped_and_one_long_enough_fails(cpu):
+    experiment = make_experiment(cpu)
+    assert checks.learns(experiment, 0.99, after_steps=100).status is Status.SKIPPED
+    assert checks.learns(experiment, 0.99, after_steps=12).status is Status.FAILED
+
+
+def test_a_step_that_draws_random_numbers_is_refused(cpu):
+    experiment = make_experiment(cpu)
+    experiment.recipe.initial_model.gelu.register_forward_hook(
+        lambda _module, _inputs, output: output + torch.randn_like(output)
+    )
+    with pytest.raises(InputError, match="draws random numbers"):
+        checks.outputs(experiment)
+
+
+class Rectifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(4))
+        self.relu = nn.ReLU(inplace=True)
+        self.pool = nn.MaxPool1d(2)
+
+    def forward(self, x):
+        return self.pool(self.relu(x + self.shift))
+
+
+def near_a_tie(cpu, values, nudge):
+    """A device whose ReLU gets its second input `nudge` too large."""
+
+    def train_step(model, batch, optimizer, device):
+        loss = model(batch).sum()
+        device.backward(loss)
+        device.step(optimizer)
+        return loss
+
+    offset = torch.tensor([0, nudge, 0, 0])
+    change = Change("nudge", module="relu", forward=lambda m, x: nn.ReLU.forward(m, x + offset))
+    recipe = checks.Recipe(Rectifier, lambda m: torch.optim.SGD(m.parameters(), 0.1), train_step)
+    batches = [torch.tensor([values])]
+    return checks.Experiment(recipe, Planted(cpu, change), batches, batches)
+
+
+@pytest.mark.parametrize("values", [[-1, -1e-7, 1, 2], [1, 1 - 1e-7, 1, 2]], ids=["relu", "pool"])
+def test_the_references_follow_the_device_at_a_tie(cpu, values):
+    experiment = near_a_tie(cpu, values, nudge=3e-7)
+    assert checks.gradients(experiment).status is Status.PASSED
+    assert checks.outputs(experiment).status is Status.PASSED
+
+
+@pytest.mark.parametrize(
+    ("values", "place"),
+    [([-1, -0.01, 1, 2], "relu (ReLU) branch"), ([1, 0.99, 1, 2], "pool (max-pool) branch")],
+)
+def test_another_branch_far_from_a_tie_fails(cpu, values, place):
+    assert place in failing_places(checks.outputs(near_a_tie(cpu, values, nudge=0.02)))
+
+
+def test_a_shallower_parity_recipe_is_the_one_compared(cpu):
+    whole = make_experiment(cpu)
+
+    def without_attention():
+        model = whole.recipe.make_model()
+        model.attention.requires_grad_(False)
+        return model
+
+    shallow = dataclasses.replace(whole.recipe, make_model=without_attention)
+    experiment = checks.Experiment(
+        whole.recipe, cpu, whole.batches, whole.held_out, parity_recipe=shallow
+    )
+    assert not any("attention" in error.where for error in experiment.parity.gradients)
+    assert "too large to run there" in checks.checkpoint(experiment).detail
+
+
+@pytest.mark.xla
+class TestOnXla:
+    def test_only_the_biased_variance_fails_and_is_recognized(self, xla):
+        experiment = make_experiment(xla)
+        results = {name: getattr(checks, name)(experiment) for name in checks.MODEL_CHECKS}
+        assert [n for n, check in results.items() if check.status is not Status.PASSED] == [
+            "buffers"
+        ]
+        [finding] = results["buffers"].findings
+        assert finding.where == "batch_norm.running_var"
+        assert finding.evidence["biased_variance_error"] < 1
+
+    def test_the_biased_variance_hides_no_other_fault_in_the_same_buffer(self, xla):
+        def drift(device, optimizer):
+            device.device.step(optimizer)
+            device.model.batch_norm.running_var.mul_(1.0005)
+
+        late = Change("drift", step=drift, from_step=10)
+        [finding] = checks.buffers(make_experiment(Planted(xla, late))).findings
+        assert finding.evidence["biased_variance_error"] > 1
+
+    def test_a_recompile_is_counted(self, xla):
+        fault = dataclasses.replace(named(FAULTS, "a recompile each step"), from_step=12)
+        check = checks.recompiles(make_experiment(Planted(xla, fault)))
+        assert (check.status, check.where, check.measured) == (Status.FAILED, "step 12", 1)
+
+    def test_a_fallback_is_named_unless_expected(self, xla):
+        experiment = make_experiment(Planted(xla, named(FAULTS, "a fallback to the CPU")))
+        check = checks.fallbacks(experiment)
+        assert check.status is Status.FAILED
+        assert "zeta" in check.where
+        assert checks.fallbacks(experiment, expected=[check.where]).status is Status.PASSED
+
+    def test_a_plain_move_unties_the_weights(self, xla, monkeypatch):
+        monkeypatch.setattr(xla, "prepare_model", lambda model: model.to(xla.torch_device))
+        experiment = make_experiment(xla)
+        assert failing_places(checks.placement(experiment)) == {"head.weight"}
+        assert "embedding.weight" in failing_places(checks.gradients(experiment))
+
+    def test_a_model_left_on_the_cpu_fails_placement(self, xla, monkeypatch):
+        monkeypatch.setattr(xla, "prepare_model", lambda model: model)
+        monkeypatch.setattr(xla, "prepare_batch", lambda batch: batch)
+        check = checks.placement(make_experiment(xla))
+        assert {"linear.weight", "linear", "returned loss"} <= failing_places(check)

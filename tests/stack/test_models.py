@@ -1,0 +1,152 @@
+import dataclasses
+import http.server
+import os
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import pytest
+import torch
+
+from kit import checks
+from kit.data import make_loader
+from kit.errors import InputError
+from kit.models import bert, llama, resnet, sd2, sizing
+from kit.results import Status
+from kit.selftest.planted import Change, Planted
+
+
+def parameter_count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def test_full_is_the_published_size():
+    with torch.device("meta"):
+        assert parameter_count(llama.make_skeleton(llama.make_plan("full"))) == 6_738_415_616
+        assert parameter_count(sd2.make_skeleton(sd2.make_plan("full")).unet) == 865_910_724
+
+
+def test_a_size_that_cannot_fit_is_refused_with_the_estimate(cpu, monkeypatch):
+    monkeypatch.setattr(sizing, "host_memory", lambda: 24e9)
+    plan = llama.make_plan("full")
+    with pytest.raises(InputError, match=r"6,738,415,616 parameters.* \d{3}\.\d GB .* 24\.0 GB"):
+        sizing.fit(plan, partial(llama.make_skeleton, plan), cpu)
+
+
+@pytest.mark.parametrize(("family", "memory"), [(llama, 300e9), (sd2, 50e9)])
+def test_parity_is_cut_to_the_first_layers_where_float64_cannot_fit(
+    cpu, monkeypatch, family, memory
+):
+    monkeypatch.setattr(sizing, "host_memory", lambda: memory)
+    plan = family.make_plan("full")
+    fit = sizing.fit(plan, partial(family.make_skeleton, plan), cpu)
+    assert "first 2 layers at full width" in fit.scope.caveats[0]
+    recipe = checks.Recipe(partial(family.make_skeleton, plan), None, None)
+    with torch.device("meta"):
+        whole, cut = recipe.make_model(), fit.parity_recipe(recipe).make_model()
+    assert parameter_count(cut) < 0.6 * parameter_count(whole)
+    assert next(cut.parameters()).shape == next(whole.parameters()).shape
+
+
+def test_sd2_loads_a_saved_pipeline(tmp_path):
+    from diffusers import StableDiffusionPipeline
+
+    plan = sd2.make_plan("tiny")
+    saved = sd2.make_model(plan, "noise")
+    parts = {name: getattr(saved, name) for name in ("vae", "text_encoder", "unet", "scheduler")}
+    StableDiffusionPipeline(
+        **parts,
+        tokenizer=sd2.make_tokenizer(plan),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(tmp_path)
+
+    plan = dataclasses.replace(plan, pretrained=str(tmp_path))
+    loaded = sd2.make_model(plan, "velocity")
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    assert loaded.scheduler.config.prediction_type == "v_prediction"
+    assert {name.split(".")[0] for name, p in loaded.named_parameters() if p.requires_grad} == {
+        "unet"
+    }
+    assert sd2.make_data(plan, sd2.make_tokenizer(plan), 0).train[0]["input_ids"].shape == (8,)
+    shallow = sd2.make_model(plan, "noise", layers=1).unet
+    assert len(shallow.down_blocks) == 1
+    assert torch.equal(shallow.conv_in.weight, saved.unet.conv_in.weight)
+
+
+def test_text_rows_are_padded_unequally_and_follow_the_seed():
+    for family in (bert, llama):
+        plan = family.make_plan("tiny")
+        rows = partial(family.make_data, plan, family.make_tokenizer(plan))
+        masks = torch.stack([row["attention_mask"] for row in rows(0).train])
+        assert len(masks.sum(1).unique()) > 2
+        torch.testing.assert_close(rows(0).held_out, rows(0).held_out)
+        assert not torch.equal(rows(0).train[0]["input_ids"], rows(1).train[0]["input_ids"])
+    assert all(((r["labels"] == -100) == (r["attention_mask"] == 0)).all() for r in rows(0).train)
+
+
+def test_a_classifier_that_predicts_wrongly_fails_accuracy(cpu):
+    plan = resnet.make_plan("tiny")
+    rows = resnet.make_data(plan, 0)
+
+    def train_step(model, batch, optimizer, device):
+        loss = model(**batch).loss
+        device.backward(loss)
+        device.step(optimizer)
+        return loss
+
+    def accuracy(device):
+        sgd = lambda model: torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)  # noqa: E731
+        recipe = checks.Recipe(partial(resnet.make_skeleton, plan), sgd, train_step)
+        loaders = [make_loader(split, plan.batch_size) for split in rows]
+        return checks.accuracy(checks.Experiment(recipe, device, *loaders), plan.accuracy).status
+
+    no_updates = Change("no updates", step=lambda _, optimizer: optimizer.zero_grad())
+    assert accuracy(cpu) is Status.PASSED
+    assert accuracy(Planted(cpu, no_updates)) is Status.FAILED
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Answers as the hub does for the two kinds of model that cannot be had."""
+
+    def do_HEAD(self):
+        gated = self.path.startswith("/org/gated/")
+        self.send_response(401 if gated else 404)
+        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+ASK = """
+import sys
+from kit.data.hub import require_model
+from kit.errors import InputError
+for name in sys.argv[1:]:
+    try:
+        require_model(name)
+    except InputError as error:
+        print(error.cause)
+"""
+
+
+def test_a_gated_missing_or_unreachable_model_is_told_apart(tmp_path):
+    def ask(port, *names, **variables):
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-c", ASK, *names]
+        return subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        gated, missing = ask(server.server_port, "org/gated", "org/missing")
+        server.shutdown()
+    [unreachable] = ask(server.server_port, "org/model")
+    assert "org/gated is gated" in gated
+    assert "org/missing is missing" in missing
+    assert "unreachable" in unreachable

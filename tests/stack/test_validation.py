@@ -1,0 +1,73 @@
+import math
+
+import pytest
+
+from kit.checks import Validation
+from kit.checks.judge import judge
+from kit.checks.oracle import steps_to_check
+from kit.errors import InputError, ValidationFailedError
+from kit.records import RECORDS_VARIABLE, read_evidence
+from kit.results import Check, Finding, Status
+
+
+@pytest.fixture
+def records(tmp_path, monkeypatch):
+    monkeypatch.setenv(RECORDS_VARIABLE, str(tmp_path / "records"))
+    return tmp_path / "records"
+
+
+def test_a_failure_raises_after_the_closing_record(cpu, records):
+    validation = Validation(cpu, ["a"])
+    validation.record(judge("a", [Finding("here", math.nan, 1)], ""))
+    with pytest.raises(ValidationFailedError, match="a failed"):
+        validation.close()
+    evidence = read_evidence(records)
+    assert evidence.closed
+    assert (evidence.checks[0].status, evidence.checks[0].measured) == (Status.FAILED, None)
+
+
+def test_a_declared_check_must_run(cpu):
+    validation = Validation(cpu, ["a", "b"])
+    validation.record(Check("a", Status.PASSED))
+    with pytest.raises(ValidationFailedError, match="b never ran"):
+        validation.close()
+    with pytest.raises(InputError, match="not declared"):
+        validation.record(Check("c", Status.PASSED))
+
+
+def test_skips_alone_are_no_pass(cpu):
+    validation = Validation(cpu, ["a"])
+    validation.record(Check("a", Status.SKIPPED))
+    with pytest.raises(ValidationFailedError, match="Nothing was checked"):
+        validation.close()
+
+
+def test_text_in_a_table_stays_text(cpu):
+    table = Validation(cpu, ["a"]).record(Check("a", Status.PASSED, where="<script>"))
+    assert "<script>" not in table._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("measured", "limit", "status"),
+    [
+        (1, 1, "passed"),
+        (0, 0, "passed"),
+        (1.001, 1, "failed"),
+        (1e-30, 0, "failed"),
+        (None, 1, "failed"),
+        (0, math.inf, "failed"),
+        (0, math.nan, "failed"),
+    ],
+)
+def test_the_rule(measured, limit, status):
+    assert judge("a", [Finding("", 0, 1), Finding("", measured, limit)], "").status == status
+
+
+def test_no_measurement_is_no_pass():
+    assert judge("a", [], "").status is Status.ERROR
+
+
+def test_steps_are_checked_early_and_late():
+    assert steps_to_check(40, 6) == [1, 2, 3, 20, 39, 40]
+    assert steps_to_check(40, 3) == [1, 2, 40]
+    assert steps_to_check(2, 6) == [1, 2]
