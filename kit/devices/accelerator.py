@@ -68,19 +68,18 @@ class Accelerator(Device):
         return super().describe() | {"hardware": self.module.get_device_name(self.torch_device)}
 
     def synchronize(self) -> None:
-        self._api().synchronize()
+        self._api("synchronize").synchronize()
 
     def peak_memory(self) -> int | None:
-        return int(self._api("max_memory_allocated").max_memory_allocated())
+        # A back end that keeps no figures answers 0.
+        return int(self._api("max_memory_allocated").max_memory_allocated()) or None
 
     def own_memory(self) -> float | None:
-        import torch
+        api = self._api("get_memory_info")
+        _free, total = api.mem_get_info() if api is self.module else api.get_memory_info()
+        return float(total)
 
-        if hasattr(getattr(torch, "accelerator", None), "get_memory_info"):
-            return float(torch.accelerator.get_memory_info()[1])
-        return float(self.module.mem_get_info()[1])
-
-    def _api(self, function: str = "synchronize") -> Any:
+    def _api(self, function: str) -> Any:
         """torch.accelerator came in 2.6, and grew later. Until then, the device's own module."""
         import torch
 

@@ -24,6 +24,8 @@ class Device(ABC):
     """All that differs between devices. No code outside an adapter asks which one it is on."""
 
     name: ClassVar[str]
+    # What a script that does without the kit must import to use the device.
+    vendor_modules: ClassVar[tuple[str, ...]] = ()
     # Operators that are known to run on the CPU instead, each with its reason.
     expected_fallbacks: ClassVar[Mapping[str, str]] = {}
     # What a Ray worker asks for (None: no accelerator), and its process group's back end.

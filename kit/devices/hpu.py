@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from kit.devices.base import Device
@@ -24,6 +22,7 @@ class Hpu(Device):
     """Eager mode, unless PT_HPU_LAZY_MODE=1. Lazy mode runs what it traced at each step mark."""
 
     name = "hpu"
+    vendor_modules = (f"{_BRIDGE}.core",)
     ray_resource = "HPU"
     process_group_backend = "hccl"
 
@@ -47,15 +46,18 @@ class Hpu(Device):
     @classmethod
     def load(cls) -> None:
         os.environ.update(cls.environment())
-        with _without_local_rank_past_visible_cards():
-            for module in ("core", "distributed.hccl"):
-                import_vendor(
-                    f"{_BRIDGE}.{module}",
-                    to_install="It comes with Intel's Gaudi image or installer, and from no public "
-                    "index: run the stack hpu there.",
-                    to_repair="Keep the torch that came with Intel's image or installer. Lazy mode "
-                    "needs Intel's own build of it.",
-                )
+        # A Ray worker sees one card. Unless that is named, the bridge takes any free one, which
+        # breaks hccl between nodes, or looks LOCAL_RANK up in that list of one, and asserts.
+        if (card := os.environ.get("HABANA_VISIBLE_MODULES", "")).isdigit():
+            os.environ.setdefault("HLS_MODULE_ID", card)
+        for module in ("core", "distributed.hccl"):
+            import_vendor(
+                f"{_BRIDGE}.{module}",
+                to_install="It comes with Intel's Gaudi image or installer, and from no public "
+                "index: run the stack hpu there.",
+                to_repair="Keep the torch that came with Intel's image or installer. Lazy mode "
+                "needs Intel's own build of it.",
+            )
         if (loaded := _loaded_mode()) and loaded != os.environ[_MODE]:
             raise DeviceUnavailableError(
                 f"The Gaudi bridge is already loaded in {_MODE_NAMES[loaded]} mode.",
@@ -81,7 +83,8 @@ class Hpu(Device):
         except RuntimeError as error:
             raise DeviceUnavailableError(
                 f"No Gaudi card could be taken: {explain(error)}",
-                "A card serves one process at a time: hl-smi lists those that hold one.",
+                "A card serves one process at a time: hl-smi lists those that hold one. "
+                "HABANA_VISIBLE_MODULES, which Ray sets, must hold real module ids.",
             ) from error
         return torch.device("hpu")
 
@@ -155,20 +158,3 @@ def _loaded_mode() -> str | None:
     """The mode that the bridge took when it was imported, and keeps."""
     internal = sys.modules.get(f"{_BRIDGE}.utils.internal")
     return str(int(internal.is_lazy())) if internal else None
-
-
-@contextmanager
-def _without_local_rank_past_visible_cards() -> Iterator[None]:
-    """On import the bridge takes LOCAL_RANK for an index into the visible cards, and asserts.
-
-    A Ray worker sees its own card alone, whatever its rank on the node.
-    """
-    cards, rank = os.environ.get("HABANA_VISIBLE_MODULES", ""), os.environ.get("LOCAL_RANK")
-    if rank is None or not cards.isdigit():
-        yield
-        return
-    del os.environ["LOCAL_RANK"]
-    try:
-        yield
-    finally:
-        os.environ["LOCAL_RANK"] = rank

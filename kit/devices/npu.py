@@ -8,6 +8,7 @@ from kit.devices.vendor import import_vendor
 
 class Npu(Accelerator):
     name = "npu"
+    vendor_modules = ("torch_npu",)
     device_type = "npu"
     hardware = "Ascend NPU"
     when_absent = "See whether npu-smi info lists it, or ASCEND_RT_VISIBLE_DEVICES hides it."

@@ -8,6 +8,7 @@ from kit.devices.vendor import import_vendor
 
 class TorchTpu(Accelerator):
     name = "torch-tpu"
+    vendor_modules = ("torch_tpu",)
     device_type = "tpu"
     hardware = "TPU"
     when_absent = "Run on a TPU VM, with TORCH_DEVICE_BACKEND_AUTOLOAD unset or 1."
