@@ -26,10 +26,19 @@ from kit.devices import Device
 from kit.records import write_record
 from kit.results import Check, Finding
 
-REPLICA_CHECKS = ("ranks-agree", "matches-single", "finite", "learns", "metric", "clean-exit")
+ALL_REDUCE = "all-reduce"
+REPLICA_CHECKS = (
+    ALL_REDUCE,
+    "ranks-agree",
+    "matches-single",
+    "finite",
+    "learns",
+    "metric",
+    "clean-exit",
+)
 ACCURACY_SCRIPT = str(Path(__file__).with_name("accuracy_script.py"))
 
-TrainLoop = Callable[[torch.nn.Module, torch.optim.Optimizer, list[Any], Any], Iterator[Any]]
+TrainLoop = Callable[[torch.nn.Module, torch.optim.Optimizer, list[Any], Any, Any], Iterator[Any]]
 
 
 @dataclass
@@ -39,6 +48,7 @@ class Replica:
     held_out_before: dict[int, Tensors]  # the outputs for its own held-out batches, by their place
     held_out_after: dict[int, Tensors]
     compile_seconds: float
+    rank_sum: float | None = None  # the all-reduced sum of each replica's rank + 1
     workarounds: list[str] = field(default_factory=list)
 
 
@@ -52,12 +62,14 @@ class ReplicaRun(Experiment):
         batches: list[Any],
         held_out: list[Any],
         replicas: list[Replica],
+        all_reduce: Check,
         clean_exit: Check,
         output: str,
     ) -> None:
         super().__init__(recipe, device, batches, held_out)
         self.replicas = replicas
         self.reports = [replica.report for replica in replicas]
+        self.all_reduce = all_reduce
         self.clean_exit = clean_exit
         self.output = output
 
@@ -86,6 +98,20 @@ class ReplicaRun(Experiment):
     def _in_order(self, shares: list[dict[int, Tensors]]) -> list[Tensors]:
         merged = {place: outputs for share in shares for place, outputs in share.items()}
         return [merged[place] for place in sorted(merged)]
+
+
+def judge_all_reduce(replicas: list[Replica], count: int) -> Check:
+    truth = count * (count + 1) / 2
+    findings = [
+        Finding(
+            f"rank {replica.report.rank}",
+            None if replica.rank_sum is None else abs(replica.rank_sum - truth),
+            0,
+            detail=f"The sum of 1 to {count} came out as {replica.rank_sum}.",
+        )
+        for replica in replicas
+    ]
+    return judge(ALL_REDUCE, findings, f"Every replica gets the sum of 1 to {count}.")
 
 
 def ranks_agree(run: ReplicaRun, replicas: int) -> Check:

@@ -8,22 +8,23 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from kit.checks.judge import count_problems
 from kit.checks.recipe import Recipe
-from kit.checks.replicas import Replica, ReplicaRun, TrainLoop
+from kit.checks.replicas import ALL_REDUCE, Replica, ReplicaRun, TrainLoop, judge_all_reduce
 from kit.devices import Device, open_device
 from kit.errors import InputError
 from kit.launch.process import DEADLINE_SECONDS, Ended, run_supervised
 from kit.launch.survey import SurveyedDevice, survey
+from kit.results import Check, Finding
 from kit.teardown import describe_status, judge_exit, read_tracebacks
 
 WORK_DONE = "This replica's work is done."
-_POOL_SIZE = "XLA_THREAD_POOL_SIZE"
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Job:
     batches: list[Any]
     held_out: list[Any]
     checked_steps: int
+    reduce_on_host: bool = False
 
 
 class XlaLauncher:
@@ -46,6 +48,7 @@ class XlaLauncher:
         open_device("cpu")
         self.device: SurveyedDevice
         self.device, self.replicas = survey(device, at_least, _count_devices)
+        self._stuck: Check | None = None  # remembered, since finding it out takes a long wait
 
     def __repr__(self) -> str:
         return f"{self.device!r}, replicas: {self.replicas}"
@@ -60,24 +63,25 @@ class XlaLauncher:
         checked_steps: int = 6,
         seconds: float = DEADLINE_SECONDS,
     ) -> ReplicaRun:
-        """Each replica runs `train(model, optimizer, batches, device)`, which yields each loss.
+        """Each replica runs `train(model, optimizer, batches, device, optimizer_step)`.
 
+        It yields each step's loss. `optimizer_step` is `xm.optimizer_step`, wherever that works.
         `batches` are global: replica r must take the r-th of equal, consecutive parts of each.
         """
         job = Job(self.device.name, recipe, train, list(batches), list(held_out), checked_steps)
         self._require_equal_shares(job.batches)
         # Made here and carried along: replicas that are threads would share one random generator.
         _ = recipe.initial_model
-        with tempfile.TemporaryDirectory(prefix="kit-replicas-") as name:
-            folder = Path(name)
-            (folder / "job").write_bytes(cloudpickle.dumps(job))
-            ended = run_supervised(
-                [sys.executable, "-m", "kit.launch.xla_worker", folder],
-                environment=self._environment(),
-                seconds=seconds,
-                work_is_done=lambda: len(list(folder.glob("*.replica"))) >= self.replicas,
+        if self._stuck is None:
+            ended, replicas = self._launch(job, seconds)
+            self._stuck = None if replicas else _stuck(ended.output)
+        if self._stuck is not None:
+            self.device.report_workaround(
+                "XLA's all-reduce never completes here, so the replicas average their gradients on "
+                "the host in place of xm.optimizer_step."
             )
-            replicas = self._collect(folder, ended)
+            ended, replicas = self._launch(replace(job, reduce_on_host=True), seconds)
+        all_reduce = self._stuck or judge_all_reduce(replicas, self.replicas)
         for replica in replicas:
             for sentence in replica.workarounds:
                 self.device.report_workaround(sentence)
@@ -85,19 +89,32 @@ class XlaLauncher:
         clean_exit = judge_exit(ended.status, teardown, ended.leftovers)
         output = ended.output.replace(f"{WORK_DONE}\n", "")
         return ReplicaRun(
-            recipe, self.device, job.batches, job.held_out, replicas, clean_exit, output
+            recipe, self.device, job.batches, job.held_out, replicas, all_reduce, clean_exit, output
         )
 
-    def _environment(self) -> dict[str, str]:
-        variables = os.environ | self.device.facts.variables
-        needed = 2 * self.replicas  # one for a replica's step, and one for its loader's copies
-        if int(variables.get(_POOL_SIZE) or os.cpu_count() or 1) < needed:
-            variables[_POOL_SIZE] = str(needed)
-            self.device.report_workaround(
-                f"{_POOL_SIZE} is raised to {needed}: torch_xla's default is a thread for each "
-                "core, and with fewer threads than replicas a collective never completes."
+    def _launch(self, job: Job, seconds: float) -> tuple[Ended, list[Replica]]:
+        """No replicas means that the first all-reduce was stuck."""
+        with tempfile.TemporaryDirectory(prefix="kit-replicas-") as name:
+            folder = Path(name)
+            (folder / "job").write_bytes(cloudpickle.dumps(job))
+            ended = run_supervised(
+                [sys.executable, "-m", "kit.launch.xla_worker", folder],
+                environment=os.environ | self.device.facts.variables | self._thread_settings(),
+                seconds=seconds,
+                work_is_done=lambda: len(list(folder.glob("*.replica"))) >= self.replicas,
             )
-        return variables
+            return ended, [] if (folder / "stuck").exists() else self._collect(folder, ended)
+
+    def _thread_settings(self) -> dict[str, str]:
+        if self.device.own_memory() is not None:  # the work does not run on the host's threads
+            return {}
+        # One thread for a replica's step, and one for its loader's copies.
+        threads = max(2 * self.replicas, os.cpu_count() or 1)
+        self.device.report_workaround(
+            f"The launcher runs with PJRT_CPU_ASYNC_CLIENT=0 and XLA_THREAD_POOL_SIZE={threads}: "
+            "otherwise replicas wait for each other's turn, and a collective never completes."
+        )
+        return {"PJRT_CPU_ASYNC_CLIENT": "0", "XLA_THREAD_POOL_SIZE": str(threads)}
 
     def _require_equal_shares(self, batches: list[Any]) -> None:
         for rows in {len(tensor) for batch in batches for tensor in batch.values()}:
@@ -121,6 +138,14 @@ class XlaLauncher:
             f"{len(replicas)} of {self.replicas} replicas finished, and the launcher "
             f"{describe_status(ended.status)}. {next(filter(None, errors), '')}".strip()
         )
+
+
+def _stuck(output: str) -> Check:
+    """XLA logs the run for which each replica waits. They meet only if it is the same one."""
+    runs = len(set(re.findall(r"RunId: (\d+)", output)))
+    detail = f"An all-reduce of one number never completed; the replicas waited in {runs} runs."
+    finding = Finding("stuck", 1, 0, {"distinct_runs": runs}, detail=detail)
+    return count_problems(ALL_REDUCE, [finding], "")
 
 
 def _count_devices(device: Device) -> int:

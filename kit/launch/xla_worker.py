@@ -17,7 +17,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.runtime
 
 from kit.checks import limits, state
@@ -35,13 +37,15 @@ from kit.records import write_record
 
 # Hugging Face imports its modules on first use, which is not safe from several threads at once.
 _LOADING = threading.Lock()
+_HOST_GRADIENTS: dict[int, list[torch.Tensor]] = {}  # by rank
+_STUCK_SECONDS = 20
 
 
 def run_replica(rank: int, folder: Path) -> None:
     try:
         with _LOADING:
             worker = Worker(rank, pickle.loads((folder / "job").read_bytes()))
-        result = pickle.dumps(worker.work())
+        result = pickle.dumps(worker.work(folder))
         print(WORK_DONE)
         (folder / f"{rank}.part").write_bytes(result)
         (folder / f"{rank}.part").rename(folder / f"{rank}.replica")
@@ -68,11 +72,43 @@ class Worker:
                 "runtime aborts if they reach a collective many seconds apart."
             )
 
-    def work(self) -> Replica:
+    def work(self, folder: Path) -> Replica:
+        rank_sum = None if self.job.reduce_on_host else self._sum_ranks(folder / "stuck")
         replica = self._train_unobserved()
+        replica.rank_sum = rank_sum
         self._train_observed()
         replica.workarounds = self.device.workarounds
         return replica
+
+    def _sum_ranks(self, stuck: Path) -> float:
+        """A collective that hangs cannot be cancelled, so a timer ends the whole process."""
+
+        def give_up() -> None:
+            stuck.touch()
+            os._exit(1)
+
+        timer = threading.Timer(_STUCK_SECONDS, give_up)
+        own = torch.tensor([self.rank + 1.0]).to(self.device.torch_device)
+        total = xm.all_reduce(xm.REDUCE_SUM, own)
+        self.threads.wait()
+        # Processes start at their own pace, and could not share gradients on the host anyway.
+        if self.threads.parties == self.report.world_size:
+            timer.start()
+        self._run_step()
+        result = float(total.cpu())
+        timer.cancel()
+        return result
+
+    def _step_with_host_mean(self, optimizer: torch.optim.Optimizer) -> None:
+        groups = optimizer.param_groups
+        weights = [w for group in groups for w in group["params"] if w.grad is not None]
+        self._run_step()
+        _HOST_GRADIENTS[self.rank] = [weight.grad.cpu() for weight in weights]
+        self.threads.wait()
+        by_weight = zip(*(_HOST_GRADIENTS[rank] for rank in sorted(_HOST_GRADIENTS)), strict=True)
+        for weight, gradients in zip(weights, by_weight, strict=True):
+            weight.grad = torch.stack(gradients).mean(0).to(weight.device)
+        optimizer.step()
 
     def _train_unobserved(self) -> Replica:
         """As a user runs it, with dropout and no hooks."""
@@ -129,7 +165,8 @@ class Worker:
 
     def _steps(self, activity: str, model: Any, optimizer: Any) -> Iterator[float]:
         step, expected = 0, len(self.job.batches)
-        for loss in self.job.train(model, optimizer, self.job.batches, self.device):
+        update = self._step_with_host_mean if self.job.reduce_on_host else xm.optimizer_step
+        for loss in self.job.train(model, optimizer, self.job.batches, self.device, update):
             self._run_step()
             step += 1
             if self.rank == 0:

@@ -42,8 +42,7 @@ def single_step(model, batch, optimizer, device):
     return loss
 
 
-def train(model, optimizer, batches, device, fault=None):
-    import torch_xla.core.xla_model as xm
+def train(model, optimizer, batches, device, optimizer_step, fault=None):
     import torch_xla.runtime as xr
     from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
@@ -57,10 +56,12 @@ def train(model, optimizer, batches, device, fault=None):
         loss = model(**share)["loss"]
         loss.backward()
         if fault == "sum":
-            xm.all_reduce(xm.REDUCE_SUM, [weight.grad for weight in model.parameters()])
-        elif fault != "no reduction":
-            xm.reduce_gradients(optimizer)
-        optimizer.step()
+            for weight in model.parameters():
+                weight.grad *= world
+        if fault == "no reduction":
+            optimizer.step()
+        else:
+            optimizer_step(optimizer)
         optimizer.zero_grad()
         schedule.step()
         yield loss
@@ -106,7 +107,14 @@ def honest(launcher):
 def changed(run):
     copies = copy.deepcopy(run.replicas)
     return replicas.ReplicaRun(
-        run.recipe, run.device, run.batches, run.held_out, copies, run.clean_exit, ""
+        run.recipe,
+        run.device,
+        run.batches,
+        run.held_out,
+        copies,
+        run.all_reduce,
+        run.clean_exit,
+        "",
     )
 
 
@@ -126,6 +134,20 @@ def test_honest_replicas_pass(honest):
     assert len({tuple(report.losses) for report in honest.reports}) == 4
     assert len(honest.training.timing.step_seconds) == 8
     assert len(honest.predictions()) == 5
+
+
+def test_the_all_reduce_is_right_or_else_fails_and_is_reported_as_replaced(honest):
+    replaced = any("on the host" in sentence for sentence in honest.device.workarounds)
+    assert honest.all_reduce.status is (Status.FAILED if replaced else Status.PASSED)
+    if replaced:
+        assert honest.all_reduce.findings[0].evidence == {"distinct_runs": 4}
+
+
+def test_an_all_reduce_that_returns_a_replicas_own_number_fails(honest):
+    run = changed(honest)
+    for replica, total in zip(run.replicas, [10, 10, 3, 10], strict=True):
+        replica.rank_sum = total
+    assert [f.where for f in replicas.judge_all_reduce(run.replicas, 4).findings] == ["rank 2"]
 
 
 def test_no_reduction_fails_both_comparisons(launcher):
