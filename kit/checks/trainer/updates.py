@@ -46,7 +46,8 @@ def accumulation(experiment: Experiment) -> Check:
         findings += _with_diagnosis(step, update, compared)
     detail = f"{FULL_WINDOW} micro-batches move the weights as one batch does"
     if reference == _SINGLE:
-        detail += " in this Trainer. That is not as the plain loop does: see trainer-update"
+        scale = size(run.updates[0]) / steps[0].truth.size
+        detail += f". That is {scale:.2f} times the plain loop's update: see trainer-update"
     return judge("accumulation", findings, f"{detail}.")
 
 

@@ -1,0 +1,109 @@
+"""Real releases of transformers under the real `kit run`: their faults, and what they get right."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(out, *arguments):
+    """The exit code, and each workload's checks by name."""
+    command = [sys.executable, "-m", "kit", "run", *arguments, "--out", str(out)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (out / "results.json").exists(), done.stdout + done.stderr
+    cases = json.loads((out / "results.json").read_text())["cases"]
+    checks = {c["id"].split("-")[0]: {k["name"]: k for k in c["checks"]} for c in cases}
+    assert all(len(found) == 6 for found in checks.values()), done.stdout + done.stderr
+    return done.returncode, checks
+
+
+def run_release(out, version):
+    cases = "bert-trainer/cpu", "llama-trainer/cpu"
+    code, checks = run(out, *cases, "--strict", "--with", f"transformers=={version}")
+    assert code == 1
+    return checks["bert"], checks["llama"]
+
+
+def not_passed(checks):
+    return {name for name, check in checks.items() if check["status"] != "passed"}
+
+
+def evidence(check):
+    return check["findings"][0]["evidence"]
+
+
+def assert_four_times_too_far(check):
+    assert evidence(check)["scale"] == pytest.approx(4, rel=1e-3)
+    assert evidence(check)["summed_error"] <= 1
+
+
+def assert_first_labels_are_counted(llama):
+    found = evidence(llama["trainer-update"])
+    assert 0.85 < found["scale"] < 0.97
+    assert found["residual"] < 1e-4
+    assert "see trainer-update" in llama["accumulation"]["detail"]
+
+
+def assert_faults_of_the_old_loop(*workloads):
+    for checks in workloads:
+        found = evidence(checks["samples-seen"])
+        assert (found["rows"], found["seen"]) == (20, 16)
+        assert evidence(checks["short-window"])["batches_left_over"] == 2
+        # These releases cannot read their own rng_state.pth under torch 2.6 or later.
+        assert checks["resume"]["findings"][0]["exception"].startswith("UnpicklingError")
+
+
+def test_4_45_2_averages_means_and_drops_rows(tmp_path):
+    bert, llama = run_release(tmp_path, "4.45.2")
+    assert not_passed(bert) == {"short-window", "samples-seen", "resume"}
+    assert not_passed(llama) == {"accumulation", "short-window", "samples-seen", "resume"}
+    assert evidence(llama["accumulation"])["averaged_error"] <= 1
+    assert evidence(llama["accumulation"])["residual"] > 0.1
+    assert_faults_of_the_old_loop(bert, llama)
+
+
+def test_4_46_3_sums_a_classifier_s_losses_and_miscounts_labels(tmp_path):
+    bert, llama = run_release(tmp_path, "4.46.3")
+    assert not_passed(bert) == {"accumulation", "short-window", "samples-seen", "resume"}
+    assert not_passed(llama) == {"trainer-update", "short-window", "samples-seen", "resume"}
+    assert_four_times_too_far(bert["accumulation"])
+    assert_first_labels_are_counted(llama)
+    assert_faults_of_the_old_loop(bert, llama)
+
+
+def test_4_57_6_only_miscounts_labels(tmp_path):
+    bert, llama = run_release(tmp_path, "4.57.6")
+    assert not_passed(bert) == set()
+    assert not_passed(llama) == {"trainer-update"}
+    assert_first_labels_are_counted(llama)
+
+
+def test_5_27_1_only_sums_a_classifier_s_losses(tmp_path):
+    bert, llama = run_release(tmp_path, "5.27.1")
+    assert not_passed(bert) == {"accumulation"}
+    assert not_passed(llama) == set()
+    assert_four_times_too_far(bert["accumulation"])
+
+
+def test_4_57_6_resumes_in_another_order_with_accelerate_1_12(tmp_path):
+    overrides = "--with", "transformers==4.57.6", "--with", "accelerate==1.12.0"
+    code, checks = run(tmp_path, "bert-trainer/cpu", *overrides)
+    assert code == 1
+    assert not_passed(checks["bert"]) == {"resume"}
+    (finding,) = checks["bert"]["resume"]["findings"]
+    assert finding["where"] == "order of rows"
+    assert finding["evidence"]["differences_from_first_epoch"] == 0
+
+
+def test_known_entries_hold_for_other_parameters(tmp_path):
+    cases = "bert-trainer/cpu@xla-2.5", "llama-trainer/cpu@xla-2.5"
+    code, checks = run(tmp_path, *cases, "-p", "seed=7", "-p", "steps=3", "-p", "batch_size=3")
+    assert code == 0
+    assert not_passed(checks["bert"]) == {"short-window", "samples-seen", "resume"}
+    assert not_passed(checks["llama"]) == {"accumulation", "short-window", "samples-seen", "resume"}

@@ -1,0 +1,250 @@
+"""Each fault is planted in a subclass of the real Trainer, and must fail its own check alone."""
+
+import importlib.util
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import RandomSampler, SequentialSampler
+from transformers import Trainer, TrainingArguments
+
+from kit.checks import trainer as checks
+from kit.checks.trainer.rows import label_count
+from kit.errors import InputError
+from kit.models import bert, llama
+from kit.results import Status
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("torch_xla") is not None,
+    reason="transformers takes XLA for the whole process, so the CPU's tests run in stock",
+)
+MEASURES = (
+    checks.trainer_update, checks.accumulation, checks.short_window, checks.logged_loss,
+    checks.samples_seen, checks.resume,
+)  # fmt: skip
+
+
+def make_experiment(device, trainer=Trainer, family=llama, seed=0, steps=2, batch_size=2):
+    epoch = checks.Epoch(steps, batch_size)
+    plan = family.make_plan("tiny", 2 * epoch.batches, batch_size)
+    rows = family.make_data(plan, family.make_tokenizer(plan), seed).train
+
+    def make_model():
+        model = family.make_skeleton(plan, 1)
+        if family is bert:
+            model.accepts_loss_kwargs = False  # the documented workaround
+        return model
+
+    def make_trainer(model, rows, **settings):
+        arguments = TrainingArguments(**device.trainer_arguments() | settings)
+        return trainer(model=model, args=arguments, train_dataset=rows)
+
+    return checks.Experiment(make_model, make_trainer, device, rows, epoch, seed)
+
+
+def not_passed(experiment):
+    results = [measure(experiment) for measure in MEASURES]
+    assert tuple(check.name for check in results) == checks.CHECKS
+    return {check.name: check for check in results if check.status is not Status.PASSED}
+
+
+class Scaled(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        return super().compute_loss(model, inputs, **options) * self.factor()
+
+
+class ScalesEveryLoss(Scaled):
+    def factor(self):
+        return 0.99
+
+
+class MultipliesByTheSetting(Scaled):
+    def factor(self):
+        return self.args.gradient_accumulation_steps
+
+
+class SumsMeans(Scaled):
+    def factor(self):
+        return self.current_gradient_accumulation_steps
+
+
+class DividesByAFullWindow(Scaled):
+    def factor(self):
+        return self.current_gradient_accumulation_steps / self.args.gradient_accumulation_steps
+
+
+class AveragesMeans(Trainer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.model_accepts_loss_kwargs = False
+
+
+class ScalesOneGradient(Trainer):
+    def __init__(self, model, **options):
+        super().__init__(model, **options)
+        model.model.norm.weight.register_hook(lambda gradient: gradient * 1.01)
+
+
+class KeepsGradients(Trainer):
+    def __init__(self, model, **options):
+        super().__init__(model, **options)
+        model.zero_grad = lambda: None
+
+
+class LogsTooMuch(Trainer):
+    def training_step(self, *arguments):
+        return super().training_step(*arguments) * 1.01
+
+
+class LogsTheSumOfSteps(Trainer):
+    def log(self, logs, *arguments):
+        if "loss" in logs:
+            logs["loss"] *= self.args.logging_steps
+        super().log(logs, *arguments)
+
+
+class NeverShuffles(Trainer):
+    def _get_train_sampler(self, *_):
+        return SequentialSampler(self.train_dataset)
+
+
+class DrawsWithReplacement(Trainer):
+    def _get_train_sampler(self, *_):
+        return RandomSampler(self.train_dataset, replacement=True)
+
+
+class DropsTheLastBatch(Trainer):
+    def get_train_dataloader(self):
+        self.args.dataloader_drop_last = True
+        return super().get_train_dataloader()
+
+
+class ForgetsTheOptimizer(Trainer):
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        if checkpoint:
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt")))
+
+
+class ForgetsRandomNumbers(Trainer):
+    def _load_rng_state(self, checkpoint):
+        pass
+
+
+class ResumesInTheFirstOrder(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        set_epoch = resumed.set_epoch
+        resumed.set_epoch = lambda epoch: set_epoch(0)
+        resumed.batch_sampler.batch_sampler.set_epoch = lambda epoch: None
+        return resumed
+
+
+class CannotSave(Trainer):
+    def _save_checkpoint(self, *_, **__):
+        raise OSError("disk full")
+
+
+@pytest.mark.parametrize(
+    ("family", "seed", "steps", "batch_size"), [(bert, 1, 1, 1), (llama, 2, 3, 3)]
+)
+def test_an_honest_trainer_passes(cpu, family, seed, steps, batch_size):
+    assert not_passed(make_experiment(cpu, Trainer, family, seed, steps, batch_size)) == {}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "family", "name", "where", "evidence"),
+    [
+        (ScalesEveryLoss, llama, "trainer-update", None, {"scale": 0.99, "residual": 0}),
+        (ScalesOneGradient, llama, "trainer-update", "model.norm.weight", {}),
+        (MultipliesByTheSetting, llama, "accumulation", None, {"scale": 4}),
+        (DividesByAFullWindow, llama, "short-window", None, {"scale": 0.5}),
+        (LogsTooMuch, llama, "logged-loss", None, {"scale": 1.01}),
+        (LogsTheSumOfSteps, llama, "logged-loss", "logged every 2 steps: step 2", {"scale": 2}),
+        (NeverShuffles, llama, "samples-seen", "order", {}),
+        (DrawsWithReplacement, llama, "samples-seen", None, {}),
+        (DropsTheLastBatch, llama, "samples-seen", None, {"rows": 19, "seen": 18}),
+        (ForgetsTheOptimizer, llama, "resume", None, {}),
+        (ForgetsRandomNumbers, bert, "resume", "dropout", {"graphs_behind": None}),
+    ],
+)
+def test_a_fault_fails_its_own_check_alone(cpu, trainer, family, name, where, evidence):
+    failed = not_passed(make_experiment(cpu, trainer, family))
+    assert {n: check.status for n, check in failed.items()} == {name: Status.FAILED}
+    for finding in failed[name].findings:
+        assert where in (None, finding.where)
+        assert {key: finding.evidence[key] for key in evidence} == pytest.approx(evidence, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "family", "fits", "misfits"),
+    [
+        (SumsMeans, bert, "summed_error", "averaged_error"),
+        (AveragesMeans, llama, "averaged_error", "summed_error"),
+    ],
+)
+def test_evidence_tells_faults_in_accumulation_apart(cpu, trainer, family, fits, misfits):
+    failed = not_passed(make_experiment(cpu, trainer, family))
+    assert set(failed) == {"accumulation"}
+    assert all(f.evidence[fits] <= 1 < f.evidence[misfits] for f in failed["accumulation"].findings)
+
+
+def test_stale_gradients_show_in_the_second_batch(cpu):
+    failed = not_passed(make_experiment(cpu, KeepsGradients))
+    # No checkpoint holds gradients, so the resumed run really does differ too.
+    assert set(failed) == {"trainer-update", "resume"}
+    assert all(f.detail.startswith("Batch 2") for f in failed["trainer-update"].findings)
+
+
+def test_one_fault_does_not_hide_others(cpu):
+    class Faulty(LogsTooMuch, AveragesMeans, DividesByAFullWindow):
+        pass
+
+    failed = not_passed(make_experiment(cpu, Faulty))
+    assert set(failed) == {"accumulation", "short-window", "logged-loss"}
+
+
+def test_a_wrong_order_does_not_hide_a_lost_optimizer(cpu):
+    class Faulty(ResumesInTheFirstOrder, ForgetsTheOptimizer):
+        pass
+
+    (order,) = checks.resume(make_experiment(cpu, ResumesInTheFirstOrder)).findings
+    assert (order.where, order.evidence) == ("order of rows", {"differences_from_first_epoch": 0})
+    places = {finding.where for finding in checks.resume(make_experiment(cpu, Faulty)).findings}
+    assert places > {"order of rows", "model.norm.weight"}
+
+
+def test_an_exception_ends_only_its_own_check(cpu):
+    failed = not_passed(make_experiment(cpu, CannotSave))
+    assert {name: check.status for name, check in failed.items()} == {"resume": Status.ERROR}
+    assert failed["resume"].findings[0].exception == "OSError: disk full"
+
+
+def test_plots_survive_a_trainer_that_cannot_start(cpu):
+    experiment = make_experiment(cpu, trainer=None)
+    assert [check.status for check in not_passed(experiment).values()] == [Status.ERROR] * 6
+    for plot in checks.plot_errors, checks.plot_loss:
+        assert plot(experiment).png.startswith(b"\x89PNG")
+
+
+def test_a_trainer_on_another_device_never_passes(cpu):
+    cpu.torch_device = torch.device("meta")
+    check = checks.trainer_update(make_experiment(cpu))
+    assert check.status is Status.ERROR
+    assert "on cpu, so it shows nothing" in check.detail
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+def test_micro_batches_have_unequal_label_counts(cpu, batch_size):
+    experiment = make_experiment(cpu, batch_size=batch_size)
+    for step in experiment.full_steps + experiment.short_steps:
+        counts = [sum(map(label_count, batch)) for batch in step.window]
+        assert all(fewer < more for fewer, more in itertools.pairwise(counts))
+
+
+def test_bad_input_is_refused(cpu):
+    with pytest.raises(InputError, match="steps is 0"):
+        checks.Epoch(0, 2)
+    rows = [{"input_ids": torch.ones(4), "labels": torch.ones(4)}] * 40
+    with pytest.raises(InputError, match="need 20 different rows, and the data has 1"):
+        checks.Experiment(None, None, cpu, rows, checks.Epoch())

@@ -1,0 +1,25 @@
+"""The Trainer moves the model to XLA itself, which unties shared weights unless it ties them."""
+
+import pytest
+from transformers import Trainer
+
+from kit.checks import trainer as checks
+from kit.results import Status
+from tests.stack.test_trainer import make_experiment
+
+pytestmark = pytest.mark.xla
+
+
+class LeavesWeightsUntied(Trainer):
+    def _move_model_to_device(self, model, device):
+        model.to(device)
+
+
+def test_one_batch_on_xla_moves_the_weights_as_the_plain_loop_does(xla):
+    assert checks.trainer_update(make_experiment(xla)).status is Status.PASSED
+
+
+def test_untied_weights_fail_at_the_embeddings(xla):
+    check = checks.trainer_update(make_experiment(xla, LeavesWeightsUntied))
+    assert {finding.where for finding in check.findings} == {"model.embed_tokens.weight"}
+    assert check.status is Status.FAILED
