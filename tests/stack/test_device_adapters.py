@@ -45,7 +45,7 @@ def test_a_name_means_one_adapter(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "package", "source", "cause", "remedy"),
     [
-        ("hpu", "habana_frameworks", "assert 0, 'torch differs'", "torch differs", "Keep the torch"),
+        ("hpu", "habana_frameworks", "assert 0, 'old torch'", "old torch", "Keep the torch"),
         ("hpu", "habana_frameworks", "import symengine_", "'symengine_'", "Keep the torch"),
         ("npu", "torch_npu", "raise RuntimeError() from OSError('libhccl')", "libhccl", "CANN"),
         ("torch-tpu", "torch_tpu", "raise OSError('bad symbol')", "bad symbol", "libtpu"),
@@ -102,7 +102,7 @@ def drive_standin_as_accelerator():
         device_type = "cuda"
 
     keep_promises(Card())
-    with pytest.raises(DeviceUnavailableError, match="needs 2 cards, and torch finds 1. Buy one"):
+    with pytest.raises(DeviceUnavailableError, match=r"needs 2 cards, and torch finds 1. Buy one"):
         Card(count=2)
     with pytest.raises(DeviceUnavailableError, match="here that is hpu"):
         Gpu()
