@@ -42,7 +42,7 @@ class _Pickler(cloudpickle.Pickler):
     """cloudpickle for code, and multiprocessing's own rules for queues and tensors."""
 
     def __init__(self, file: io.BytesIO) -> None:
-        self.dispatch_table = ChainMap(
+        self.dispatch_table = ChainMap[type, Any](
             {torch.UntypedStorage: self._reduce_storage},
             cloudpickle.Pickler.dispatch_table,
             ForkingPickler(io.BytesIO()).dispatch_table,  # type: ignore[arg-type]

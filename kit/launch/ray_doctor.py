@@ -62,7 +62,11 @@ def _examine(packages: dict[str, str], host: str, device: str | None) -> dict[st
         caveats = ray_packages.compare(packages, ray_packages.installed(), host)
     except KitError as error:
         return _failure(error)
-    idle = {"ok": True, "description": {}, "detail": "It has no such device, so it gets no rank."}
+    idle: dict[str, Any] = {
+        "ok": True,
+        "description": {},
+        "detail": "It has no such device, so it gets no rank.",
+    }
     line = probe(device) if device else idle
     if line["ok"]:
         line["detail"] = " ".join([line["detail"], *(caveats or ["Its packages are the stack's."])])

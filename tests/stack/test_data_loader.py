@@ -158,6 +158,7 @@ def test_many_small_tensors_and_views_of_a_large_one_reach_the_workers():
 
 def test_workers_get_todays_variables_and_load_no_back_end(monkeypatch):
     names = ["KIT_TEST_VALUE", "PT_HPU_AUTOLOAD", "TORCH_DEVICE_BACKEND_AUTOLOAD"]
+    monkeypatch.delenv("PT_HPU_AUTOLOAD", raising=False)
     loader = make_loader(computed(3, lambda n: int(os.environ[names[n]])), 3, workers=1)
     for value in (1, 2):
         monkeypatch.setenv("KIT_TEST_VALUE", str(value))
