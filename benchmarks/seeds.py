@@ -5,7 +5,7 @@ Runs the real notebooks' cells, inside a stack:
     PYTHONPATH=. "$(kit build stock)" benchmarks/seeds.py cpu
     PYTHONPATH=. "$(kit build xla)" benchmarks/seeds.py xla-cpu
 
-All seeds share one process, so a compiling device compiles once. Exits 1 on a false alarm or a miss.
+All seeds share one process, so a device compiles once. Exits 1 on a false alarm or a miss.
 """
 
 from __future__ import annotations

@@ -54,6 +54,12 @@ class Experiment:
     def parity(self) -> Parity:
         return measure_parity(self.parity_recipe, self.device, self.batches, self.checked_steps)
 
+    def save_pinned(self, path: str) -> None:
+        """For the runner: save the reference that `matches-pinned` compares with."""
+        from kit.checks.pinned import save_pinned
+
+        save_pinned(self, path)
+
     def train(self) -> Table:
         """Run the unobserved pass now, and show its speed and memory."""
         return timing_table(self.training.timing)

@@ -40,6 +40,11 @@ class Recipe:
             torch.default_generator.manual_seed(self.seed)
             return self.make_model().train()
 
+    @cached_property
+    def reference_models(self) -> dict[bool, nn.Module]:
+        """One copy for each reference. Copying is slow, and Gaudi's lazy mode never frees one."""
+        return {}
+
     def new_model(self, dropout: bool = True) -> nn.Module:
         model = copy.deepcopy(self.initial_model)
         if not dropout:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +38,17 @@ class Reference:
         optimizer.zero_grad()
 
     def model(self, recipe: Recipe, state: State) -> nn.Module:
-        model = recipe.new_model(dropout=False)
+        """In this state until the next call: the model is reused."""
+        if self.exact not in recipe.reference_models:
+            new = recipe.new_model(dropout=False)
+            recipe.reference_models[self.exact] = new.double() if self.exact else new
+        model = recipe.reference_models[self.exact]
         with torch.no_grad():
             for name, weight in model.named_parameters():
-                weight.copy_(state.weights[name])
+                weight.copy_(state.weights[name]).grad = None
             for name, buffer in model.named_buffers():
                 buffer.copy_(state.buffers.get(name, buffer))
-        return model.double() if self.exact else model
+        return model
 
     def batch(self, batch: Any) -> Any:
         return map_tensors(batch, self.copy)
@@ -81,9 +85,9 @@ def reference_step(
     reference = Reference(exact)
     model = reference.model(recipe, state)
     optimizer = recipe.make_optimizer(model)
-    counts = _count_batch_norm_inputs(model)
     tracer = Tracer(model)
     with _GradientTaker(model, optimizer, branches) as seen, tracer if traced else nullcontext():
+        counts = _count_batch_norm_inputs(model, seen)
         seen.keep_loss(recipe.train_step(model, reference.batch(batch), optimizer, reference))
     if not seen.gradients:
         raise InputError(
@@ -94,7 +98,7 @@ def reference_step(
     for name, (module, count) in counts.items():
         kept = (1 - module.momentum) * state.buffers[name]
         biased[name] = kept + (module.running_var - kept) * (count - 1) / count
-    after = dict(model.named_buffers())
+    after = {name: buffer.clone() for name, buffer in model.named_buffers()}
     return ReferenceStep(
         seen.outputs,
         seen.gradients,
@@ -150,7 +154,7 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) ->
         group["lr"] = learning_rate
 
 
-def _count_batch_norm_inputs(model: nn.Module) -> dict[str, tuple[Any, int]]:
+def _count_batch_norm_inputs(model: nn.Module, hooks: ExitStack) -> dict[str, tuple[Any, int]]:
     """Filled as the model runs: for each running_var, its module and the values per channel."""
     counts: dict[str, tuple[Any, int]] = {}
     for name, module in model.named_modules():
@@ -161,5 +165,5 @@ def _count_batch_norm_inputs(model: nn.Module) -> dict[str, tuple[Any, int]]:
                     per_channel = inputs[0].numel() // module.num_features
                     counts[f"{name}.running_var"] = module, per_channel
 
-            module.register_forward_pre_hook(count)
+            hooks.enter_context(module.register_forward_pre_hook(count))
     return counts

@@ -122,6 +122,12 @@ def faulty_checks(case: CaseResult) -> list[Check]:
     return [check for check in case.checks if check.status in PROBLEMS]
 
 
+def diagnosis(case: CaseResult) -> list[str]:
+    """Where the fault is, and whose, as far as the case found out."""
+    found = [case.location and case.location.detail, case.blame and case.blame.sentence]
+    return [sentence for sentence in found if sentence]
+
+
 def known_checks(case: CaseResult) -> list[Check]:
     return [check for check in case.checks if check.status is Status.KNOWN]
 

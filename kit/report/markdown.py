@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from kit.errors import KitError
-from kit.report.digest import Digest, Group, faulty_checks, known_checks
+from kit.report.digest import Digest, Group, diagnosis, faulty_checks, known_checks
 from kit.report.margin import measurement
 from kit.report.tables import grid
 from kit.report.text import GLYPHS, one_line, printable
@@ -88,7 +88,7 @@ def _case(digest: Digest, case: CaseResult, checks: list[Check]) -> str:
     for check in checks:
         words = ". ".join(filter(None, [measurement(check), check.detail]))
         lines.append(f"- {_code(check.name)} {_text(words)}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"- {_text(sentence)}" for sentence in diagnosis(case))])
 
 
 def _bullets(groups: list[Group]) -> str:

@@ -91,6 +91,17 @@ def _combine(runs: dict[str, RunResult]) -> RunResult:
 
 
 def _copy_files(case: CaseResult, folder: Path, out: Path, label: str, anchor: str) -> None:
+    def moved(relative: str) -> str:
+        return f"cases/{label}/{Path(relative).as_posix().removeprefix('cases/')}"
+
+    if case.location and (script := case.location.reproducer):
+        case.location.reproducer = moved(script) if file_inside(folder, script) else None
+        if case.location.reproducer:
+            beside = Path(script).parent
+            for name in os.listdir(folder / beside):
+                if file := file_inside(folder, f"{beside}/{name}"):
+                    (out / moved(str(beside))).mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, out / moved(f"{beside}/{name}"))
     for kind in ("notebook", "log", "report"):
         if not (relative := getattr(case, kind)):
             continue
@@ -99,7 +110,7 @@ def _copy_files(case: CaseResult, folder: Path, out: Path, label: str, anchor: s
             setattr(case, kind, None)
             case.warnings.append(f"The {kind} was not in the folder of the run {label}.")
             continue
-        target = f"cases/{label}/{Path(relative).as_posix().removeprefix('cases/')}"
+        target = moved(relative)
         setattr(case, kind, target)
         if kind == "report":
             copy_case_page(source, out, target, anchor)

@@ -38,6 +38,7 @@ def write_case_page(case: CaseResult, run_folder: Path) -> None:
         return
     folder = Path(run_folder)
     notebook, log = file_inside(folder, case.notebook), file_inside(folder, case.log)
+    reproducer = case.location and case.location.reproducer
     cells, trouble = _cells(notebook, case)
     page = (
         _environment()
@@ -49,6 +50,7 @@ def write_case_page(case: CaseResult, run_folder: Path) -> None:
             log_tail=_log_tail(log),
             back=_back_link(case.report, case.id),
             notebook_link=notebook and _link(case.report, case.notebook),
+            reproducer_link=reproducer and _link(case.report, reproducer),
             log_link=log and _link(case.report, case.log),
         )
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from kit.report.digest import Digest, Group, brief, faulty_checks, known_checks
+from kit.report.digest import Digest, Group, brief, diagnosis, faulty_checks, known_checks
 from kit.report.margin import measurement
 from kit.report.text import GLYPHS, duration, one_line, printable
 from kit.results import CaseResult, Check, RunResult, Status
@@ -98,3 +98,5 @@ def _case(digest: Digest, case: CaseResult, checks: list[Check]) -> Iterator[Tex
         yield Text(f"      {one_line(f'{check.name}: {words or check.detail}')}")
         if words and check.detail and check.status is not Status.KNOWN:
             yield Text(f"        {one_line(check.detail)}", "dim")
+    if case.status is not Status.KNOWN:
+        yield from (Text(f"      {one_line(sentence)}") for sentence in diagnosis(case))

@@ -48,6 +48,7 @@ class Workload(Table):
     devices: list[str] = Field(default_factory=lambda: ["*"])
     timeout: Seconds | None = None
     seconds: Seconds = 30
+    clean_exit: bool = False  # judge the kernel's teardown as a check
 
     def applies_on(self, device: str) -> bool:
         return any(fnmatchcase(device, pattern) for pattern in self.devices)

@@ -22,8 +22,10 @@ from kit.runner.plan import Job
 from kit.runner.process import SCRIPTS, Exit, Supervised, private_folder
 from kit.runner.secrets import hide_named
 from kit.runner.verdict import Ending
+from kit.teardown import judge_exit
 
 INTERRUPTED = "The run was interrupted before this case finished."
+_TEARDOWN = "[The kernel is shutting down]"  # as scripts/kernel.py prints it
 _DUMP_SECONDS = 1.0  # after the deadline, for the kernel to write its Python stacks
 _SHUTDOWN_SECONDS = 30.0
 _BAD_RECORD = (ValueError, KeyError, TypeError, AttributeError)
@@ -68,6 +70,10 @@ def execute(
             evidence = read_evidence(records)
         except _BAD_RECORD as error:
             evidence, fault = Evidence(), fault or f"The notebook's records are damaged: {error!r}."
+        if job.case.workload.clean_exit and evidence.closed and finished and fault != INTERRUPTED:
+            teardown = ended.output.partition(_TEARDOWN)[2]
+            evidence.checks.append(judge_exit(ended.returncode, teardown, ended.left_behind))
+            fault = None  # it is that check's finding now
         stacks = dump.read_text(errors="replace") if dump.exists() else ""
 
     if fault and not finished and client.cell_index is not None:

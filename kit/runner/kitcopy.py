@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from kit.runner.catalog import PACKAGE
 from kit.runner.stacks import BuildError, cache_dir
+from kit.runner.stacks.cache import hold
 
 
 def kit_copy() -> Path:
@@ -28,6 +29,7 @@ def _copy() -> Path:
     for name, content in files.items():
         digest.update(f"{name}\0{len(content)}\0".encode() + content)
     folder = cache_dir() / "code" / digest.hexdigest()[:16]
+    hold(folder.parent)
     if _read(folder / "kit") != files:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / "copying.lock"):

@@ -60,6 +60,7 @@ class RunOptions:
     resume: bool = False
     ray_address: str | None = None
     excuse_known: bool = True  # False sees through known entries
+    compare_with_pinned: bool = True  # False leaves out matches-pinned and its reference
     command: str = ""  # for the report
 
     def __post_init__(self) -> None:

@@ -10,8 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kit.errors import KitError
+from kit.records import FILES_VARIABLE, PINNED_VARIABLE
 from kit.report.files import write_atomically
 from kit.results import CaseResult, Status
+from kit.runner import pinned
 from kit.runner.execute import INTERRUPTED, Execution, execute
 from kit.runner.folder import case_folder
 from kit.runner.known import KnownEntry
@@ -36,15 +39,37 @@ class CaseRunner:
     stop: threading.Event
 
     def run(
-        self, job: Job, environment: Environment, threads: int, tell: Callable[[str], None]
+        self,
+        job: Job,
+        environment: Environment,
+        before: Environment | KitError | None,
+        threads: int,
+        tell: Callable[[str], None],
     ) -> CaseResult:
+        """`before` is the environment before the overrides, where the case compares with it."""
+
+        def run_in(job: Job, where: Environment, extra: dict[str, str] | None = None) -> Execution:
+            variables = stack_variables(where.python, self.kit_copy, threads) | (extra or {})
+            return execute(job, where.python, variables, self.stop, tell)
+
         try:
             with accelerator(job.case.device_row.exclusive, self.stop, tell):
+                variables = {FILES_VARIABLE: str(self.folder.resolve() / case_folder(job.case.id))}
+                uncompared = ""
+                try:
+                    if isinstance(before, KitError):
+                        raise before
+                    if before and before.python != environment.python:
+                        reference = pinned.pinned_reference(job, before, self.kit_copy, run_in)
+                        variables[PINNED_VARIABLE] = str(reference)
+                except KitError as error:
+                    uncompared = f"The stack before the overrides gave no reference: {error}"
                 if self.stop.is_set():
                     return self.result(job, Verdict(Status.ERROR, INTERRUPTED), environment)
                 started = time.monotonic()
-                variables = stack_variables(environment.python, self.kit_copy, threads)
-                execution = execute(job, environment.python, variables, self.stop, tell)
+                execution = run_in(job, environment, variables)
+            if uncompared:
+                _skip_pinned(execution, uncompared)
             result = self._judged(job, environment, execution)
         except Exception as error:  # whatever befalls one case, the others go on
             reason = f"The case could not be run. {type(error).__name__}: {error}"
@@ -107,7 +132,10 @@ class CaseRunner:
             evidence.scope,
             evidence.device,
         )
-        result.workarounds = evidence.workarounds
+        result.workarounds, result.blame = evidence.workarounds, evidence.blame
+        result.location = evidence.location
+        if result.location and result.location.reproducer:
+            result.location.reproducer = f"{case_folder(case.id)}/{result.location.reproducer}"
         result.warnings += execution.warnings
         return self.secrets.hide_within(result)
 
@@ -121,6 +149,14 @@ class CaseRunner:
             result.notebook = notebook.as_posix()
         except OSError as error:
             mark_unsaved(result, error)
+
+
+def _skip_pinned(execution: Execution, reason: str) -> None:
+    """The notebook took the missing reference to mean that nothing was overridden."""
+    execution.warnings.append(reason)
+    for check in execution.evidence.checks:
+        if check.name == pinned.CHECK:
+            check.detail, check.applicable = reason, True
 
 
 def mark_unsaved(result: CaseResult, error: OSError) -> None:

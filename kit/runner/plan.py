@@ -14,9 +14,11 @@ from kit.runner.notebook import Notebook, read_notebook
 from kit.runner.options import RunOptions, Selection, rerun_command
 from kit.runner.secrets import HIDDEN, is_secret
 from kit.runner.selection import Case, select, shard
-from kit.runner.stacks import EnvironmentRequest
+from kit.runner.stacks import EnvironmentRequest, Overrides
 
 DEFAULT_TIMEOUT = 1800.0
+# Marks the cell after which a notebook's `experiment` can save a reference for matches-pinned.
+EXPERIMENT_TAG = "kit-experiment"
 _SET_BY_OPTION = {"device": "--device", "ray_address": "--ray-address"}
 
 
@@ -31,6 +33,7 @@ class Job:
     timeout: float
     known: tuple[KnownEntry, ...]
     rerun: str
+    pinned_request: EnvironmentRequest | None = None  # the environment before the overrides
 
     @property
     def all_parameters(self) -> dict[str, Any]:
@@ -84,11 +87,18 @@ def _job(catalog: Catalog, case: Case, notebook: Notebook, options: RunOptions) 
     shown = {name: HIDDEN if is_secret(name, text) else text for name, text in typed.items()}
     address = options.ray_address if "ray_address" in declared else None
     stack = catalog.stack(case.stack)
+    request = options.environment.request(stack, case.device_row, case.workload.needs)
+    compares = (
+        options.compare_with_pinned
+        and request.overrides != Overrides()
+        and any(EXPERIMENT_TAG in cell.metadata.tags for cell in notebook.node.cells)
+    )
     return Job(
         case=case,
         notebook=notebook,
         parameters=parameters,
-        request=options.environment.request(stack, case.device_row, case.workload.needs),
+        request=request,
+        pinned_request=replace(request, overrides=Overrides()) if compares else None,
         timeout=options.timeout or case.workload.timeout or DEFAULT_TIMEOUT,
         known=tuple(catalog.known.values()) if options.excuse_known else (),
         rerun=rerun_command(target, shown, replace(options, ray_address=address)),

@@ -105,12 +105,15 @@ def _resolve(
     jobs: list[Job], progress: Callable[[str], None]
 ) -> dict[EnvironmentRequest, Resolution | KitError]:
     resolutions: dict[EnvironmentRequest, Resolution | KitError] = {}
-    for request in dict.fromkeys(job.request for job in jobs if job.case.applies):
+    wanted = [job.request for job in jobs if job.case.applies]
+    pinned = [job.pinned_request for job in jobs if job.case.applies and job.pinned_request]
+    for request in dict.fromkeys([*wanted, *pinned]):
         try:
             resolutions[request] = stacks.resolve(request, progress)
-        except InputError:
-            raise
         except KitError as error:
+            # The overrides may be the very thing that makes the pins resolve.
+            if isinstance(error, InputError) and request in wanted:
+                raise
             resolutions[request] = error
     return resolutions
 
@@ -186,7 +189,8 @@ def _execute(
             observer.case_progress(job.case.id, runner.secrets.hide(str(message)))
 
         run_folder.clear_case(runner.folder, job.case.id)
-        return runner.run(job, ready[job.case.id][0], threads, tell)
+        before = environments.get(job.pinned_request) if job.pinned_request else None
+        return runner.run(job, ready[job.case.id][0], before, threads, tell)
 
     to_run = [job for job in jobs if job.case.id in ready]
     for job, result in run_side_by_side(to_run, options.jobs, work, runner.stop):

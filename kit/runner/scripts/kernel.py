@@ -16,6 +16,7 @@ from typing import Any
 from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
 
+TEARDOWN = "[The kernel is shutting down]"  # execute.py looks for it
 END_CHARACTERS = 50_000  # kept of a cell's output on each stream: this much head, this much tail
 
 
@@ -87,6 +88,9 @@ def main() -> None:
             assert isinstance(stream, BoundedStream)
             app.shell.events.register("post_run_cell", stream.end_cell)
         app.start()
+        # From here on no notebook listens: what threads and exit handlers print goes to the log.
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        print(TEARDOWN, file=sys.stderr, flush=True)
         faulthandler.cancel_dump_traceback_later()
         faulthandler.enable(2)
 

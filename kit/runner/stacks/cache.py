@@ -19,7 +19,12 @@ from filelock import FileLock, Timeout
 from kit.runner.stacks.model import BuildError, CacheEntry, Progress
 
 RECORD = "kit-environment.json"  # written last: an environment without it is half-built
-_SHARED = {"resolutions": "remembered resolutions", "wheels": "wheels built from folders"}
+_SHARED = {
+    "resolutions": "remembered resolutions",
+    "wheels": "wheels built from folders",
+    "references": "references for matches-pinned",
+    "code": "copies of the kit's code",
+}
 _held: dict[Path, IO[str]] = {}
 
 
