@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kit import __version__
-from kit.cli import environments, listing, running
+from kit.cli import blaming, environments, listing, running, selftest
 from kit.cli.console import complain
 from kit.errors import InputError, KitError
 
@@ -18,6 +18,7 @@ Examples:
   kit run                          four tiny models on the CPU and on torch_xla
   kit run bert/xla-cpu -p steps=20
   kit run llama/cpu --upgrade transformers
+  kit bisect llama/cpu --good runs/monday --bad runs/tuesday
   kit doctor --device xla-cpu
 
 \b
@@ -40,6 +41,9 @@ app.command()(environments.lock)
 app.command(epilog=environments.BUILD_EXAMPLES)(environments.build)
 app.command()(environments.clean)
 app.command()(running.report)
+app.command(epilog=blaming.COMPARE_EXAMPLES)(blaming.compare)
+app.command(epilog=blaming.BISECT_EXAMPLES)(blaming.bisect)
+app.command()(selftest.selftest)
 
 
 def _print_version(asked: bool) -> None:

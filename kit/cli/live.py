@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import TypeVar
 
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
@@ -14,6 +15,8 @@ from kit.runner.plan import Job
 from kit.runner.run import Observer
 
 _HEARTBEAT_SECONDS = 60  # CI services end a job that stays silent
+
+Self = TypeVar("Self", bound="LiveProgress")
 
 
 class LiveProgress(Observer):
@@ -32,7 +35,7 @@ class LiveProgress(Observer):
         self._last_line: dict[str, float] = {}
         self._total = self._done = 0
 
-    def __enter__(self) -> LiveProgress:
+    def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,10 +62,13 @@ class LiveProgress(Observer):
             console.err.print(f"{case_id}: {state}", style="dim")
 
     def case_finished(self, result: CaseResult, resumed: bool) -> None:
-        if result.id in self._tasks:
-            self._spinners.remove_task(self._tasks.pop(result.id))
+        self._stop_spinner(result.id)
         self._done += 1
         line = case_line(result)
         if resumed:
             line.append("  (kept from the earlier run)", "dim")
         console.out.print(f"[{self._done}/{self._total}]", line)
+
+    def _stop_spinner(self, case_id: str) -> None:
+        if case_id in self._tasks:
+            self._spinners.remove_task(self._tasks.pop(case_id))

@@ -40,6 +40,26 @@ StackName = Annotated[str | None, Option("--stack", metavar="NAME", help="Use th
 RayAddress = Annotated[
     str | None, Option("--ray-address", metavar="ADDRESS", help="Use this existing Ray cluster.")
 ]
+DeviceName = Annotated[str | None, Option("--device", metavar="NAME", help="Run on this device.")]
+Parameters = Annotated[
+    list[str] | None,
+    Option("-p", "--parameter", metavar="NAME=VALUE", help="Set it wherever it is declared."),
+]
+Timeout = Annotated[
+    float | None, Option("--timeout", metavar="SECONDS", help="The deadline of each case.")
+]
+Out = Annotated[
+    Path | None,
+    Option("--out", metavar="DIR", help="The folder to write. Default: a new one under outputs/."),
+]
+Measure = Annotated[
+    bool | None,
+    Option(
+        "--measure/--no-measure",
+        show_default=False,
+        help="To compare speed, run every case again, or none. Default: those that seem slower.",
+    ),
+]
 
 
 def environment_options(

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from kit.cli import console
+from kit.cli import blaming, console
 from kit.cli import options as shared
+from kit.errors import InputError
+from kit.results import Status
+
+if TYPE_CHECKING:
+    from kit.runner.options import RunOptions, Selection
+    from kit.runner.run import Run
 
 EXAMPLES = """\b
 Examples:
@@ -17,13 +23,9 @@ Examples:
   kit run '*/xla-cpu' --with ./torch_xla.whl     your build, under the pinned libraries
   kit run llama/cpu -r requirements.txt          your own pins
   kit run my.ipynb --device xla-cpu              your own notebook
+  kit run --baseline runs/yesterday              fail only for what got worse
   kit run --suite smoke --shard 1/2 --out runs/1
 """
-
-Out = Annotated[
-    Path | None,
-    Option("--out", metavar="DIR", help="The folder to write. Default: a new one under outputs/."),
-]
 
 
 def run(
@@ -32,12 +34,9 @@ def run(
         Argument(metavar="[CASE|NOTEBOOK]...", help="NAME[+VARIANT]/DEVICE[@STACK], or a path."),
     ] = None,
     suite: Annotated[list[str] | None, Option(metavar="NAME", help="Add a suite's cases.")] = None,
-    device: Annotated[str | None, Option(metavar="NAME", help="Run on this device.")] = None,
-    parameters: Annotated[
-        list[str] | None,
-        Option("-p", "--parameter", metavar="NAME=VALUE", help="Set it wherever it is declared."),
-    ] = None,
-    out: Out = None,
+    device: shared.DeviceName = None,
+    parameters: shared.Parameters = None,
+    out: shared.Out = None,
     stack: shared.StackName = None,
     requirements: shared.Requirements = None,
     python: shared.Python = None,
@@ -50,24 +49,27 @@ def run(
     jobs: Annotated[
         int | None, Option("--jobs", "-j", metavar="N", help="Cases at once. Default: one a core.")
     ] = None,
-    timeout: Annotated[
-        float | None, Option(metavar="SECONDS", help="The deadline of each case.")
-    ] = None,
+    timeout: shared.Timeout = None,
     strict: Annotated[
         bool, Option("--strict", help="Known faults fail, and skips are errors.")
     ] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the finished cases in --out.")] = False,
     shard: Annotated[str | None, Option(metavar="I/N", help="Run part I of N.")] = None,
     ray_address: shared.RayAddress = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="RUN", help="Compare with this run. Implies --jobs 1.")
+    ] = None,
+    measure: shared.Measure = None,
 ) -> None:
     """Run cases, and write a report."""
-    from kit.cli.live import LiveProgress
-    from kit.report import append_step_summary, print_recap
     from kit.runner.options import RunOptions, Selection
     from kit.runner.parameters import split_assignments
-    from kit.runner.run import ReportError, run_cases
     from kit.runner.selection import parse_shard
 
+    if baseline:
+        _check_baseline(baseline, out)
+    elif measure is not None:
+        raise InputError("--measure and --no-measure belong to --baseline.")
     part = None if shard is None else parse_shard(shard)
     selection = Selection(tuple(cases or ()), tuple(suite or ()), device, stack, part)
     options = RunOptions(
@@ -75,13 +77,36 @@ def run(
         environment=shared.environment_options(
             requirements, python, with_, constraints, upgrade, index, find_links, offline
         ),
-        jobs=jobs,
+        jobs=1 if baseline and jobs is None else jobs,
         timeout=timeout,
         strict=strict,
         resume=resume,
         ray_address=ray_address,
         command=console.command_line(),
     )
+    finished = run_and_recap(selection, options, out)
+    result = finished.result
+    if not baseline or result.interrupted:
+        raise Exit(result.exit_code)
+    comparison = blaming.compared(baseline, finished.folder, measure, options.parameters)
+    blaming.show(comparison, finished.folder / "comparison.html")
+    incomplete = any(case.status is Status.ERROR for case in result.cases)
+    raise Exit(3 if incomplete and comparison.exit_code != 1 else comparison.exit_code)
+
+
+def _check_baseline(baseline: Path, out: Path | None) -> None:
+    from kit.report.folder import read_run, results_file
+
+    read_run(baseline)
+    if out and results_file(baseline).resolve() == results_file(out).resolve():
+        raise InputError("--baseline and --out name one folder.", "Give --out a new one.")
+
+
+def run_and_recap(selection: Selection, options: RunOptions, out: Path | None) -> Run:
+    from kit.cli.live import LiveProgress
+    from kit.report import append_step_summary, print_recap
+    from kit.runner.run import ReportError, run_cases
+
     try:
         with LiveProgress() as progress:
             finished = run_cases(selection, options, out, progress)
@@ -90,12 +115,12 @@ def run(
         raise Exit(error.result.exit_code if error.result.exit_code in (1, 130) else 3) from None
     print_recap(finished.result, finished.folder, console.out)
     append_step_summary(finished.result)
-    raise Exit(finished.result.exit_code)
+    return finished
 
 
 def report(
     runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders that `kit run` wrote.")],
-    out: Out = None,
+    out: shared.Out = None,
 ) -> None:
     """Merge runs from several machines or shards into one report."""
     from kit.report import append_step_summary, merge_runs, print_recap, read_run

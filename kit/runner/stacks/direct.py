@@ -47,6 +47,21 @@ def identify(pin: Pin, python: Interpreter, settings: Settings, progress: Progre
     return package
 
 
+def recorded_url(source: str) -> str:
+    """Where to get again exactly what a report names as a package's source."""
+    url, _, digest = source.partition("#sha256=")
+    path = local_path(url) if url.startswith("file:") else None
+    if path is None:
+        return source
+    if path.exists() and (_folder_digest if path.is_dir() else _file_digest)(path) == digest:
+        return url
+    # A folder has usually been edited since, but the wheel that was built from it is kept.
+    kept = (cache.cache_dir() / "wheels").glob(f"{digest[:20]}-*/*.whl")
+    if wheel := next(kept, None):
+        return wheel.as_uri()
+    raise InputError(f"{path} has changed since the run, or is gone.", "Restore it.")
+
+
 def _wheel_name(wheel: Path, where: str) -> tuple[str, str]:
     try:
         name, version, _, _ = parse_wheel_filename(wheel.name)
@@ -62,7 +77,7 @@ def _built(
 ) -> Path:
     """A wheel for each state of the source. uv's own cache overlooks edits to a folder's code."""
     wheels = cache.cache_dir() / "wheels"
-    folder = wheels / cache.key_of(digest, python.markers)
+    folder = wheels / f"{digest[:20]}-{cache.key_of(python.markers)}"
     cache.hold(wheels)
     with cache.building(folder, progress):
         if not any(map(zipfile.is_zipfile, folder.glob("*.whl"))):

@@ -39,7 +39,7 @@ def resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
         return _resolve(request, progress)
 
 
-def _needs(request: EnvironmentRequest, python: Interpreter) -> list[Pin]:
+def needs_of(request: EnvironmentRequest, python: Interpreter) -> list[Pin]:
     texts = sorted({*BASE_NEEDS, *request.needs, *request.device_packages})
     return _applying((parse_pin(text, "needs") for text in texts), python)
 
@@ -54,7 +54,7 @@ def _existing(request: EnvironmentRequest, python: Interpreter) -> Resolution:
             "The kit installs nothing in the interpreter of --python.",
             "Drop -r, --with, --constraints and --upgrade, or drop --python.",
         )
-    if missing := interpreters.lacking(python, _needs(request, python)):
+    if missing := interpreters.lacking(python, needs_of(request, python)):
         raise BuildError(
             f"{python.executable} lacks {', '.join(missing)}.",
             "Install what is missing there, or drop --python to use a pinned stack.",
@@ -70,11 +70,11 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
     lock = read_pins(stack.lock_file) if stack.lock_file.exists() else PinsFile()
     overrides = overriding.read(request.overrides)
     options = (*wanted.options, *overrides.options)
-    solver = _solver(request, options, progress)
+    solver = solver_for(request, options, progress)
     python = solver.python
     overrides = overrides.applying(solver)
     locked = _applying(lock.requirements, python)
-    needs = _needs(request, python)
+    needs = needs_of(request, python)
     if not request.requirements:
         _require_platform(wanted.requirements, needs, overrides.names, python)
     base = _base_question(request, wanted, locked, needs, solver)
@@ -97,7 +97,7 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
     return Resolution(request, python, after, _moved(before, after), options)
 
 
-def _solver(
+def solver_for(
     request: EnvironmentRequest, options: tuple[tuple[str, str], ...], progress: Progress
 ) -> Solver:
     stack = request.stack

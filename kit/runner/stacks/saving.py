@@ -29,10 +29,10 @@ def save_wheels(resolution: Resolution, folder: Path, progress: Progress) -> Non
         command = [sys.executable, "-m", "pip", "--python", str(resolution.interpreter.executable)]
         command += ["wheel", "--no-deps", "--no-input", "--disable-pip-version-check"]
         command += ["--wheel-dir", str(folder), "--requirement", str(pins)]
-        run(command, _pip_environment(settings), "save the wheels", progress)
+        run(command, pip_environment(settings), "save the wheels", progress)
 
 
-def _pip_environment(settings: Settings) -> dict[str, str]:
+def pip_environment(settings: Settings) -> dict[str, str]:
     """The sources that uv resolved from, in pip's terms."""
     uv = settings.uv_environment()
     extras = f"{uv.get('UV_INDEX', '')} {uv.get('UV_EXTRA_INDEX_URL', '')}".split()

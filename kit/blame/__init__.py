@@ -1,0 +1,1 @@
+"""What got worse between two runs, and whose change made it so."""

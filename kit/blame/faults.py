@@ -1,0 +1,58 @@
+"""What makes two failures the same one."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from kit.results import CaseResult, Check, Finding, Status
+
+WRONG = (Status.FAILED, Status.ERROR, Status.KNOWN)
+MEASURED = (Status.FAILED, Status.KNOWN, Status.PASSED)
+PINNED = "matches-pinned"
+CLEARLY_LARGER = 1.5
+
+Place = tuple[str, str]  # where, and the exception if there was one
+
+_VARYING = re.compile(r"(?:/[^\s/'\"():,]+){2,}|\b0x[0-9a-f]+|\b\d[\w.+-]*")
+_CRASH = re.compile(r"[\w.]+(: |$)|Timed out|The kernel (?!did not exit)|The notebook|Processes")
+
+
+def gist(message: str) -> str:
+    """Without the paths, addresses and numbers that differ from one run to the next."""
+    return _VARYING.sub("#", " ".join(message.split()))[:200]
+
+
+def crash(case: CaseResult) -> str | None:
+    """Why the notebook did not reach its end. Beside a failed check, that is the first warning."""
+    if case.status is Status.FAILED:
+        return next((text for text in case.warnings[:1] if _CRASH.match(text)), None)
+    errors = tuple(f"{check.name}: " for check in case.checks if check.status is Status.ERROR)
+    return (
+        case.reason if case.status is Status.ERROR and not case.reason.startswith(errors) else None
+    )
+
+
+def places(check: Check | None) -> dict[Place, float]:
+    """Each place at which the check is wrong, with the error's size. Unmeasured is infinite."""
+    if check is None or check.status not in WRONG:
+        return {}
+    cause = check.detail if check.status is Status.ERROR else None
+    sizes: dict[Place, float] = {}
+    for finding in check.findings or [Finding(check.where, check.measured, exception=cause)]:
+        place = finding.where, gist(finding.exception or "")
+        size = math.inf if finding.measured is None else abs(finding.measured)
+        sizes[place] = max(size, sizes.get(place, 0))
+    return sizes
+
+
+def grown(old: dict[Place, float], new: dict[Place, float]) -> list[Place]:
+    return [
+        place
+        for place, size in new.items()
+        if place in old and size > old[place] and size >= CLEARLY_LARGER * old[place]
+    ]
+
+
+def checks_of(case: CaseResult) -> dict[str, Check]:
+    return {check.name: check for check in case.checks}
