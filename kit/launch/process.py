@@ -26,7 +26,7 @@ TEARDOWN_SECONDS = 120.0
 # A forkserver or a resource tracker notices its parent's end, and leaves unasked.
 GRACE_SECONDS = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
-_KIT_FOLDER = Path(__file__).resolve().parents[2]
+_KIT_FOLDER = str(Path(__file__).resolve().parents[2])
 
 
 @dataclass(frozen=True)
