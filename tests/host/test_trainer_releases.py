@@ -105,5 +105,5 @@ def test_known_entries_hold_for_other_parameters(tmp_path):
     cases = "bert-trainer/cpu@xla-2.5", "llama-trainer/cpu@xla-2.5"
     code, checks = run(tmp_path, *cases, "-p", "seed=7", "-p", "steps=3", "-p", "batch_size=3")
     assert code == 0
-    assert not_passed(checks["bert"]) == {"short-window", "samples-seen", "resume"}
-    assert not_passed(checks["llama"]) == {"accumulation", "short-window", "samples-seen", "resume"}
+    assert not_passed(checks["bert"]) == {"short-window", "samples-seen"}
+    assert not_passed(checks["llama"]) == {"accumulation", "short-window", "samples-seen"}

@@ -123,7 +123,8 @@ class Experiment:
             "max_steps": len(steps),
         }
         rows = InOrder([row for step in steps for row in joined(step.window)])
-        return self.train(UpdateWatcher(self.new_model(), self.device), rows, PLAIN_SGD | settings)
+        watcher = UpdateWatcher(self.new_model(), self.device, self.initial_model)
+        return self.train(watcher, rows, PLAIN_SGD | settings)
 
     def train(
         self, watcher: Watcher, rows: Any, settings: dict[str, Any], checkpoint: str | None = None

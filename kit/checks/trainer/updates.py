@@ -82,10 +82,11 @@ def _short_references(experiment: Experiment) -> Iterator[tuple[Tensors, str, st
     steps = experiment.short_steps
     first, short = steps
     yield short.truth.update, "one batch", ""
-    single = experiment.take_steps(steps, accumulate=1).updates[-1]
-    # With no fault in the earlier checks, no other reference may excuse one here.
-    single_is_right = all(map(_is_right, experiment.full_steps, experiment.single.updates))
-    yield (short.truth.update if single_is_right else single), _SINGLE, "trainer-update"
+    # Only a fault that an earlier check reports may excuse one here.
+    single = short.truth.update
+    if not all(map(_is_right, experiment.full_steps, experiment.single.updates)):
+        single = experiment.take_steps(steps, accumulate=1).updates[-1]
+    yield single, _SINGLE, "trainer-update"
     full, whole = experiment.accumulated.updates[0], experiment.single.updates[0]
     if not (_is_right(first, full) or first.truth.matches(full, whole)):
         as_full = experiment.take_steps([short], accumulate=SHORT_WINDOW).updates[0]

@@ -76,9 +76,9 @@ class Watcher(TrainerCallback):
 class UpdateWatcher(Watcher):
     """Records each update of one epoch and then undoes it, so every step starts alike."""
 
-    def __init__(self, model: nn.Module, device: Device) -> None:
+    def __init__(self, model: nn.Module, device: Device, initial: nn.Module) -> None:
         super().__init__(model, device)
-        self.initial = {name: host_copy(weight) for name, weight in parameters(model).items()}
+        self.initial = {name: weight.detach() for name, weight in parameters(initial).items()}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         super().on_step_end(args, state, control)
