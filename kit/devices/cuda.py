@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from kit.devices.accelerator import Accelerator
 from kit.errors import DeviceUnavailableError
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Cuda(Accelerator):
@@ -28,6 +32,15 @@ class Cuda(Accelerator):
                 f"torch {torch.__version__} was built without CUDA.",
                 "Use a CUDA build: a wheel folder or index with CPU builds may be hiding it.",
             )
+
+    def open(self, count: int) -> torch.device:
+        import torch
+
+        # Given several GPUs and no launcher, the Trainer uses all and multiplies the batch size.
+        if count == 1 and "LOCAL_RANK" not in os.environ and not torch.cuda.is_initialized():
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+        return super().open(count)
 
     def use_full_precision(self) -> None:
         import torch

@@ -1,6 +1,7 @@
 """Finding adapters, and the parts of cuda, npu and torch-tpu that need none of their hardware."""
 
 import json
+import os
 
 import pytest
 
@@ -65,15 +66,20 @@ def print_probe(name):
     print(json.dumps(probe(name)))
 
 
-def test_cuda_turns_tf32_off():
-    in_fresh_process(turn_tf32_on_and_off)
+def test_cuda_keeps_to_one_gpu_and_turns_tf32_off():
+    in_fresh_process(set_cuda_up, CUDA_VISIBLE_DEVICES="98,99")
 
 
-def turn_tf32_on_and_off():
+def set_cuda_up():
     import torch
 
+    cuda = object.__new__(device_class("cuda"))
+    with pytest.raises(DeviceUnavailableError, match=r"finds no GPU.*nvidia-smi"):
+        cuda.open(1)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "98"
+
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
-    object.__new__(device_class("cuda")).use_full_precision()
+    cuda.use_full_precision()
     assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
 
 
