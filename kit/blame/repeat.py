@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from kit.blame.recorded import Recorded, on_stack
+from kit.blame.recorded import Recorded, on_stack, option_lines
 from kit.blame.speed import step_time
 from kit.errors import KitError
 from kit.report.files import file_inside
@@ -89,7 +89,7 @@ class Repeater:
                 raise KitError(f"The packages of {job.request.python} have changed.")
             return
         resolution = side.resolve(replace(job.request, stack=stack), self.observer.preparing)
-        lines = [f"--{name} {value}" for name, value in resolution.options]
+        lines = option_lines(resolution.options)
         lines += [str(exact_pin(package)) for package in resolution.packages.values()]
         write_lines(self.folder / "pins.txt", lines)
         environment = replace(options.environment, requirements=self.folder / "pins.txt")

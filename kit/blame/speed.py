@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, median, variance
 
 from kit.results import CaseResult
@@ -55,16 +56,17 @@ def step_time(case: CaseResult) -> float | None:
 
 def from_steps(old: Sequence[float], new: Sequence[float]) -> Estimate:
     """From one run of each. Neighbouring steps are alike, so a stretch counts as one sample."""
-    ratio, blocks = median(new) / median(old), min(_BLOCKS, len(old), len(new))
+    blocks = min(_BLOCKS, len(old), len(new))
     if blocks < 3:
-        return Estimate(ratio)
+        return Estimate(median(new) / median(old))
 
-    def spread(steps: Sequence[float]) -> float:
+    def samples(steps: Sequence[float]) -> list[float]:
         edges = [len(steps) * block // blocks for block in range(blocks + 1)]
-        return variance(math.log(median(steps[edges[n] : edges[n + 1]])) for n in range(blocks))
+        return [math.log(median(steps[start:end])) for start, end in pairwise(edges)]
 
-    error = math.sqrt((spread(old) + spread(new)) / blocks + _DRIFT**2)
-    return Estimate(ratio, error, 2 * blocks - 2)
+    before, after = samples(old), samples(new)
+    error = math.sqrt((variance(before) + variance(after)) / blocks + _DRIFT**2)
+    return Estimate(math.exp(fmean(after) - fmean(before)), error, 2 * blocks - 2)
 
 
 def in_turns(old: Measure, new: Measure) -> Estimate:

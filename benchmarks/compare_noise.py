@@ -1,0 +1,76 @@
+"""How often does `kit compare` take this machine's noise for a slowdown, and miss a real one?
+
+    .venv/bin/python benchmarks/compare_noise.py
+
+Each run is a real one, in the stock stack, of a notebook whose step multiplies matrices. It imports
+no torch, so that the whole takes minutes. The planted slowdown is 30% more multiplications.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import nbformat
+
+from kit.blame.compare import Comparison, compare
+from kit.blame.performance import Measuring
+from kit.runner.options import RunOptions, Selection
+from kit.runner.run import run_cases
+
+STEPS = """\
+import time
+import numpy
+from kit.records import write_record
+
+matrix, seconds = numpy.ones((200, 200)), []
+for step in range(40):
+    started = time.perf_counter()
+    for _ in range(products):
+        product = matrix @ matrix
+    seconds.append(time.perf_counter() - started)
+error = abs(product - 200).max()
+write_record("timing", {"step_seconds": seconds, "warmup_steps": 2})
+write_record("check", {"name": "product", "status": "passed", "measured": error, "limit": 0})
+write_record("closing")"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--repeats", type=int, default=20)
+    parser.add_argument("--planted", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        notebook = Path(folder, "products.ipynb")
+        cell = nbformat.v4.new_code_cell
+        cells = [cell("products = 50", metadata={"tags": ["parameters"]}), cell(STEPS)]
+        nbformat.write(nbformat.v4.new_notebook(cells=cells), notebook)
+
+        def run(number: int, products: int) -> Path:
+            options = RunOptions({"products": str(products)}, jobs=1)
+            out = Path(folder, f"{number}-{products}")
+            return run_cases(Selection((str(notebook),)), options, out).folder
+
+        def is_worse(title: str, comparison: Comparison) -> bool:
+            (timed,) = comparison.performance
+            print(f"{title}, load {os.getloadavg()[0]:.1f}: {timed.detail}", flush=True)
+            return comparison.exit_code == 1
+
+        alarms = unmeasured = found = 0
+        old = run(0, 50)
+        for number in range(1, arguments.repeats + 1):
+            new = run(number, 50)
+            alarms += is_worse(f"Repeat {number}", compare(old, new))
+            unmeasured += compare(old, new, Measuring("never")).exit_code == 1
+            old = new
+        for number in range(arguments.planted):
+            pair = run(-1 - number, 50), run(number, 65)
+            found += is_worse(f"Planted {number + 1}", compare(*pair))
+    print(f"False alarms: {alarms} of {arguments.repeats} ({unmeasured} with --no-measure)")
+    print(f"Planted slowdowns of 30% found: {found} of {arguments.planted}")
+
+
+if __name__ == "__main__":
+    main()

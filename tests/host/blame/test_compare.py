@@ -1,0 +1,158 @@
+"""Comparisons of written runs, and of real ones that are measured again."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kit.blame.compare import compare
+from kit.blame.search import Verdict
+from kit.blame.symptoms import new_failure
+from kit.report import write_reports
+from kit.results import CaseResult, Check, Finding, RunResult, Status, Timing, worst
+from tests.host.blame.shop import kit
+from tests.host.stacks.world import project
+
+FAILED, ERROR, UNVALIDATED, KNOWN, PASSED, SKIPPED = Status
+ID = "a/cpu@stock"
+
+
+def check(status=PASSED, name="sum", detail="", **sizes):
+    findings = [Finding(where, size, 1) for where, size in sizes.items()]
+    return Check(name, status, detail=detail, findings=findings)
+
+
+def case(*checks, **fields):
+    checks = list(checks or [check()])
+    return CaseResult(ID, worst(item.status for item in checks), checks=checks, **fields)
+
+
+def crashed(reason, *checks):
+    return CaseResult(ID, ERROR, reason, checks=list(checks))
+
+
+def timed(seconds, peak=2**30, **fields):
+    steps = [seconds * (1 + 0.01 * (step % 3)) for step in range(20)]
+    return case(timing=Timing([9, *steps], 1, peak_memory_bytes=peak), **fields)
+
+
+def fallbacks(*names):
+    listed = "; ".join(f"{name}, 3 times (expected)" for name in names)
+    return case(check(name="fallbacks", detail=f"Only expected ones: {listed}."))
+
+
+@pytest.fixture
+def compared(tmp_path):
+    def compare_cases(old, new):
+        for name, cases in (("old", old), ("new", new)):
+            write_reports(RunResult(cases=cases), tmp_path / name)
+        return compare(tmp_path / "old", tmp_path / "new")
+
+    return compare_cases
+
+
+CHANGES = {
+    "the same": (case(), case(), []),
+    "newly failing": (case(), case(check(FAILED, x=2)), ["worse"]),
+    "newly known": (case(), case(check(KNOWN, x=2)), ["worse"]),
+    "newly crashing": (case(), crashed("OSError: no"), ["worse"]),
+    "newly skipped": (case(), CaseResult(ID, SKIPPED), ["worse"]),
+    "newly unvalidated": (case(), CaseResult(ID, UNVALIDATED), ["worse"]),
+    "a check skipped": (
+        case(check(), check(name="b")),
+        case(check(), check(SKIPPED, "b")),
+        ["worse"],
+    ),
+    "a check gone": (case(check(), check(name="b")), case(), ["worse"]),
+    "fixed": (case(check(FAILED, x=2)), case(), ["better"]),
+    "old": (case(check(FAILED, x=2)), case(check(FAILED, x=2.2)), ["old"]),
+    "known and spread": (case(check(KNOWN, x=2)), case(check(KNOWN, x=2, y=2)), ["worse"]),
+    "known and larger": (case(check(KNOWN, x=2, y=9)), case(check(KNOWN, x=4, y=9)), ["worse"]),
+    "now not finite": (case(check(FAILED, x=2)), case(check(FAILED, x=None)), ["worse"]),
+    "no longer excused": (case(check(KNOWN, x=2)), case(check(FAILED, x=2)), ["old"]),
+    "old, and now a crash too": (
+        case(check(FAILED, x=2)),
+        case(check(FAILED, x=2), warnings=["OSError: no"]),
+        ["worse", "old"],
+    ),
+    "the same crash": (crashed("OSError: /a/b.py 3"), crashed("OSError: /c/d.py 14"), ["old"]),
+    "another crash": (crashed("OSError: no"), crashed("KeyError: x"), ["worse"]),
+    "an earlier crash": (crashed("OSError: no", check()), crashed("OSError: no"), ["worse"]),
+    "a new expected fallback": (fallbacks("aten::a"), fallbacks("aten::a", "aten::b"), ["worse"]),
+    "slower": (timed(1), timed(1.3), ["worse"]),
+    "a little slower": (timed(1), timed(1.08), []),
+    "faster": (timed(1.3), timed(1), ["better"]),
+    "other hardware": (timed(1), timed(2, 2**32, device={"hardware": "x"}), ["note"]),
+    "other work": (timed(1), timed(2, parameters={"batch_size": 4}), ["note"]),
+    "a shared machine": (timed(1, shared_machine=True), timed(2), ["note"]),
+    "more memory": (timed(1), timed(1, 2**31), ["worse"]),
+}
+
+
+@pytest.mark.parametrize(("old", "new", "kinds"), CHANGES.values(), ids=list(CHANGES))
+def test_what_counts_as_worse(compared, old, new, kinds):
+    result = compared([old], [new])
+    assert [change.kind for change in result.changes] == kinds
+    assert (result.exit_code == 1) == ("worse" in kinds)
+
+
+def test_cases_are_paired_across_stacks_and_none_goes_missing_silently(compared):
+    other = replace(case(), id="b/cpu@stock")
+    assert compared([case()], [replace(case(), id="a/cpu@xla")]).exit_code == 0
+    assert compared([case(), other], [case()]).verdict == "1 case got worse: b/cpu@stock."
+    assert compared([case()], [case(), replace(case(check(FAILED, x=2)), id="b")]).exit_code == 1
+    assert compared([], [case()]).exit_code == 5
+
+
+def test_the_page_names_what_moved_and_keeps_text_as_text(compared, tmp_path, monkeypatch):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    new = replace(crashed("OSError: <b>[red]"), packages={"torch": "2.9.0"})
+    compared([case(packages={"torch": "2.8.0"})], [new])
+    finished = kit("compare", tmp_path / "old", tmp_path / "new", "--out", tmp_path / "out")
+    assert finished.exit_code == 1
+    for text in ("torch 2.8.0 → 2.9.0", "<b>[red]", f"kit bisect {ID} --good"):
+        assert text in finished.output
+    assert "&lt;b&gt;[red]" in (tmp_path / "out/index.html").read_text()
+
+
+def test_bad_means_the_same_failure_as_the_bad_end():
+    symptom = new_failure(case(check(FAILED, x=2)), case(check(FAILED, x=32, y=2)), None)
+    for trial, verdict in (
+        (case(), Verdict.GOOD),
+        (case(check(FAILED, x=3)), Verdict.GOOD),
+        (case(check(FAILED, x=20)), Verdict.BAD),
+        (case(check(FAILED, y=5)), Verdict.BAD),
+        (case(check(FAILED, z=5)), Verdict.OTHER_FAILURE),
+        (case(check(SKIPPED)), Verdict.OTHER_FAILURE),
+        (crashed("OSError: no"), Verdict.OTHER_FAILURE),
+    ):
+        assert symptom.judge(trial)[0] is verdict
+    crash = new_failure(case(), crashed("ImportError: no 'a' in /x/1/m.py"), None)
+    assert crash.judge(crashed("ImportError: no 'a' in /x/2/m.py"))[0] is Verdict.BAD
+    assert crash.judge(crashed("ImportError: no 'b' in /x/2/m.py"))[0] is Verdict.OTHER_FAILURE
+
+
+def speed(folder):
+    (item,) = json.loads(Path(folder, "comparison.json").read_text())["performance"]
+    return item["detail"]
+
+
+def test_a_slowdown_is_confirmed_in_turns_though_the_folder_was_edited(shop):
+    options = ("work/cpu", "-p", "offset=2", "--with", "./source")
+    project(Path("source"), "library", "3.0")
+    shop.world.publish("other", "1.0", ["tokens"])
+    assert kit("run", *options, "--out", "old").exit_code == 1
+    assert kit("run", *options, "--baseline", "old", "--out", "repeat").exit_code == 0
+    project(Path("source"), "library", "3.0", "STEP = 1.3")
+    assert kit("run", *options, "--baseline", "old", "--out", "new").exit_code == 1
+    assert speed("new") == "A step takes 30% more time, over 3 runs of each in turns."
+
+
+def test_a_slow_run_that_does_not_repeat_is_no_alarm(shop, monkeypatch):
+    assert kit("run", "work/cpu", "--out", "old").exit_code == 0
+    with monkeypatch.context() as busy:
+        busy.setenv("DRAG", "1.5")
+        assert kit("run", "work/cpu", "--out", "new").exit_code == 0
+    assert kit("compare", "old", "new", "--no-measure").exit_code == 1
+    assert kit("compare", "old", "new").exit_code == 0
