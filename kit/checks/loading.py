@@ -182,7 +182,7 @@ def plot_start_methods(readings: Mapping[str, Reading]) -> Picture:
             start.text(0.02, place, "hung or died", transform=start.get_yaxis_transform())
             continue
         for axes, value in ((start, arrivals[0]), (speed, len(arrivals) / arrivals[-1])):
-            axes.bar_label(axes.barh(place, value, color="#1f6feb"), fmt="%.3g", padding=3)
+            axes.bar_label(axes.barh(place, value, color="#1f6feb"), fmt="%.2f", padding=3)
     start.set_yticks(range(len(readings)), list(readings))
     start.set(title="Start-up of a later epoch (s)", ylim=(len(readings) - 0.5, -0.5))
     speed.set(title="Batches a second, start-up included")

@@ -34,7 +34,7 @@ def worker_context(start_method: str | None = None) -> context.BaseContext:
     if start_method == "spawn":
         return _SpawnContext()
     # Each worker imports the main module again, and in a Ray worker that imports Ray.
-    preload = ["torch", "cloudpickle", *(["ray"] if "ray" in sys.modules else [])]
+    preload = ["torch", "numpy.random", "kit.data", *(["ray"] if "ray" in sys.modules else [])]
     multiprocessing.set_forkserver_preload(preload)
     return _ForkServerContext()
 
