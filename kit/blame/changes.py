@@ -8,10 +8,20 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kit.blame.faults import MEASURED, PINNED, WRONG, checks_of, crash, gist, grown, places
+from kit.blame.faults import (
+    CLEARLY_LARGER,
+    MEASURED,
+    PINNED,
+    WRONG,
+    checks_of,
+    crash,
+    gist,
+    grown,
+    places,
+)
 from kit.report.margin import measurement
 from kit.report.text import listing, number, plural
-from kit.results import CaseResult, Check, Status
+from kit.results import CaseResult, Check, Finding, Status
 
 # What a check that passes lets through is only in its sentence.
 _EXPECTED_FALLBACK = re.compile(r"(?:: |; )(\S+), \d+ times")
@@ -110,10 +120,33 @@ def _still_wrong(old: Check, new: Check) -> tuple[Kind, str]:
         size = number(now[place]) if math.isfinite(now[place]) else "no finite number"
         where = f" at {place[0]}" if place[0] else ""
         return Kind.WORSE, f"Has grown{where}, from {number(before[place])} to {size}."
+    if changed := _changed_in_kind(old, new):
+        return Kind.WORSE, f"Is no longer the same fault at {listing(changed, 3)}: {_words(new)}"
     if len(now) < len(before):
         return Kind.OLD, f"Still wrong, at {len(now)} of its {len(before)} places: {_words(new)}"
     state = "Still a known fault" if new.status is Status.KNOWN else "Still wrong"
     return Kind.OLD, f"{state}: {_words(new)}"
+
+
+def _changed_in_kind(old: Check, new: Check) -> list[str]:
+    """Places where a second fault has joined a known one, without making it much larger."""
+    known = {finding.where: finding for finding in old.findings if finding.known}
+    entry_applies = any(finding.known for finding in new.findings)
+
+    def evidence_grew(now: Finding) -> bool:
+        # Evidence below 1 is within a limit, and moves with rounding.
+        sizes = {name: abs(size or 0) for name, size in known[now.where].evidence.items()}
+        return any(
+            name in sizes and abs(size or 0) > max(1, CLEARLY_LARGER * sizes[name])
+            for name, size in now.evidence.items()
+        )
+
+    return [
+        finding.where
+        for finding in new.findings
+        if finding.where in known
+        and ((entry_applies and not finding.known) or evidence_grew(finding))
+    ]
 
 
 def _let_through(old: Check, new: Check) -> Found:

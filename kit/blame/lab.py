@@ -14,7 +14,7 @@ from kit.blame.search import PAIR, Mix
 from kit.blame.sides import Ends
 from kit.errors import InputError, KitError
 from kit.report import read_run
-from kit.results import CaseResult
+from kit.results import CaseResult, MovedPackage
 from kit.runner import stacks
 from kit.runner.catalog import Catalog
 from kit.runner.options import RunOptions, Selection
@@ -174,9 +174,10 @@ class Lab:
         return Pin(name, f"=={label}")
 
     def _build(self, packages: Packages) -> stacks.Environment:
-        resolution = replace(
-            self.ends.good, packages=packages, moved=[], options=self.mixer.options
-        )
+        good = self.ends.good
+        changed = [item for name, item in packages.items() if good.packages.get(name) != item]
+        moved = [MovedPackage(item.name, None, item.version) for item in changed] or good.moved
+        resolution = replace(good, packages=packages, moved=moved, options=self.mixer.options)
         return stacks.build(resolution, self.observer.preparing)
 
     def _is_outage(self, error: KitError) -> bool:

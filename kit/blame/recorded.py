@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from kit.runner.parameters import split_assignments
 from kit.runner.secrets import HIDDEN
 from kit.runner.stacks import EnvironmentRequest, Overrides, Resolution, Sources, Stack
 from kit.runner.stacks.direct import recorded_url
-from kit.runner.stacks.interpreters import vendor_python
 from kit.runner.stacks.model import Progress
-from kit.runner.stacks.pins import read_pins
+from kit.runner.stacks.pins import PinsFile, read_pins
+from kit.runner.stacks.resolving import solver_for
 from kit.runner.stacks.settings import local_path
 from kit.runner.stacks.tools import scratch, write_lines
 
@@ -88,21 +89,21 @@ class Recorded:
                 "Name a run in which its environment was built.",
             )
         python = request.python if stack.vendor_packages else None
-        given = vendor_python(stack, python).packages if stack.vendor_packages else {}
         file = self.options().environment.requirements or stack.lock_file
-        wanted = read_pins(file) if file.exists() else None
+        wanted = read_pins(file) if file.exists() else PinsFile()
+        solver = solver_for(replace(request, python=python), tuple(wanted.options), progress)
         moved = {item.name: item.source for item in case.moved}
-        urls = {p.name: p.url for p in (wanted.requirements if wanted else ()) if p.name and p.url}
-        urls = {name: url for name, url in urls.items() if name not in moved}
+        direct = [solver.named(pin) for pin in wanted.requirements if pin.url]
+        urls = {pin.name: pin.url for pin in direct if pin.name not in moved}
         urls |= {name: recorded_url(source) for name, source in moved.items() if source}
         lines = [
             f"{name} @ {urls[name]}" if name in urls else f"{name}==={version}"
             for name, version in case.packages.items()
-            if given.get(name) != version
+            if solver.python.packages.get(name) != version  # the vendor's are there already
         ]
         with scratch() as folder:
             pins = folder / "recorded.txt"
-            write_lines(pins, [*option_lines(wanted.options if wanted else ()), *lines])
+            write_lines(pins, [*option_lines(wanted.options), *lines])
             exact = replace(request, requirements=pins, python=python, overrides=Overrides())
             try:
                 resolution = stacks.resolve(exact, progress)
@@ -137,7 +138,7 @@ class Recorded:
         return InputError(f"{self.folder}: the rerun command of {self.case.id} is damaged.")
 
 
-def option_lines(options: tuple[tuple[str, str], ...] | list[tuple[str, str]]) -> list[str]:
+def option_lines(options: Iterable[tuple[str, str]]) -> list[str]:
     return [f"--{name} {value}".strip() for name, value in options]
 
 

@@ -37,6 +37,12 @@ def timed(seconds, peak=2**30, **fields):
     return case(timing=Timing([9, *steps], 1, peak_memory_bytes=peak), **fields)
 
 
+def variance(status, residue):
+    known = "entry" if status is KNOWN else None
+    finding = Finding("x", 2, 1, {"residue": residue}, known=known)
+    return case(Check("sum", status, findings=[finding]))
+
+
 def fallbacks(*names):
     listed = "; ".join(f"{name}, 3 times (expected)" for name in names)
     return case(check(name="fallbacks", detail=f"Only expected ones: {listed}."))
@@ -70,7 +76,8 @@ CHANGES = {
     "known and spread": (case(check(KNOWN, x=2)), case(check(KNOWN, x=2, y=2)), ["worse"]),
     "known and larger": (case(check(KNOWN, x=2, y=9)), case(check(KNOWN, x=4, y=9)), ["worse"]),
     "now not finite": (case(check(FAILED, x=2)), case(check(FAILED, x=None)), ["worse"]),
-    "no longer excused": (case(check(KNOWN, x=2)), case(check(FAILED, x=2)), ["old"]),
+    "no longer excused": (variance(KNOWN, 0.01), variance(FAILED, 0.03), ["old"]),
+    "hidden behind a known fault": (variance(KNOWN, 0.01), variance(FAILED, 40), ["worse"]),
     "old, and now a crash too": (
         case(check(FAILED, x=2)),
         case(check(FAILED, x=2), warnings=["OSError: no"]),

@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 
+import nbformat
 import pytest
 
+from kit.runner.catalog import SHIPPED
 from tests.host.runner.project import write_notebook
+from tests.host.stacks.world import wheel
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +34,8 @@ def test_the_release_that_broke_accumulation(tmp_path):
     result, culprits = bisect(tmp_path, "bert-trainer/cpu", *sides, "--check", "accumulation")
     ((package, good, bad),) = culprits
     assert package == "transformers"
-    assert "4.45.2" <= good < bad <= "4.46.3"
+    assert good == "4.45.2"
+    assert bad in ("4.46.0", "4.46.1")  # an index may have yanked the first
     assert "4.00 times" in result["failure"]["detail"]
     assert len(result["trials"]) <= 16
 
@@ -47,3 +51,14 @@ def test_the_release_of_accelerate_that_crashes_on_new_torch_xla(tmp_path):
     result, culprits = bisect(tmp_path, "start.ipynb", "--good", "xla", "--bad", "old.txt")
     assert culprits == [("accelerate", "1.7.0", "1.6.0")]
     assert "xrt_world_size" in result["symptom"]
+
+
+def test_a_change_that_is_wrong_on_the_cpu_too_is_found_by_matches_pinned(tmp_path):
+    node = nbformat.read(SHIPPED / "notebooks/llama.ipynb", 4)
+    next(cell for cell in node.cells if "open_device(" in cell.source).source += "\nimport planted"
+    nbformat.write(node, tmp_path / "mine.ipynb")
+    fault = "import torch.nn.functional as F\nsilu = F.silu\nF.silu = lambda x, **_: 1.01 * silu(x)"
+    good, bad = wheel(tmp_path, "planted", "1.0"), wheel(tmp_path, "planted", "2.0", code=fault)
+    options = ("--check", "matches-pinned", "-p", "steps=3")
+    _, culprits = bisect(tmp_path, "mine.ipynb", "--good", good, "--bad", bad, *options)
+    assert [(name, old[:3], new[:3]) for name, old, new in culprits] == [("planted", "1.0", "2.0")]
