@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 KIT := $(BIN)/kit
 
-# A stack's interpreter, with the tools that test and type-check the code inside it.
-stack_python = "$$($(KIT) build $(1) --with pytest)"
+# Builds a stack, and gives its interpreter.
+stack_python = "$$($(KIT) build $(1))"
 
 .PHONY: run test test-all lint pairs bench
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,3 +32,9 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU that later training cannot change."""
     copy = tensor.detach().cpu()
     return copy.clone() if tensor.device.type == "cpu" else copy
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that freed tensors leave: gigabytes, for a model of BERT's size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -61,8 +61,11 @@ def distance(result: torch.Tensor | None, truth: torch.Tensor) -> float:
     """A result that is missing, or of another shape, is infinitely far."""
     if result is None or result.shape != truth.shape:
         return math.inf
+    difference = result.detach().to(torch.float64, copy=True).sub_(truth.detach())
+    if math.isfinite(error := norm(difference)):
+        return error
     # Equal infinities, as in an attention mask, are no error.
-    return norm(torch.where(result == truth, 0, result.double() - truth.double()))
+    return norm(difference.masked_fill_(result == truth, 0))
 
 
 def value_errors(
@@ -123,10 +126,10 @@ def update_error(
 
 
 def optimizer_state_error(
-    name: str, prior_norm: float, after: torch.Tensor | None, truth: torch.Tensor
+    name: str, prior: torch.Tensor | None, after: torch.Tensor | None, truth: torch.Tensor
 ) -> TensorError:
     # A new gradient can cancel the momentum, and the rounding of both terms remains.
-    size = max(norm(truth), prior_norm)
+    size = max(norm(truth), 0 if prior is None else norm(prior))
     # Most accelerators flush what is below float32's normal range to zero.
     flushed = torch.finfo(torch.float32).tiny * math.sqrt(truth.numel())
     return _relative(name, distance(after, truth), OPTIMIZER_STATE * size + flushed, 0, size)

@@ -47,7 +47,8 @@ class Observer(ExitStack):
     def before_update(self, *_: Any) -> None:
         for name, parameter in state.parameters(self.model).items():
             if parameter.grad is not None:
-                self.gradients[name] = parameter.grad.detach().clone()
+                # No detach: on XLA, such a view can miss an all-reduce that the optimizer gets.
+                self.gradients[name] = parameter.grad.clone()
 
     def keep_loss(self, loss: torch.Tensor) -> None:
         self.outputs[RETURNED_LOSS] = loss.detach()

@@ -17,13 +17,14 @@ from kit.checks.recipe import Recipe
 from kit.checks.reference import (
     ReferenceStep,
     reference_step,
-    reference_update,
+    reference_updates,
     require_repeatable,
     set_learning_rate,
 )
 from kit.checks.state import State, Tensors
 from kit.checks.tracing import Call, Tracer
 from kit.devices import Device
+from kit.tensors import return_freed_memory
 
 # At 1e-6, rounding a float32 weight is already 68% of its update.
 RESOLVABLE_LEARNING_RATE = 1e-3
@@ -67,12 +68,14 @@ def steps_to_check(steps: int, count: int) -> list[int]:
 def measure_parity(
     recipe: Recipe, device: Device, batches: Sequence[Any], checked_steps: int
 ) -> Parity:
+    return_freed_memory()
     oracle = _Oracle(recipe, device)
     require_repeatable(recipe, oracle.initial_state(), batches[0])
     checked = steps_to_check(len(batches), checked_steps)
     for step, batch in steps_with_progress("Comparing", batches):
         if step in checked:
             oracle.check_step(step, batch)
+            return_freed_memory()
         else:
             # Observed all the same, so that a compiling device keeps one graph.
             oracle.device_step(batch)
@@ -116,8 +119,9 @@ class _Oracle:
         before = self._state_before(step)
         seen = self.device_step(batch)
         gradients = self._gradients(seen)
-        self._compare_step(step, batch, before, seen, gradients)
         self._compare_update(step, before, gradients, None)
+        return_freed_memory()
+        self._compare_step(step, batch, before, seen, gradients)
 
     def trace_step(self, step: int, batch: Any) -> TracedStep:
         before = self._state_before(step)
@@ -191,23 +195,20 @@ class _Oracle:
     def _compare_update(
         self, step: int, before: State, gradients: Tensors, learning_rate: float | None
     ) -> None:
-        prior_norms = {
-            (name, key): limits.norm(tensor)
-            for name, prior in before.optimizer.items()
-            for key, tensor in _numbers(prior).items()
-        }
-        truth = reference_update(self.recipe, before, gradients, learning_rate)
         live = state.parameters(self.model)
         errors = []
-        for name, weight in truth.weights.items():
+        truths = reference_updates(self.recipe, before, gradients, learning_rate)
+        for name, weight, true_moments in truths:
             after = live[name].detach().cpu()
-            errors.append(limits.update_error(name, before.weights[name], after, weight.detach()))
+            errors.append(limits.update_error(name, before.weights[name], after, weight))
+            # Dropped as it is used, to leave room for the references of the step.
+            prior = _numbers(before.optimizer.pop(name, {}))
             moments = _numbers(state.optimizer_state(self.optimizer, live[name]))
             errors += [
                 limits.optimizer_state_error(
-                    f"{name}: {key}", prior_norms.get((name, key), 0), moments.get(key), true_moment
+                    f"{name}: {key}", prior.get(key), moments.get(key), true
                 )
-                for key, true_moment in _numbers(truth.optimizer[name]).items()
+                for key, true in _numbers(true_moments).items()
             ]
         self.parity.updates += _at(step, errors)
 

@@ -30,15 +30,22 @@ NAME = "matches-pinned"
 def save_pinned(experiment: Experiment, path: str) -> None:
     """Run by the runner, in the stack before the overrides."""
     recipe, batch = experiment.parity_recipe, experiment.batches[0]
-    model = recipe.initial_model
-    # Buffers that a checkpoint leaves out, such as rotary frequencies, are the library's own.
-    stored = {name: b for name, b in model.named_buffers() if name in model.state_dict()}
-    start = State({name: p.detach() for name, p in model.named_parameters()}, stored)
-    saved = {"weights": start.weights, "stored": stored, "batch": batch}
+    start = State(*stored_tensors(recipe.initial_model))
+    saved = {"weights": start.weights, "stored": start.buffers, "batch": batch}
     saved |= _float64_step(experiment, start, batch, None)
     on_device = measure_parity(recipe, experiment.device, [batch], checked_steps=1)
     saved |= {"device": experiment.device.name, "failing": parity.failing_checks(on_device)}
     torch.save(saved, path)
+
+
+def stored_tensors(model: torch.nn.Module) -> tuple[Tensors, Tensors]:
+    """Weights, and the buffers that a checkpoint holds.
+
+    The others, such as rotary frequencies, are the library's to compute, and so part of the test.
+    """
+    stored = model.state_dict()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    return {name: weight.detach() for name, weight in model.named_parameters()}, buffers
 
 
 def load_pinned() -> Any:
@@ -112,7 +119,7 @@ def _float64_step(
     step = reference_step(recipe, start, batch, {}, exact=True)
     # Float32 halves the file, and rounds far below the limits.
     own = {name: gradient.float() for name, gradient in step.gradients.items()}
-    after = reference_update(recipe, start, dict(gradients or own), None).weights
+    after = reference_update(recipe, start, gradients or own, None).weights
     return {
         "outputs": {name: output.float() for name, output in step.outputs.items()},
         "gradients": own,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,8 @@ from kit.checks.state import State, Tensors
 from kit.checks.tracing import Call, Tracer
 from kit.errors import InputError
 from kit.tensors import map_tensors
+
+_SLICE = 10_000_000  # values; their float64 gradients and moments take 240 MB
 
 
 class Reference:
@@ -127,26 +129,45 @@ def require_repeatable(recipe: Recipe, state: State, batch: Any) -> None:
         )
 
 
-def reference_update(
+def reference_updates(
     recipe: Recipe, state: State, gradients: Tensors, learning_rate: float | None
-) -> State:
-    """The recipe's optimizer in float64, on the device's own gradients and prior state.
+) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
+    """Each weight and its optimizer state after the recipe's optimizer has stepped in float64.
 
-    Adam turns rounding in a tiny gradient into a whole step, so the reference's would not do.
-    Takes over `gradients` and `state.optimizer`, to keep one copy of each.
+    It gets the device's own gradients and prior state: Adam turns rounding in a tiny gradient into
+    a whole step, so the reference's would not do. A large model is updated a slice at a time.
     """
     reference = Reference(exact=True)
     model = reference.model(recipe, state)
     optimizer = recipe.make_optimizer(model)
     if learning_rate is not None:
         set_learning_rate(optimizer, learning_rate)
-    weights: Tensors = dict(model.named_parameters())
-    for name, weight in weights.items():
-        weight.grad = reference.batch(gradients.pop(name, None))
-        if prior := state.optimizer.pop(name, None):
-            optimizer.state[weight] = reference.batch(prior)
-    reference.step(optimizer)
-    return State(weights, {}, {name: optimizer.state.get(w, {}) for name, w in weights.items()})
+    for weights in _slices(model):
+        for name, weight in weights.items():
+            weight.grad = reference.batch(gradients.get(name))
+            if prior := state.optimizer.get(name):
+                optimizer.state[weight] = reference.batch(prior)
+        reference.step(optimizer)
+        for name, weight in weights.items():
+            yield name, weight.detach(), optimizer.state.pop(weight, {})
+
+
+def reference_update(
+    recipe: Recipe, state: State, gradients: Tensors, learning_rate: float | None
+) -> State:
+    """The weights alone, valid until the next reference is computed."""
+    updates = reference_updates(recipe, state, gradients, learning_rate)
+    return State({name: weight for name, weight, _ in updates}, {})
+
+
+def _slices(model: nn.Module) -> Iterator[Tensors]:
+    weights: Tensors = {}
+    for name, weight in model.named_parameters():
+        weights[name] = weight
+        if sum(map(torch.numel, weights.values())) > _SLICE:
+            yield weights
+            weights = {}
+    yield weights
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:

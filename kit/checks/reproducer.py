@@ -71,7 +71,7 @@ def write_reproducer(experiment: Experiment, located: Located, folder: Path) -> 
 
 def _open_device(device: Device) -> str:
     lines = ["import os\n", f"os.environ.update({device.environment()!r})\n", "import torch"]
-    lines += [f"import {module}" for module in getattr(device, "vendor_modules", ())]
+    lines += [f"import {module}" for module in device.vendor_modules]
     return "\n".join([*lines, f"\ndevice = torch.device({str(device.torch_device)!r})"])
 
 

@@ -57,15 +57,6 @@ def run_replica(rank: int, folder: Path) -> None:
         os._exit(1)
 
 
-class _ReplicaObserver(Observer):
-    def before_update(self, *_: Any) -> None:
-        # No detach: if a gradient was changed in place before torch_xla's all-reduce, a view of it
-        # still shows the unreduced value, which the optimizer does not get.
-        for name, parameter in state.parameters(self.model).items():
-            if parameter.grad is not None:
-                self.gradients[name] = parameter.grad.clone()
-
-
 class Worker:
     def __init__(self, rank: int, job: Job) -> None:
         self.rank = rank
@@ -152,7 +143,7 @@ class Worker:
             keeps_state = number in checked and self.rank == 0
             if keeps_state:
                 step.before = state.read_state(model, self.names, optimizer)
-            with _ReplicaObserver(model, optimizer) as seen:
+            with Observer(model, optimizer) as seen:
                 next(steps)
             if number in checked:
                 step.branches = to_host(seen.branches.recorded)

@@ -14,7 +14,7 @@ from kit.models.plan import Plan, Splits, choose_plan, split
 _PRETRAINED = "google-bert/bert-base-cased"
 _RATINGS = 5
 SIZES = {
-    "tiny": Plan("tiny", steps=40, batch_size=16, learning_rate=2e-3, length=24, margin=0.1),
+    "tiny": Plan("tiny", steps=60, batch_size=16, learning_rate=3e-3, length=24, margin=0.1),
     "small": Plan(
         "small", steps=24, batch_size=8, learning_rate=5e-5, length=24, margin=0.1,
         pretrained=_PRETRAINED, checked_steps=3,

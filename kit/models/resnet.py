@@ -14,7 +14,7 @@ from kit.models.plan import Plan, Splits, choose_plan, split
 _PRETRAINED = "microsoft/resnet-50"
 SIZES = {
     "tiny": Plan(
-        "tiny", steps=40, batch_size=8, learning_rate=0.02, length=32, margin=0.1, accuracy=0.6
+        "tiny", steps=50, batch_size=16, learning_rate=0.01, length=16, margin=0.1, accuracy=0.6
     ),
     "small": Plan(
         "small", steps=60, batch_size=16, learning_rate=0.01, length=64, margin=0.5,

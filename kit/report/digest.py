@@ -128,8 +128,15 @@ def diagnosis(case: CaseResult) -> list[str]:
     return [sentence for sentence in found if sentence]
 
 
-def known_checks(case: CaseResult) -> list[Check]:
-    return [check for check in case.checks if check.status is Status.KNOWN]
+def known_checks(case: CaseResult, title: str | None = None) -> list[Check]:
+    """All of them, or those that the known faults with this title explain."""
+    others = {fault.id for fault in case.known if title not in (None, fault.title)}
+    return [
+        check
+        for check in case.checks
+        if check.status is Status.KNOWN
+        and not (check.findings and all(finding.known in others for finding in check.findings))
+    ]
 
 
 def brief(case: CaseResult) -> str:

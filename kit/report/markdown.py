@@ -63,7 +63,7 @@ def _blocks(digest: Digest) -> Iterator[str]:
         yield "### Known faults"
     for group in digest.known:
         yield f"#### {_text(group.title)}\n\n{_text(group.detail)}"
-        yield from (_case(digest, case, known_checks(case)) for case in group.cases)
+        yield from (_case(digest, case, known_checks(case, group.title)) for case in group.cases)
     for title, groups in (
         ("Warnings", digest.warnings),
         ("Skipped", digest.skips),

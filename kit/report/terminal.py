@@ -62,7 +62,7 @@ def _lines(digest: Digest, run_folder: Path) -> Iterator[Text]:
         if group.detail:
             yield Text(f"    {one_line(group.detail, 2000)}", "dim")
         for case in group.cases:
-            yield from _case(digest, case, known_checks(case))
+            yield from _case(digest, case, known_checks(case, group.title))
     if digest.failures:
         yield _heading("Failures")
     for group in digest.failures:

@@ -10,6 +10,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+PINNED = "matches-pinned"
 
 
 def run(out, *arguments):
@@ -19,7 +20,7 @@ def run(out, *arguments):
     assert (out / "results.json").exists(), done.stdout + done.stderr
     cases = json.loads((out / "results.json").read_text())["cases"]
     checks = {c["id"].split("-")[0]: {k["name"]: k for k in c["checks"]} for c in cases}
-    assert all(len(found) == 6 for found in checks.values()), done.stdout + done.stderr
+    assert all(len(found) == 7 for found in checks.values()), done.stdout + done.stderr
     return done.returncode, checks
 
 
@@ -31,7 +32,8 @@ def run_release(out, version):
 
 
 def not_passed(checks):
-    return {name for name, check in checks.items() if check["status"] != "passed"}
+    """Of the Trainer's own six checks."""
+    return {name for name, check in checks.items() if check["status"] != "passed"} - {PINNED}
 
 
 def evidence(check):
@@ -81,6 +83,9 @@ def test_4_57_6_only_miscounts_labels(tmp_path):
     bert, llama = run_release(tmp_path, "4.57.6")
     assert not_passed(bert) == set()
     assert not_passed(llama) == {"trainer-update"}
+    assert llama[PINNED]["status"] == "failed"
+    assert bert[PINNED]["status"] == "passed"
+    assert "accumulation, which was wrong and is now right" in bert[PINNED]["detail"]
     assert_first_labels_are_counted(llama)
 
 

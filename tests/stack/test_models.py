@@ -98,7 +98,7 @@ def test_a_classifier_that_predicts_wrongly_fails_accuracy(cpu):
         return loss
 
     def accuracy(device):
-        sgd = lambda model: torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)  # noqa: E731
+        sgd = lambda model: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)  # noqa: E731
         recipe = checks.Recipe(partial(resnet.make_skeleton, plan), sgd, train_step)
         loaders = [make_loader(split, plan.batch_size) for split in rows]
         return checks.accuracy(checks.Experiment(recipe, device, *loaders), plan.accuracy).status

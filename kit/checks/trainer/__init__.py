@@ -2,6 +2,7 @@
 
 from kit.checks.trainer.experiment import Experiment
 from kit.checks.trainer.losses import logged_loss
+from kit.checks.trainer.pinned import matches_pinned
 from kit.checks.trainer.plots import plot_errors, plot_loss
 from kit.checks.trainer.resuming import resume
 from kit.checks.trainer.rows import Epoch
@@ -11,6 +12,6 @@ from kit.checks.trainer.updates import accumulation, short_window, trainer_updat
 CHECKS = ("trainer-update", "accumulation", "short-window", "logged-loss", "samples-seen", "resume")
 
 __all__ = [
-    "CHECKS", "Epoch", "Experiment", "accumulation", "logged_loss", "plot_errors", "plot_loss",
-    "resume", "samples_seen", "short_window", "trainer_update",
+    "CHECKS", "Epoch", "Experiment", "accumulation", "logged_loss", "matches_pinned",
+    "plot_errors", "plot_loss", "resume", "samples_seen", "short_window", "trainer_update",
 ]  # fmt: skip

@@ -108,6 +108,12 @@ class Experiment:
         """An epoch of a full window and a short one."""
         return self.take_steps(self.short_steps)
 
+    def save_pinned(self, path: str) -> None:
+        """For the runner: save the reference that `matches-pinned` compares with."""
+        from kit.checks.trainer.pinned import save_pinned
+
+        save_pinned(self, path)
+
     def new_model(self, dropout: bool = False) -> nn.Module:
         model = copy.deepcopy(self.initial_model)
         if not dropout:

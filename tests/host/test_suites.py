@@ -1,0 +1,137 @@
+"""The shipped suites as a user runs them: real stacks, real kernels, real torch_xla."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def kit(out, *arguments):
+    """The exit code, and the cases by id."""
+    command = [BIN / "kit", *arguments, "--out", out]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    print(done.stdout, done.stderr[-3000:])
+    return done.returncode, {
+        c["id"]: c for c in json.loads((out / "results.json").read_text())["cases"]
+    }
+
+
+def having(status, cases):
+    """Each check with this status, as "case: check"."""
+    return {
+        f"{case['id']}: {check['name']}"
+        for case in cases.values()
+        for check in case["checks"]
+        if check["status"] == status
+    }
+
+
+def check_of(case, name):
+    return next(check for check in case["checks"] if check["name"] == name)
+
+
+def test_smoke(tmp_path):
+    code, cases = kit(tmp_path, "run")
+    assert code == 0
+    expected = {
+        f"{model}/{place}": "passed"
+        for model in ("bert", "resnet", "llama", "sd2")
+        for place in ("cpu@stock", "xla-cpu@xla")
+    }
+    expected["resnet/xla-cpu@xla"] = "known"
+    assert {name: case["status"] for name, case in cases.items()} == expected
+    assert having("known", cases) == {"resnet/xla-cpu@xla: buffers"}
+
+    index = (tmp_path / "index.html").read_text()
+    for case in cases.values():
+        assert case["report"] in index
+        assert "data:image/png" in (tmp_path / case["report"]).read_text()
+        assert case["timing"]["samples_per_second"] > 0
+        counted = check_of(case, "recompiles")["status"] == "passed"
+        assert counted == ("xla" in case["id"]) == bool(case["timing"]["compile_seconds"])
+    assert "tied again" in cases["llama/xla-cpu@xla"]["workarounds"][0]
+    assert "upsample_nearest2d" in check_of(cases["sd2/xla-cpu@xla"], "fallbacks")["detail"]
+    location = cases["resnet/xla-cpu@xla"]["location"]
+    assert location["module"].endswith("normalization")
+    assert (tmp_path / location["reproducer"]).is_file()
+    classes = {
+        test.get("classname") for test in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
+    }
+    assert classes == set(expected)
+
+
+def test_a_pair_runs_under_plain_papermill_in_bf16(tmp_path):
+    subprocess.run([BIN / "kit", "build", "stock"], cwd=ROOT, check=True)
+    pair, executed = ROOT / "notebooks/pairs/llama-cpu.ipynb", tmp_path / "llama.ipynb"
+    subprocess.run([BIN / "papermill", pair, executed, "-p", "precision", "bf16"], check=True)
+    assert "Passed: 8 checks on cpu" in executed.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", ["xla", "xla-2.5"])
+def test_nightly(tmp_path, stack):
+    code, cases = kit(tmp_path, "run", "--suite", "nightly", "--stack", stack)
+    assert code == 0
+    assert len(cases) == 9
+    assert not any(case["warnings"] for case in cases.values())
+    for name in ("accelerate", "bert-multi", "llama-fsdp", "sd2-spmd"):
+        assert check_of(cases[f"{name}/xla-cpu@{stack}"], "clean-exit")["status"] == "passed"
+    for name in ("bert", "llama", "llama-fsdp", "sd2", "sd2-spmd"):
+        assert cases[f"{name}/xla-cpu@{stack}"]["status"] == "passed"
+
+
+@pytest.mark.slow
+def test_bf16_and_the_velocity_target(tmp_path):
+    models = [f"{name}+bf16" for name in ("bert", "resnet", "llama", "sd2")]
+    selection = [f"{model}/{device}" for model in models for device in ("cpu", "xla-cpu")]
+    code, cases = kit(tmp_path, "run", *selection, "llama-fsdp+bf16/xla-cpu", "sd2+velocity/cpu")
+    assert code == 0
+    assert [case["status"] for case in cases.values()] == ["passed"] * 10
+
+
+@pytest.mark.slow
+def test_real_weights(tmp_path):
+    code, cases = kit(tmp_path, "run", "--suite", "small")
+    assert code == 0
+    assert having("known", cases) == {"resnet+small/xla-cpu@xla: buffers"}
+    assert all(case["scope"]["weights"] != "random" for case in cases.values())
+    assert {name for name in having("passed", cases) if name.endswith("accuracy")} == {
+        "resnet+small/cpu@stock: accuracy",
+        "resnet+small/xla-cpu@xla: accuracy",
+    }
+
+
+@pytest.mark.slow
+def test_the_six_pins_go_red_on_what_torch_xla_has_removed(tmp_path):
+    selection = "accelerate/xla-cpu@xla-2.5", "bert-trainer/xla-cpu@xla-2.5"
+    code, cases = kit(tmp_path, "run", *selection, "--with", "torch_xla==2.9.0")
+    assert code in (1, 3)
+    for case in cases.values():
+        assert case["status"] in ("failed", "error")
+        assert case["packages"]["accelerate"] == "1.2.1"
+        assert case["packages"]["torch"].startswith("2.9.")
+        assert "has no attribute" in json.dumps(case["checks"])
+
+
+@pytest.mark.slow
+def test_the_newest_libraries_on_the_old_torch_xla(tmp_path):
+    upgrades = "--upgrade", "transformers", "--upgrade", "accelerate"
+    _, cases = kit(tmp_path, "run", "llama/xla-cpu@xla-2.5", *upgrades)
+    [case] = cases.values()
+    assert case["packages"]["torch-xla"] == "2.5.1"
+    assert {"transformers", "accelerate"} <= {moved["name"] for moved in case["moved"]}
+    assert check_of(case, "matches-pinned")["status"] == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "xla-cpu"])
+def test_selftest(tmp_path, device):
+    code, cases = kit(tmp_path, "selftest", "--device", device)
+    assert code == 0
+    assert len(having("passed", cases)) == 5
