@@ -191,9 +191,12 @@ from kit.devices.cpu import Cpu
 from kit.errors import DeviceUnavailableError
 
 class Unlisted(Cpu):
+    name = "unlisted"
     ray_resource = "CARD"
 
 class Broken(Cpu):
+    name = "broken"
+
     def open(self, count):
         raise DeviceUnavailableError("The card is missing.")
 """
