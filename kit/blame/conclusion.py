@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -114,8 +115,12 @@ def _culprits(trials: Trials, boundary: Boundary) -> list[Culprit]:
     pair = PAIR if package in PAIR else ()
     partners = [Culprit(name, *move) for name, move in boundary.dragged.items() if name in pair]
     dragged = {name: list(move) for name, move in boundary.dragged.items() if name not in pair}
-    untested = list(boundary.untested)
-    return [Culprit(package, boundary.good, boundary.bad, source, untested, dragged), *partners]
+    good, bad = boundary.good, boundary.bad
+    # A build of one's own goes by its version, where that tells the two apart.
+    (old, _, _), (new, _, origin) = ((label or "").partition(" from ") for label in (good, bad))
+    if old != new:
+        good, bad, source = old or None, new or None, source or origin or None
+    return [Culprit(package, good, bad, source, list(boundary.untested), dragged), *partners]
 
 
 def _add_evidence(result: Bisection, trials: Trials, symptom: Symptom, boundary: Boundary) -> None:
@@ -156,11 +161,12 @@ def _add_evidence(result: Bisection, trials: Trials, symptom: Symptom, boundary:
 
 
 def short(version: str | None) -> str:
-    """A commit by its first digits, and a build of one's own without its long hash."""
+    """A commit by its first digits, and a build of one's own without its folder and long hash."""
     if version is None:
         return "absent"
     is_commit = len(version) in (40, 64) and all(digit in "0123456789abcdef" for digit in version)
     place, mark, digest = version.partition("#sha256=")
+    place = re.sub(r" from file:.*/", " from ", place)
     return version[:12] if is_commit else f"{place}{mark}{digest[:8]}"
 
 

@@ -86,7 +86,8 @@ def _speed(old: Recorded, new: Recorded, measuring: Measuring) -> tuple[Kind | N
         except NotRepeatableError as error:
             why_not = f" Not measured again: {error.cause}"
     if _crowded(old, new):
-        return Kind.NOTE, f"Not judged: timed beside other cases, or with other threads.{why_not}"
+        hint = why_not or " --measure times both again."
+        return Kind.NOTE, f"Not judged: timed beside other cases, or with other threads.{hint}"
     if recorded.slower or recorded.faster:
         text = f"{_percent(recorded)}, in one run of each.{why_not}"
         return Kind.WORSE if recorded.slower else Kind.BETTER, text

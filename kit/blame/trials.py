@@ -9,7 +9,7 @@ from itertools import product
 from statistics import median
 
 from kit.blame import speed
-from kit.blame.faults import PINNED, checks_of
+from kit.blame.faults import PINNED, checks_of, crash
 from kit.blame.lab import Lab, Ran
 from kit.blame.search import END_RUNS, Answer, Mix, Verdict
 from kit.blame.symptoms import SPEED, Slowdown, Symptom, new_failure
@@ -42,12 +42,12 @@ class Trials:
     def find_symptom(self, check: str | None) -> Symptom | None:
         """A failed check or a crash; else a difference from the good end's numbers; else speed."""
         good, bad = self.lab.ends.good.packages, self.lab.ends.bad.packages
-        self.symptom = self._failure(check, pinned=check == PINNED)
-        first = [self.lab.run(end, 0, check == PINNED).case for end in (good, bad)]
-        names = [name for case in first for name in checks_of(case)]
-        finished = any(case.status is not Status.ERROR for case in first)
-        if check not in (None, SPEED, *names) and finished:
+        start = self.lab.run(good, 0, check == PINNED).case
+        names = list(checks_of(start))
+        if check not in (None, SPEED, *names) and crash(start) is None:
             raise unknown_name("check", check or "", [*names, SPEED])
+        self.symptom = self._failure(check, pinned=check == PINNED)
+        first = [start, self.lab.run(bad, 0, check == PINNED).case]
         if not self.symptom and check is None and PINNED in names:
             self.symptom = self._failure(PINNED, pinned=True)
         if not self.symptom and check in (None, SPEED) and all(map(speed.step_time, first)):

@@ -61,4 +61,4 @@ def test_a_change_that_is_wrong_on_the_cpu_too_is_found_by_matches_pinned(tmp_pa
     good, bad = wheel(tmp_path, "planted", "1.0"), wheel(tmp_path, "planted", "2.0", code=fault)
     options = ("--check", "matches-pinned", "-p", "steps=3")
     _, culprits = bisect(tmp_path, "mine.ipynb", "--good", good, "--bad", bad, *options)
-    assert [(name, old[:3], new[:3]) for name, old, new in culprits] == [("planted", "1.0", "2.0")]
+    assert culprits == [("planted", "1.0", "2.0")]
