@@ -9,8 +9,8 @@ from typer import Argument, Exit, Option
 
 from kit.cli import blaming, console
 from kit.cli import options as shared
-from kit.errors import InputError
-from kit.results import Status
+from kit.errors import InputError, KitError
+from kit.results import RunResult, Status
 
 if TYPE_CHECKING:
     from kit.runner.options import RunOptions, Selection
@@ -104,7 +104,6 @@ def _check_baseline(baseline: Path, out: Path | None) -> None:
 
 def run_and_recap(selection: Selection, options: RunOptions, out: Path | None) -> Run:
     from kit.cli.live import LiveProgress
-    from kit.report import append_step_summary, print_recap
     from kit.runner.run import ReportError, run_cases
 
     try:
@@ -113,9 +112,18 @@ def run_and_recap(selection: Selection, options: RunOptions, out: Path | None) -
     except ReportError as error:
         console.complain(error)
         raise Exit(error.result.exit_code if error.result.exit_code in (1, 130) else 3) from None
-    print_recap(finished.result, finished.folder, console.out)
-    append_step_summary(finished.result)
+    _recap(finished.result, finished.folder)
     return finished
+
+
+def _recap(result: RunResult, folder: Path) -> None:
+    from kit.report import append_step_summary, print_recap
+
+    print_recap(result, folder, console.out)
+    try:
+        append_step_summary(result)
+    except KitError as error:  # the exit code stays the verdict's
+        console.complain(error)
 
 
 def report(
@@ -123,7 +131,7 @@ def report(
     out: shared.Out = None,
 ) -> None:
     """Merge runs from several machines or shards into one report."""
-    from kit.report import append_step_summary, merge_runs, print_recap, read_run
+    from kit.report import merge_runs, read_run
     from kit.runner.folder import new_folder
 
     if out is None:
@@ -131,6 +139,5 @@ def report(
             read_run(folder)
         out = new_folder()
     merged = merge_runs(runs, out)
-    print_recap(merged, out, console.out)
-    append_step_summary(merged)
+    _recap(merged, out)
     raise Exit(merged.exit_code)

@@ -110,6 +110,8 @@ def sharded(experiment: Experiment) -> Check:
     The measurement is the largest share of a tensor that any one device has.
     """
     mesh, recipe = experiment.device, experiment.recipe
+    if not isinstance(mesh, DataMesh):
+        raise InputError("The check `sharded` needs a mesh.", "Use DataMesh or FullySharded.")
     model = mesh.prepare_model(recipe.new_model())
     mesh.synchronize()
     batch = mesh.prepare_batch(experiment.batches[0])

@@ -36,7 +36,8 @@ class Fit:
         """The recipe with `make_model(layers)`, if parity must run on the first layers only."""
         if self.parity_layers is None:
             return None
-        return replace(recipe, make_model=partial(recipe.make_model, self.parity_layers))
+        make_model: Callable[..., nn.Module] = recipe.make_model
+        return replace(recipe, make_model=partial(make_model, self.parity_layers))
 
 
 def fit(

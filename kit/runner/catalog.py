@@ -46,12 +46,16 @@ class Workload(Table):
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
     variants: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict)
     devices: list[str] = Field(default_factory=lambda: ["*"])
+    except_devices: list[str] = Field(default_factory=list)
     timeout: Seconds | None = None
     seconds: Seconds = 30
     clean_exit: bool = False  # judge the kernel's teardown as a check
 
     def applies_on(self, device: str) -> bool:
-        return any(fnmatchcase(device, pattern) for pattern in self.devices)
+        def among(patterns: list[str]) -> bool:
+            return any(fnmatchcase(device, pattern) for pattern in patterns)
+
+        return among(self.devices) and not among(self.except_devices)
 
     def parameters_of(self, variant: str) -> dict[str, Any]:
         return self.parameters | (self.variants[variant] if variant else {})

@@ -200,8 +200,9 @@ def _execute(
 def _obstacle(job: Job, error: object, strict: bool) -> Verdict:
     case = job.case
     if not case.applies:
-        devices = ", ".join(case.workload.devices)
-        reason = f"{case.name} does not apply on {case.device}: it is for {devices}."
+        wanted = case.workload.devices
+        hint = "" if "*" in wanted else f": it is for {', '.join(wanted)}"
+        reason = f"{case.name} does not apply on {case.device}{hint}."
         return not_run(reason, may_skip=True, strict=strict)
     absent = isinstance(error, DeviceUnavailableError | stacks.UnsupportedPlatformError)
     return not_run(str(error), may_skip=absent and not case.required, strict=strict)

@@ -9,11 +9,13 @@ from __future__ import annotations
 import faulthandler
 import sys
 import time
+import warnings
 from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from ipykernel.iostream import OutStream
+from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 
 TEARDOWN = "[The kernel is shutting down]"  # execute.py looks for it
@@ -64,6 +66,12 @@ class BoundedStream(OutStream):
             super().write(tail)
 
 
+class Kernel(IPythonKernel):
+    def _process_children(self) -> list[Any]:
+        """ipykernel would kill them at shutdown, which hides a leak and stalls on a forkserver."""
+        return []
+
+
 def main() -> None:
     connection_file, dump_file, deadline, *import_folders = sys.argv[1:]
     # Last on the path, so that a folder named like a pinned package cannot stand in for it.
@@ -73,11 +81,15 @@ def main() -> None:
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("800")
 
+    # No page of a report can show a widget, so their absence is no news.
+    warnings.filterwarnings("ignore", "IProgress not found")
+
     with open(dump_file, "w") as dump:
         faulthandler.enable(dump)
         # A watchdog thread in C: it needs neither the interpreter's lock nor a signal.
         faulthandler.dump_traceback_later(max(float(deadline) - time.time(), 0.01), file=dump)
         app = IPKernelApp.instance(
+            kernel_class=Kernel,
             outstream_class="__main__.BoundedStream",
             # Native output goes straight to the log, where a crash cannot lose its last words.
             capture_fd_output=False,
