@@ -11,35 +11,17 @@ All seeds share one process, so a device compiles once. Exits 1 on a false alarm
 from __future__ import annotations
 
 import argparse
-import contextlib
-import io
-import json
 import sys
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
+from benchmarks.cells import run_notebook
 from kit import checks
 from kit.checks.judge import share_of_limit
 from kit.results import Check, Finding, Status
 from kit.selftest.planted import Change, Planted
 
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 ERROR = 1e-3
-
-
-def run_notebook(name: str, **parameters: Any) -> dict[str, Any]:
-    """The notebook's variables, after every cell but the pictures and the closing one."""
-    variables: dict[str, Any] = {}
-    for cell in json.loads((NOTEBOOKS / f"{name}.ipynb").read_text(encoding="utf-8"))["cells"]:
-        source = "".join(cell["source"])
-        skipped = source.startswith(("checks.plot_", "checks.explain", "validation.close"))
-        if cell["cell_type"] == "code" and not skipped:
-            with contextlib.redirect_stdout(io.StringIO()):
-                exec(source, variables)
-        if "parameters" in cell["metadata"].get("tags", []):
-            variables |= parameters
-    return variables
 
 
 def is_biased_variance(check: Check) -> bool:

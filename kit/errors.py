@@ -23,7 +23,11 @@ class InputError(KitError):
 
 
 class DeviceUnavailableError(KitError):
-    """The device is absent, or its software does not load."""
+    """The device cannot be used. If nobody named it, its cases are skipped."""
+
+
+class DeviceBrokenError(DeviceUnavailableError):
+    """Its software is installed and does not load. That is a finding, so never a skip."""
 
 
 class ValidationFailedError(KitError):

@@ -35,6 +35,10 @@ def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=list(Status).index, default=Status.UNVALIDATED)
 
 
+MEASURED = (Status.FAILED, Status.KNOWN, Status.PASSED)
+MATCHES_PINNED = "matches-pinned"
+
+
 @dataclass
 class Finding:
     """One place at which a check went wrong. A known fault must explain every finding."""

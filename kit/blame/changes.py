@@ -10,8 +10,6 @@ from dataclasses import dataclass
 
 from kit.blame.faults import (
     CLEARLY_LARGER,
-    MEASURED,
-    PINNED,
     WRONG,
     checks_of,
     crash,
@@ -21,7 +19,7 @@ from kit.blame.faults import (
 )
 from kit.report.margin import measurement
 from kit.report.text import listing, number, plural
-from kit.results import CaseResult, Check, Finding, Status
+from kit.results import MATCHES_PINNED, MEASURED, CaseResult, Check, Finding, Status
 
 # What a check that passes lets through is only in its sentence.
 _EXPECTED_FALLBACK = re.compile(r"(?:: |; )(\S+), \d+ times")
@@ -94,7 +92,7 @@ def _check(old: Check | None, new: Check | None, validated: bool) -> Found:
     if new is None or new.status not in (*WRONG, Status.PASSED):
         if old and old.status in MEASURED:
             # Without overrides there is nothing for it to compare.
-            idle = old.name == PINNED and new is not None and not new.applicable
+            idle = old.name == MATCHES_PINNED and new is not None and not new.applicable
             why = new.detail if new else "The case no longer records it."
             yield Kind.NOTE if idle else Kind.WORSE, f"No longer measured: {why}"
     elif new.status is Status.PASSED:

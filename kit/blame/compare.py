@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kit.blame.changes import Change, Kind, changes
-from kit.blame.faults import MEASURED
 from kit.blame.performance import Measuring, Performance, performance
 from kit.blame.recorded import Recorded
 from kit.report import read_run
 from kit.report.digest import ORIGIN
 from kit.report.folder import results_file
 from kit.report.text import listing, plural
-from kit.results import FORMAT, CaseResult, RunResult
+from kit.results import FORMAT, MEASURED, CaseResult, RunResult
 from kit.runner.secrets import Secrets
 
 

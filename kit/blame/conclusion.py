@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from kit.blame.faults import PINNED
 from kit.blame.histories import Repository
 from kit.blame.search import END_RUNS, PAIR, Boundary, FlakyError, Mix, Verdict, search, steady
 from kit.blame.symptoms import Symptom
@@ -16,7 +15,7 @@ from kit.blame.trials import Trial, Trials, UntimedError
 from kit.errors import KitError
 from kit.report.files import write_atomically
 from kit.report.text import listing
-from kit.results import FORMAT, Check, Location
+from kit.results import FORMAT, MATCHES_PINNED, Check, Location
 from kit.runner.machine import describe_machine
 from kit.runner.options import rerun_command
 from kit.runner.secrets import hide_named
@@ -135,7 +134,7 @@ def _add_evidence(result: Bisection, trials: Trials, symptom: Symptom, boundary:
         lines = (without_credentials(line).replace("===", "==") for line in lab.pins(packages))
         write_atomically(file, (f"{line}\n" for line in lines))
         environment = replace(options.environment, requirements=file, overrides=Overrides())
-        if symptom.name == PINNED and name == "bad":
+        if symptom.name == MATCHES_PINNED and name == "bad":
             before = Path(lab.folder, "good.txt")
             environment = replace(environment, requirements=before, overrides=Overrides((), file))
         typed = hide_named(options.parameters)

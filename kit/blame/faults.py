@@ -8,8 +8,6 @@ import re
 from kit.results import CaseResult, Check, Finding, Status
 
 WRONG = (Status.FAILED, Status.ERROR, Status.KNOWN)
-MEASURED = (Status.FAILED, Status.KNOWN, Status.PASSED)
-PINNED = "matches-pinned"
 CLEARLY_LARGER = 1.5
 
 Place = tuple[str, str]  # where, and the exception if there was one

@@ -20,6 +20,7 @@ from kit.runner.stacks import BuildError
 from kit.runner.stacks.credentials import without_credentials
 from kit.runner.stacks.pins import Pin, parse_pin, read_pins
 from kit.runner.stacks.solver import Solver
+from kit.runner.stacks.tools import build_seconds, timeout_error
 
 
 class Candidates:
@@ -158,9 +159,11 @@ class Repository:
             ) as process,
         ):
             try:
-                process.wait()
-            except BaseException:
+                process.wait(build_seconds())
+            except BaseException as error:
                 os.killpg(process.pid, signal.SIGKILL)
+                if isinstance(error, subprocess.TimeoutExpired):
+                    raise timeout_error(f"build commit {commit[:12]}") from None
                 raise
         wheels = sorted(set(self.clone.rglob("*.whl")) - committed)
         wheels = [w for w in wheels if w.parent == self.project / "dist"] or wheels

@@ -18,7 +18,7 @@ from kit.runner.stacks.tools import scratch
 
 MORE_MEMORY = 1.2
 _LEAST_BYTES = 16 * 2**20
-_WORK = ("size", "precision", "batch_size", "ranks", "nodes")
+_WORK = ("size", "precision", "batch_size", "ranks", "nodes", "model", "layers", "length")
 
 When = Literal["suspected", "always", "never"]
 

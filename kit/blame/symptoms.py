@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from kit.blame.faults import PINNED, Place, checks_of, crash, gist, grown, places
+from kit.blame.faults import Place, checks_of, crash, gist, grown, places
 from kit.blame.search import Verdict
 from kit.report.margin import measurement
-from kit.results import CaseResult, Status
+from kit.results import MATCHES_PINNED, CaseResult, Status
 
 SPEED = "speed"
 
@@ -27,7 +27,7 @@ class WrongCheck:
         found = places(check)
         if any(size > self.bad_above.get(place, math.inf) for place, size in found.items()):
             return Verdict.BAD, words
-        unmoved = self.name == PINNED and not check.applicable and not case.moved
+        unmoved = self.name == MATCHES_PINNED and not check.applicable and not case.moved
         measured = check.status is Status.PASSED or found or unmoved
         good = measured and found.keys() <= self.tolerated
         return Verdict.GOOD if good else Verdict.OTHER_FAILURE, words

@@ -9,12 +9,12 @@ from itertools import product
 from statistics import median
 
 from kit.blame import speed
-from kit.blame.faults import PINNED, checks_of, crash
+from kit.blame.faults import checks_of, crash
 from kit.blame.lab import Lab, Ran
 from kit.blame.search import END_RUNS, Answer, Mix, Verdict
 from kit.blame.symptoms import SPEED, Slowdown, Symptom, new_failure
 from kit.errors import KitError, unknown_name
-from kit.results import Status
+from kit.results import MATCHES_PINNED, Status
 from kit.runner.stacks.mixing import Packages
 
 _MOST_TIMINGS = 5  # for one verdict on speed
@@ -42,14 +42,14 @@ class Trials:
     def find_symptom(self, check: str | None) -> Symptom | None:
         """A failed check or a crash; else a difference from the good end's numbers; else speed."""
         good, bad = self.lab.ends.good.packages, self.lab.ends.bad.packages
-        start = self.lab.run(good, 0, check == PINNED).case
+        start = self.lab.run(good, 0, check == MATCHES_PINNED).case
         names = list(checks_of(start))
         if check not in (None, SPEED, *names) and crash(start) is None:
             raise unknown_name("check", check or "", [*names, SPEED])
-        self.symptom = self._failure(check, pinned=check == PINNED)
-        first = [start, self.lab.run(bad, 0, check == PINNED).case]
-        if not self.symptom and check is None and PINNED in names:
-            self.symptom = self._failure(PINNED, pinned=True)
+        self.symptom = self._failure(check, pinned=check == MATCHES_PINNED)
+        first = [start, self.lab.run(bad, 0, check == MATCHES_PINNED).case]
+        if not self.symptom and check is None and MATCHES_PINNED in names:
+            self.symptom = self._failure(MATCHES_PINNED, pinned=True)
         if not self.symptom and check in (None, SPEED) and all(map(speed.step_time, first)):
             estimate = speed.in_turns(lambda n: self._time(good, n), lambda n: self._time(bad, n))
             self._good_timings = estimate.runs
@@ -88,7 +88,9 @@ class Trials:
         return self.lab.branches(package, good, bad)
 
     def ran(self, packages: Packages, repeat: int = 0) -> Ran:
-        return self.lab.run(packages, repeat, bool(self.symptom and self.symptom.name == PINNED))
+        return self.lab.run(
+            packages, repeat, bool(self.symptom and self.symptom.name == MATCHES_PINNED)
+        )
 
     def _failure(self, check: str | None, pinned: bool) -> Symptom | None:
         ends = self.lab.ends.good.packages, self.lab.ends.bad.packages

@@ -10,6 +10,7 @@ from kit.checks.plots import plot_errors, plot_images, plot_loss
 from kit.checks.recipe import Recipe
 from kit.checks.saving import checkpoint
 from kit.checks.validation import Validation
+from kit.results import Check
 
 MODEL_CHECKS = (
     "outputs", "gradients", "updates", "buffers", "placement", "finite", "learns", "checkpoint",
@@ -18,6 +19,15 @@ MODEL_CHECKS = (
 
 __all__ = [
     "MODEL_CHECKS", "Experiment", "Recipe", "Validation", "accuracy", "buffers", "checkpoint",
-    "explain", "fallbacks", "finite", "gradients", "learns", "matches_pinned", "outputs",
-    "placement", "plot_errors", "plot_images", "plot_loss", "recompiles", "updates",
+    "explain", "fallbacks", "finite", "gradients", "learns", "matches_pinned", "model_checks",
+    "outputs", "placement", "plot_errors", "plot_images", "plot_loss", "recompiles", "updates",
 ]  # fmt: skip
+
+
+def model_checks(experiment: Experiment, margin: float | None = 0.1) -> list[Check]:
+    """All of MODEL_CHECKS at once. `margin` is for `learns`."""
+    return [
+        *(check(experiment) for check in (outputs, gradients, updates, buffers, placement, finite)),
+        learns(experiment, margin),
+        *(check(experiment) for check in (checkpoint, recompiles, fallbacks)),
+    ]

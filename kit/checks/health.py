@@ -50,13 +50,17 @@ def learns(experiment: Experiment, margin: float | None = 0.1, after_steps: int 
     return _unless_cut_short(check, experiment, after_steps)
 
 
-def accuracy(experiment: Experiment, at_least: float, after_steps: int = 0) -> Check:
+def accuracy(experiment: Experiment, at_least: float | None, after_steps: int = 0) -> Check:
     """A classifier's held-out accuracy. The measurement is the share that it gets wrong."""
     logits = torch.cat([outputs["model: logits"] for outputs in experiment.training.held_out_after])
     labels = torch.cat([batch["labels"] for batch in experiment.held_out])
     right = int(((logits.argmax(-1) == labels) & logits.isfinite().all(-1)).sum())
-    detail = f"{right} of {len(labels)} held-out rows are right; it must be {at_least:.0%} or more."
-    wrong = Finding("held-out error rate", 1 - right / len(labels), 1 - at_least)
+    detail, rate = f"{right} of {len(labels)} held-out rows are right", 1 - right / len(labels)
+    if at_least is None:
+        detail += "; no accuracy is known for this recipe."
+        return Check("accuracy", Status.SKIPPED, rate, detail=detail, applicable=False)
+    detail += f"; it must be {at_least:.0%} or more."
+    wrong = Finding("held-out error rate", rate, 1 - at_least)
     return _unless_cut_short(judge("accuracy", [wrong], detail), experiment, after_steps)
 
 

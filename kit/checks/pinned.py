@@ -22,9 +22,8 @@ from kit.checks.oracle import measure_parity
 from kit.checks.reference import reference_step, reference_update
 from kit.checks.state import State, Tensors
 from kit.records import PINNED_VARIABLE
+from kit.results import MATCHES_PINNED as NAME
 from kit.results import Check, Finding, Status
-
-NAME = "matches-pinned"
 
 
 def save_pinned(experiment: Experiment, path: str) -> None:

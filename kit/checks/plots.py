@@ -114,7 +114,7 @@ def plot_images(images: torch.Tensor, captions: Sequence[object]) -> Picture:
     for n, axes in enumerate(figure.subplots(1, 8)):
         axes.set_axis_off()
         if n < len(images):
-            axes.imshow(images[n].permute(1, 2, 0).numpy())
+            axes.imshow(images[n].expand(3, -1, -1).permute(1, 2, 0).numpy())
             axes.set_title(textwrap.fill(str(captions[n])[:48], 16), size=8, parse_math=False)
     return to_picture(figure, "Images of the first batch")
 

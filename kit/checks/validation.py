@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
+from kit.checks.definitions import Definitions
 from kit.checks.display import Table, check_table
 from kit.errors import InputError, ValidationFailedError
 from kit.records import write_record
@@ -37,6 +38,7 @@ class Validation:
         self.device = device
         self.declared = list(declared)
         self.results: dict[str, Check] = {}
+        self._definitions = Definitions()
         write_record("declared", self.declared)
         write_record("device", device.describe())
         if scope:
@@ -46,6 +48,7 @@ class Validation:
 
     def record(self, *checks: Check) -> Table:
         """Keep the results, and return them as a table for the cell to show."""
+        self._require_current()
         for check in checks:
             if check.name not in self.declared:
                 raise InputError(
@@ -56,10 +59,12 @@ class Validation:
         return check_table(checks)
 
     def summary(self) -> Table:
+        self._require_current()
         return check_table(self.results.values(), self.device.workarounds)
 
     def close(self) -> None:
         """Write the closing record, then raise unless the checks passed."""
+        self._require_current()
         write_record("closing")
         bad = (Status.FAILED, Status.ERROR)
         problems = [f"{c.name} {c.status}" for c in self.results.values() if c.status in bad]
@@ -68,3 +73,11 @@ class Validation:
         if problems or not passed:
             raise ValidationFailedError(f"{', '.join(problems) or 'Nothing was checked'}.")
         print(f"Passed: {passed} checks on {self.device.name}.")
+
+    def _require_current(self) -> None:
+        if changed := self._definitions.changed():
+            raise InputError(
+                f"{', '.join(changed)} changed after the checks were declared, so their results "
+                "are out of date.",
+                "Run the notebook again from the cell that you changed.",
+            )

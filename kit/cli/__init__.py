@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kit import __version__
-from kit.cli import blaming, environments, listing, running, selftest
+from kit.cli import authoring, blaming, environments, listing, running, selftest
 from kit.cli.console import complain
 from kit.errors import InputError, KitError
 
@@ -40,6 +40,8 @@ app.command()(environments.doctor)
 app.command()(environments.lock)
 app.command(epilog=environments.BUILD_EXAMPLES)(environments.build)
 app.command()(environments.clean)
+app.command(epilog=authoring.LAB_EXAMPLES)(authoring.lab)
+app.command()(authoring.init)
 app.command()(running.report)
 app.command(epilog=blaming.COMPARE_EXAMPLES)(blaming.compare)
 app.command(epilog=blaming.BISECT_EXAMPLES)(blaming.bisect)

@@ -15,6 +15,8 @@ def require_model(name: str, file: str = "config.json") -> None:
         if not Path(name, file).is_file():
             raise InputError(f"The folder {name} has no {file}.", "Save with save_pretrained.")
         return
+    if Path(name).is_file():
+        raise InputError(f"The model {name} is a file.", f"Name the folder that holds its {file}.")
     from huggingface_hub import hf_hub_download
 
     try:
@@ -23,18 +25,23 @@ def require_model(name: str, file: str = "config.json") -> None:
         raise _explain(name, error) from error
 
 
-def hub_rows(name: str, config: str | None, count: int, seed: int) -> list[dict[str, Any]]:
-    """Rows of a data set's training split. Streaming spares the download of the rest."""
+def hub_stream(name: str, config: str | None) -> Any:
+    """A data set's training split, or else its first. Streaming spares the download of the rest."""
     from datasets import load_dataset
 
     try:
-        rows = load_dataset(name, config, split="train", streaming=True)
-        return list(itertools.islice(rows.shuffle(seed=seed, buffer_size=count), count))
-    except OSError as error:
+        splits = load_dataset(name, config, streaming=True, trust_remote_code=False)
+    except (OSError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"The data set {name} cannot be read: {error}",
-            "Check the network, and HF_TOKEN if it is private.",
+            f"{name} is no file here, nor a data set that the hub gives: {error}",
+            "Check the path, or the name (NAME:CONFIG), the network and HF_TOKEN.",
         ) from error
+    return splits["train" if "train" in splits else next(iter(splits))]
+
+
+def hub_rows(name: str, config: str | None, count: int, seed: int) -> list[dict[str, Any]]:
+    rows = hub_stream(name, config).shuffle(seed=seed, buffer_size=count)
+    return list(itertools.islice(rows, count))
 
 
 def _explain(name: str, error: Exception) -> InputError:

@@ -1,4 +1,4 @@
-"""Images that need no download. Each is a float tensor of shape (3, size, size), from -1 to 1."""
+"""Images for training. Each is a float tensor of shape (3, size, size), from -1 to 1."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+from kit.data.source import open_picture
 
 _COLOURS = {"red": (1, -1, -1), "green": (-1, 1, -1), "blue": (-1, -1, 1), "yellow": (1, 1, -1)}
 
@@ -39,6 +41,11 @@ def digits(count: int, size: int, seed: int) -> list[dict[str, Any]]:
     images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 8 - 1
     chosen = random.Random(seed).sample(range(len(labels)), min(count, len(labels)))
     return [{"image": _resize(images[n], size), "label": int(labels[n])} for n in chosen]
+
+
+def decoded(rows: list[dict[str, Any]], size: int) -> list[dict[str, Any]]:
+    """Rows of the user's own data, with each image as a tensor."""
+    return [row | {"image": from_picture(open_picture(row), size)} for row in rows]
 
 
 def from_picture(picture: Any, size: int) -> torch.Tensor:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import random
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
+
+MAX_VOCABULARY = 2048
 
 # One row for each of five ratings, worst first.
 _OPINIONS = (
@@ -52,7 +55,7 @@ def stories(count: int, seed: int) -> list[dict[str, Any]]:
 
 
 def word_tokenizer(texts: Iterable[str]) -> Any:
-    """A real Hugging Face tokenizer with one token for each word of these texts."""
+    """A real Hugging Face tokenizer with one token for each common word of these texts."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
@@ -62,7 +65,8 @@ def word_tokenizer(texts: Iterable[str]) -> Any:
         "bos_token": "[BOS]",
         "eos_token": "[EOS]",
     }
-    words = sorted({word for text in texts for word in re.findall(r"\w+|[^\w\s]+", text)})
+    counts = Counter(word for text in texts for word in re.findall(r"\w+|[^\w\s]+", text))
+    words = sorted(word for word, _ in counts.most_common(MAX_VOCABULARY - len(special)))
     ids = {token: n for n, token in enumerate([*special.values(), *words])}
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()

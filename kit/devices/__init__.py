@@ -6,11 +6,12 @@ Nothing here imports torch, since some back ends must be configured before it lo
 from __future__ import annotations
 
 import inspect
+import sys
 from importlib.metadata import EntryPoint, entry_points
 
 from kit.devices.base import Device
 from kit.devices.vendor import explain
-from kit.errors import DeviceUnavailableError, InputError, unknown_name
+from kit.errors import DeviceBrokenError, InputError, unknown_name
 
 __all__ = ["Device", "device_class", "open_device"]
 
@@ -25,6 +26,7 @@ _SHIPPED = {
     "xla-cpu": "kit.devices.xla:XlaCpu",
     "xla-tpu": "kit.devices.xla:XlaTpu",
 }
+_opened: list[str] = []
 
 
 def open_device(name: str, count: int = 1) -> Device:
@@ -32,7 +34,16 @@ def open_device(name: str, count: int = 1) -> Device:
 
     `count` is the least number of devices that this process must see.
     """
-    return device_class(name)(count)
+    adapter = device_class(name)
+    # A vendor's software must start before torch's first backward pass and transformers' import.
+    if "ipykernel" in sys.modules and adapter.vendor_modules and _opened and name not in _opened:
+        raise InputError(
+            f"This kernel has opened {_opened[0]}, and {name} needs a new one.",
+            f"Restart the kernel, or for the stack of {name} run `kit lab WORKLOAD/{name}`.",
+        )
+    device = adapter(count)
+    _opened.append(name)
+    return device
 
 
 def device_class(name: str) -> type[Device]:
@@ -42,7 +53,7 @@ def device_class(name: str) -> type[Device]:
         adapter = entry.load()
     # A plug-in may import its vendor's software at once, and that can raise anything.
     except Exception as error:
-        raise DeviceUnavailableError(
+        raise DeviceBrokenError(
             f"The adapter for {name}, {entry.value}, does not load: {explain(error)}",
             "Install what it lacks, or repair it.",
         ) from error

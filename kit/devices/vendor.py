@@ -6,7 +6,7 @@ import importlib
 import sys
 from types import ModuleType
 
-from kit.errors import DeviceUnavailableError
+from kit.errors import DeviceBrokenError, DeviceUnavailableError
 
 
 def import_vendor(module: str, *, to_install: str, to_repair: str) -> ModuleType:
@@ -19,7 +19,7 @@ def import_vendor(module: str, *, to_install: str, to_repair: str) -> ModuleType
             raise DeviceUnavailableError(
                 f"{package} is not installed in {sys.executable}.", to_install
             ) from error
-        raise DeviceUnavailableError(
+        raise DeviceBrokenError(
             f"{package} does not load in {sys.executable}: {explain(error)}", to_repair
         ) from error
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kit.devices.base import Device
+from kit.devices.vendor import import_vendor
 from kit.errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
@@ -53,13 +53,11 @@ class Xla(Device):
     def select_runtime(cls, count: int) -> None:
         """Load torch_xla for this runtime without starting it, as torch_xla's launcher needs."""
         os.environ.update(cls.environment())
-        try:
-            import torch_xla.runtime
-        except ImportError as error:
-            raise DeviceUnavailableError(
-                f"torch_xla does not load in {sys.executable}: {error}.",
-                "Use the stack xla, or install torch_xla with the same major.minor as torch.",
-            ) from error
+        torch_xla = import_vendor(
+            "torch_xla",
+            to_install="Use the stack xla; in Jupyter, its kernel.",
+            to_repair="Install a torch_xla that was built for this torch.",
+        )
         # A TPU multiplies float32 matrices in bf16 unless told otherwise. The public name for
         # this call, torch_xla.backends.set_mat_mul_precision, is missing in 2.5.
         torch_xla._XLAC._xla_set_mat_mul_precision(_MATMUL_PRECISION)

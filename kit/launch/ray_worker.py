@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from kit.devices import Device, device_class, open_device
-from kit.errors import DeviceUnavailableError, InputError, KitError
+from kit.errors import DeviceBrokenError, DeviceUnavailableError, InputError, KitError
 from kit.launch import ray_packages
 from kit.launch.ray_placement import node_name
 
@@ -114,7 +114,9 @@ def _whereabouts() -> tuple[int, str, str]:
 def _explain(error: BaseException, rank: int, host: str) -> KitError:
     if isinstance(error, KitError):
         kind = next(
-            k for k in (DeviceUnavailableError, InputError, KitError) if isinstance(error, k)
+            k
+            for k in (DeviceBrokenError, DeviceUnavailableError, InputError, KitError)
+            if isinstance(error, k)
         )
         return kind(f"Rank {rank} on {host}: {error.cause}", error.remedy)
     trace = "".join(traceback.format_exception(error))

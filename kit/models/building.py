@@ -1,16 +1,112 @@
-"""A transformers model from its configuration, with random or pretrained weights."""
+"""A transformers model and its tokenizer, with random or pretrained weights."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from kit.errors import InputError
+from kit.models.plan import Plan
 
 
-def build_model(auto_class: Any, config: Any, pretrained: str | None, **options: Any) -> Any:
+def load_config(plan: Plan, labels: int | None = None) -> Any:
+    """`labels` gives a classifier that many classes."""
+    with _explained(plan):
+        config = AutoConfig.from_pretrained(plan.pretrained, **_remote_code(plan))
+    if labels:
+        config.num_labels, config.problem_type = labels, "single_label_classification"
+    return config
+
+
+def class_count(plan: Plan, usual: int) -> int:
+    """The data's classes; else those of the user's model, which so keeps its head."""
+    if plan.own.data:
+        return len(plan.own.data.classes)
+    return max(2, load_config(plan).num_labels) if plan.own.model else usual
+
+
+def load_tokenizer(plan: Plan) -> Any:
+    with _explained(plan):
+        tokenizer = AutoTokenizer.from_pretrained(plan.pretrained, **_remote_code(plan))
+    # Given a folder with no vocabulary, transformers 5 makes a tokenizer that knows no word.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise InputError(f"{plan.pretrained} has no tokenizer.", "Save it beside the model.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    return tokenizer
+
+
+def longest_row(plan: Plan) -> int:
+    """The plan's length, or less if the model has fewer positions."""
+    config = load_config(plan)
+    positions = getattr(config, "max_position_embeddings", None) or -1
+    # RoBERTa and its kin count positions from their padding token on.
+    usable = positions - 2 if "roberta" in config.model_type else positions
+    return min(plan.length, usable) if usable > 0 else plan.length
+
+
+def cut_depth(config: Any, layers: int | None) -> Any:
+    """Keep the first layers. A model in stages, such as ResNet, keeps so many in each."""
+    if layers is None:
+        return config
+    if isinstance(getattr(config, "depths", None), list | tuple):
+        config.depths = [min(depth, layers) for depth in config.depths]
+        return config
+    owner = getattr(config, "text_config", None) or config
+    depth = getattr(owner, "num_hidden_layers", None)
+    if not isinstance(depth, int):
+        raise InputError(f"The kit cannot cut a {config.model_type} model.", "Leave layers out.")
+    if layers < depth:
+        owner.num_hidden_layers = layers
+        if isinstance(vars(owner).get("layer_types"), list):
+            owner.layer_types = owner.layer_types[:layers]
+    return config
+
+
+def build_skeleton(auto_class: Any, config: Any, plan: Plan, **options: Any) -> Any:
+    """With random weights."""
+    with _explained(plan):
+        return auto_class.from_config(config, **_remote_code(plan), **options).to(torch.float32)
+
+
+def build_model(auto_class: Any, config: Any, plan: Plan, **options: Any) -> Any:
     """In float32, whatever type the weights were saved in. A head of another size starts anew."""
-    if pretrained is None:
-        return auto_class.from_config(config, **options).to(torch.float32)
-    return auto_class.from_pretrained(
-        pretrained, config=config, ignore_mismatched_sizes=True, **options
-    ).to(torch.float32)
+    if plan.pretrained is None:
+        return build_skeleton(auto_class, config, plan, **options)
+    options |= _remote_code(plan) | {"ignore_mismatched_sizes": True, "output_loading_info": True}
+    with _explained(plan):
+        model, loading = auto_class.from_pretrained(plan.pretrained, config=config, **options)
+    missing = sorted(loading["missing_keys"])
+    if len(missing) > len(model.state_dict()) / 2:
+        raise InputError(
+            f"{plan.pretrained} lacks {len(missing)} of the model's weights, such as {missing[0]}.",
+            "Save it with save_pretrained, from the class that its config.json names.",
+        )
+    return model.to(torch.float32)
+
+
+def _remote_code(plan: Plan) -> dict[str, bool]:
+    """Always said, since transformers would otherwise ask at a prompt."""
+    return {"trust_remote_code": plan.own.trust_remote_code}
+
+
+@contextmanager
+def _explained(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if not plan.own.model:
+            raise
+        if "trust_remote_code" in str(error) and not plan.own.trust_remote_code:
+            raise InputError(
+                f"The model {plan.own.model} brings code of its own.",
+                "Read it, and then allow it with -p trust_remote_code=true.",
+            ) from None
+        raise InputError(
+            f"The model {plan.own.model} does not load here: {str(error).splitlines()[0][:300]}",
+            "Check that it is of this workload's kind, and known to this transformers.",
+        ) from error

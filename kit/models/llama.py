@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from kit.data import texts
 from kit.data.hub import hub_rows, require_model
-from kit.models.plan import Plan, Splits, choose_plan, split
+from kit.models import building
+from kit.models.own import Own
+from kit.models.plan import CUSTOM, Plan, Splits, choose_plan, split
 
 IGNORED = -100
 # Llama 2's vocabulary without Meta's gated weights, which the recipe does not load.
@@ -25,19 +29,26 @@ SIZES = {
         "full", steps=20, batch_size=8, learning_rate=5e-5, length=4096, margin=0.05,
         checked_steps=3, held_out_batches=1,
     ),
+    CUSTOM: Plan(
+        CUSTOM, steps=6, batch_size=2, learning_rate=1e-4, length=64, margin=None,
+        checked_steps=3, held_out_batches=2,
+    ),
 }  # fmt: skip
 
 
-def make_plan(size: str, steps: int | None = None, batch_size: int | None = None) -> Plan:
-    plan = choose_plan(SIZES, size, steps, batch_size)
-    if plan.pretrained:
-        require_model(plan.pretrained)
-    return plan
+def make_plan(
+    size: str, steps: int | None = None, batch_size: int | None = None, own: Own | None = None
+) -> Plan:
+    plan = choose_plan(SIZES, size, steps, batch_size, own)
+    if not plan.pretrained:
+        return plan
+    require_model(plan.pretrained)
+    return replace(plan, length=building.longest_row(plan))
 
 
 def make_config(plan: Plan, layers: int | None = None) -> Any:
     if plan.pretrained:
-        config = AutoConfig.from_pretrained(plan.pretrained)
+        config = building.load_config(plan)
     elif plan.size == "full":
         config = LlamaConfig(
             vocab_size=32000,
@@ -50,7 +61,7 @@ def make_config(plan: Plan, layers: int | None = None) -> Any:
         )
     else:
         config = LlamaConfig(
-            vocab_size=64,
+            vocab_size=texts.MAX_VOCABULARY if plan.own.data else 64,
             hidden_size=32,
             intermediate_size=64,
             num_hidden_layers=2,
@@ -62,35 +73,40 @@ def make_config(plan: Plan, layers: int | None = None) -> Any:
             tie_word_embeddings=True,
         )
     config.use_cache = False
-    config.num_hidden_layers = layers or config.num_hidden_layers
-    return config
+    return building.cut_depth(config, layers or plan.own.layers)
 
 
 def make_skeleton(plan: Plan, layers: int | None = None) -> Any:
-    return AutoModelForCausalLM.from_config(make_config(plan, layers))
+    return building.build_skeleton(AutoModelForCausalLM, make_config(plan, layers), plan)
 
 
 def make_tokenizer(plan: Plan) -> Any:
+    if plan.pretrained:
+        return building.load_tokenizer(plan)
     if plan.size == "full":
         require_model(_LLAMA_2_TOKENIZER, "tokenizer_config.json")
         return AutoTokenizer.from_pretrained(_LLAMA_2_TOKENIZER)
-    if plan.pretrained:
-        return AutoTokenizer.from_pretrained(plan.pretrained)
-    return texts.word_tokenizer(row["text"] for row in texts.stories(500, seed=0))
+    rows = plan.own.data.sample(5000, seed=0) if plan.own.data else texts.stories(500, seed=0)
+    return texts.word_tokenizer(row["text"] for row in rows)
 
 
 def make_data(plan: Plan, tokenizer: Any, seed: int) -> Splits:
     """Each row holds as many whole texts as fit, so rows differ in how many labels count."""
     # A wikitext line averages some 70 tokens, and a story 15.
     count = plan.rows * plan.length // 8
-    if plan.size == "full":
+    if plan.own.data:
+        rows = plan.own.data.sample(plan.rows * plan.length, seed)  # its lines may be single words
+    elif plan.size == "full":
         rows = hub_rows("Salesforce/wikitext", "wikitext-103-raw-v1", count, seed)
     else:
         rows = texts.stories(count, seed)
-    documents = tokenizer([row["text"] for row in rows if row["text"].strip()])["input_ids"]
+    lines = (row["text"] for row in rows if row["text"].strip())
+    documents = (tokenizer(line, verbose=False)["input_ids"] for line in lines)
     # Always some padding: transformers drops a mask of all ones, which makes another graph.
-    packed = list(_pack(documents, plan.length - 1))[: plan.rows]
-    return split([_pad(ids, plan.length, tokenizer.eos_token_id) for ids in packed], plan)
+    packed = itertools.islice(_pack(documents, plan.length - 1), plan.rows)
+    filler = tokenizer.eos_token_id or 0
+    # One token alone predicts nothing, and a batch of such rows would have no loss.
+    return split([_pad(ids, plan.length, filler) for ids in packed if len(ids) > 1], plan)
 
 
 def _pack(documents: Iterable[list[int]], length: int) -> Iterator[list[int]]:

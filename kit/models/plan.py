@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from kit.data.hub import require_model
 from kit.errors import InputError, unknown_name
+from kit.models.own import Own
+
+CUSTOM = "custom"  # in place of `tiny` or `small`, for a model that the user named
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Plan:
     accuracy: float | None = None  # what a classifier reaches in the size's own steps
     # How many of this run's steps see as many rows as the size's own, which `margin` assumes.
     steps_to_learn: int = 0
+    own: Own = field(default_factory=Own)
 
     @property
     def parameters(self) -> dict[str, int]:
@@ -43,31 +48,49 @@ class Splits(NamedTuple):
 
 
 def choose_plan(
-    sizes: Mapping[str, Plan], size: str, steps: int | None, batch_size: int | None
+    sizes: Mapping[str, Plan],
+    size: str,
+    steps: int | None,
+    batch_size: int | None,
+    own: Own | None = None,
+    model_file: str = "config.json",
 ) -> Plan:
-    """None takes the size's own value."""
-    if size not in sizes:
-        raise unknown_name("size", size, sizes)
-    own = sizes[size]
-    steps = own.steps if steps is None else steps
-    batch_size = own.batch_size if batch_size is None else batch_size
+    """None takes the size's own value. A model that the user names must be there."""
+    if size not in sizes or size == CUSTOM:
+        raise unknown_name("size", size, set(sizes) - {CUSTOM})
+    own = own or Own()
+    usual = sizes[CUSTOM if own.model and size != "full" else size]
+    steps = usual.steps if steps is None else steps
+    batch_size = usual.batch_size if batch_size is None else batch_size
     if min(steps, batch_size) < 1:
         raise InputError(f"steps is {steps} and batch_size {batch_size}.", "Use 1 or more.")
-    return replace(
-        own,
+    plan = replace(
+        usual,
         steps=steps,
         batch_size=batch_size,
-        held_out_batches=-(-own.held_out_rows // batch_size),
-        steps_to_learn=max(own.steps, -(-own.steps * own.batch_size // batch_size)),
+        held_out_batches=-(-usual.held_out_rows // batch_size),
+        steps_to_learn=max(usual.steps, -(-usual.steps * usual.batch_size // batch_size)),
+        pretrained=own.location or usual.pretrained,
+        length=own.length or usual.length,
+        learning_rate=own.learning_rate or usual.learning_rate,
+        own=own,
     )
+    if own.location:
+        require_model(own.location, model_file)
+    # How much another recipe learns in so few steps is unknown, and a guess would raise alarms.
+    return replace(plan, margin=None, accuracy=None) if own.changes_recipe else plan
 
 
 def split(rows: Sequence[dict[str, Any]], plan: Plan) -> Splits:
     """The held-out rows come first, so that they do not change with the number of steps."""
-    if len(rows) < plan.held_out_rows + plan.batch_size:
+    held_out = plan.held_out_rows
+    if plan.own.data and len(rows) < plan.rows:
+        # A small file keeps most of its rows for training.
+        held_out = min(held_out, max(1, len(rows) // (5 * plan.batch_size)) * plan.batch_size)
+    if len(rows) < held_out + plan.batch_size:
         raise InputError(
-            f"The data has {len(rows)} rows, too few for {plan.held_out_rows} held-out rows and "
-            f"a batch of {plan.batch_size}.",
-            "Use a smaller batch_size.",
+            f"The data makes {len(rows)} rows, too few for {held_out} held-out rows and a batch of "
+            f"{plan.batch_size}.",
+            "Use more data, or a smaller batch_size.",
         )
-    return Splits(list(rows[plan.held_out_rows :]), list(rows[: plan.held_out_rows]))
+    return Splits(list(rows[held_out:]), list(rows[:held_out]))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageClassification, ResNetConfig
+from transformers import AutoModelForImageClassification, ResNetConfig
 
 from kit.data import images
 from kit.data.hub import require_model
-from kit.models.plan import Plan, Splits, choose_plan, split
+from kit.models import building
+from kit.models.own import Own
+from kit.models.plan import CUSTOM, Plan, Splits, choose_plan, split
 
 _PRETRAINED = "microsoft/resnet-50"
 SIZES = {
@@ -24,33 +27,51 @@ SIZES = {
         "full", steps=960, batch_size=16, learning_rate=1e-3, length=224, margin=0.5,
         pretrained=_PRETRAINED, checked_steps=3, held_out_batches=16, accuracy=0.85,
     ),
+    CUSTOM: Plan(
+        CUSTOM, steps=8, batch_size=4, learning_rate=1e-3, length=64, margin=None,
+        checked_steps=3, held_out_batches=2,
+    ),
 }  # fmt: skip
 
 
-def make_plan(size: str, steps: int | None = None, batch_size: int | None = None) -> Plan:
-    plan = choose_plan(SIZES, size, steps, batch_size)
-    if plan.pretrained:
-        require_model(plan.pretrained)
-    return plan
+def make_plan(
+    size: str, steps: int | None = None, batch_size: int | None = None, own: Own | None = None
+) -> Plan:
+    plan = choose_plan(SIZES, size, steps, batch_size, own)
+    if not plan.pretrained:
+        return plan
+    require_model(plan.pretrained)
+    # A vision transformer's position embeddings fix its images' size.
+    side = getattr(building.load_config(plan), "image_size", None)
+    return replace(plan, length=side) if isinstance(side, int) and not plan.own.length else plan
 
 
 def make_config(plan: Plan, layers: int | None = None) -> Any:
-    """`layers` counts ResNet's stages."""
     if plan.pretrained:
-        config = AutoConfig.from_pretrained(plan.pretrained, num_labels=10)
+        config = building.load_config(plan, building.class_count(plan, 10))
     else:
-        config = ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 2], num_labels=4)
-    config.hidden_sizes, config.depths = config.hidden_sizes[:layers], config.depths[:layers]
-    return config
+        config = ResNetConfig(
+            embedding_size=16,
+            hidden_sizes=[32, 64],
+            depths=[1, 2],
+            num_labels=building.class_count(plan, 4),
+        )
+    return building.cut_depth(config, layers or plan.own.layers)
 
 
 def make_skeleton(plan: Plan, layers: int | None = None) -> Any:
-    return AutoModelForImageClassification.from_config(make_config(plan, layers))
+    return building.build_skeleton(AutoModelForImageClassification, make_config(plan, layers), plan)
 
 
 def make_data(plan: Plan, seed: int) -> Splits:
-    make_images = images.digits if plan.pretrained else images.shapes
-    rows = make_images(plan.rows, plan.length, seed)
-    return split(
-        [{"pixel_values": r["image"], "labels": torch.tensor(r["label"])} for r in rows], plan
-    )
+    if plan.own.data:
+        rows = images.decoded(plan.own.data.sample(plan.rows, seed), plan.length)
+    else:
+        rows = (images.digits if plan.pretrained else images.shapes)(plan.rows, plan.length, seed)
+    config = make_config(plan)
+    channels, classes = getattr(config, "num_channels", 3), config.num_labels
+    examples = [
+        {"pixel_values": row["image"][:channels], "labels": torch.tensor(row["label"] % classes)}
+        for row in rows
+    ]
+    return split(examples, plan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -50,7 +51,7 @@ def fit(
     with torch.device("meta"):
         whole = skeleton(None)
     own, host = device.own_memory(), host_memory()
-    count = f"{sum(p.numel() for p in whole.parameters()):,} parameters"
+    count = f"{_count(whole):,} parameters"
 
     def host_bytes(model: nn.Module, costs: tuple[int, int]) -> float:
         device_share = _bytes(model, _ON_DEVICE) if own is None else 0
@@ -61,22 +62,37 @@ def fit(
             raise InputError(
                 f"Size {plan.size} ({count}) needs at least {needed / 1e9:.1f} GB of memory on "
                 f"{place}, which has {available / 1e9:.1f} GB.",
-                "Use a smaller size, or a larger machine.",
+                "Use a smaller size, fewer layers (-p layers=2), or a larger machine.",
             )
 
     require(host_bytes(whole, _TRAINING_HOST), host, "this host")
     if own is not None:
         require(_bytes(whole, _ON_DEVICE) / shards, own, device.name)
-    scope = Scope(plan.size, plan.pretrained or "random")
+    scope = scope_of(plan, skeleton)
     if host_bytes(whole, _PARITY_HOST) <= host:
         return Fit(scope, None)
+    layers = min(SHALLOW_LAYERS, plan.own.layers or SHALLOW_LAYERS)
     with torch.device("meta"):
-        require(host_bytes(skeleton(SHALLOW_LAYERS), _PARITY_HOST), host, "this host")
+        require(host_bytes(skeleton(layers), _PARITY_HOST), host, "this host")
     scope.caveats.append(
-        f"Parity covers the first {SHALLOW_LAYERS} layers at full width: float64 references for "
+        f"Parity covers the first {layers} layers at full width: float64 references for "
         f"all {count} do not fit in memory."
     )
-    return Fit(scope, SHALLOW_LAYERS)
+    return Fit(scope, layers)
+
+
+def scope_of(plan: Plan, skeleton: Callable[[int | None], nn.Module]) -> Scope:
+    """What a verdict on this plan covers, with any cut in depth."""
+    own = plan.own
+    scope = Scope(plan.size, own.model or plan.pretrained or "random")
+    if own.layers:
+        with torch.device("meta"):
+            kept, whole = _count(skeleton(own.layers)), _count(skeleton(sys.maxsize))
+        if kept < whole:
+            scope.caveats.append(
+                f"The model is cut to a depth of {own.layers}: {kept:,} of {whole:,} parameters."
+            )
+    return scope
 
 
 def host_memory() -> float:
@@ -86,6 +102,10 @@ def host_memory() -> float:
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
     return float(min(limits))
+
+
+def _count(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters())
 
 
 def _bytes(model: nn.Module, costs: tuple[int, int]) -> float:

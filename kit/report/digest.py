@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kit.report.text import listing, one_line, plural
-from kit.results import CaseResult, Check, KnownFault, RunResult, Status, worst
+from kit.results import MEASURED, CaseResult, Check, KnownFault, RunResult, Status, worst
 
 PROBLEMS = (Status.FAILED, Status.ERROR, Status.UNVALIDATED)
-MEASURED = (Status.FAILED, Status.KNOWN, Status.PASSED)
 # In a merged run, this key of a case's `device` names the run that it came from.
 ORIGIN = "run"
 

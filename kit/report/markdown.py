@@ -45,7 +45,7 @@ def summary_markdown(digest: Digest) -> str:
 
 
 def _blocks(digest: Digest) -> Iterator[str]:
-    yield f"## {GLYPHS[digest.status]} {_text(digest.headline)}"
+    yield f"## {GLYPHS[digest.status]} {markdown_text(digest.headline)}"
     if digest.caveats:
         yield _bullets(digest.caveats)
     if digest.cases:
@@ -53,16 +53,16 @@ def _blocks(digest: Digest) -> Iterator[str]:
     if digest.failures:
         yield "### Failures"
     for group in digest.failures:
-        yield f"#### {GLYPHS[group.cases[0].status]} {_text(group.title)}"
+        yield f"#### {GLYPHS[group.cases[0].status]} {markdown_text(group.title)}"
         for case in group.cases:
             yield _case(digest, case, faulty_checks(case))
             if case.rerun:
-                fence = _fence(case.rerun, 3)
+                fence = fence_for(case.rerun, 3)
                 yield f"{fence}sh\n{printable(case.rerun)}\n{fence}"
     if digest.known:
         yield "### Known faults"
     for group in digest.known:
-        yield f"#### {_text(group.title)}\n\n{_text(group.detail)}"
+        yield f"#### {markdown_text(group.title)}\n\n{markdown_text(group.detail)}"
         yield from (_case(digest, case, known_checks(case, group.title)) for case in group.cases)
     for title, groups in (
         ("Warnings", digest.warnings),
@@ -76,34 +76,34 @@ def _blocks(digest: Digest) -> Iterator[str]:
 
 def _grid(digest: Digest) -> str:
     table = grid(digest)
-    rows = [["Workload", *map(_text, table.columns)], ["---"] * (len(table.columns) + 1)]
+    rows = [["Workload", *map(markdown_text, table.columns)], ["---"] * (len(table.columns) + 1)]
     for workload, cells in table.rows.items():
         words = [", ".join(f"{GLYPHS[c.status]} {c.status}" for c in cell) for cell in cells]
-        rows.append([_text(workload), *words])
+        rows.append([markdown_text(workload), *words])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _case(digest: Digest, case: CaseResult, checks: list[Check]) -> str:
-    lines = [f"{_code(digest.label(case))} {GLYPHS[case.status]} {case.status}"]
+    lines = [f"{markdown_code(digest.label(case))} {GLYPHS[case.status]} {case.status}"]
     for check in checks:
         words = ". ".join(filter(None, [measurement(check), check.detail]))
-        lines.append(f"- {_code(check.name)} {_text(words)}")
-    return "\n".join([*lines, *(f"- {_text(sentence)}" for sentence in diagnosis(case))])
+        lines.append(f"- {markdown_code(check.name)} {markdown_text(words)}")
+    return "\n".join([*lines, *(f"- {markdown_text(sentence)}" for sentence in diagnosis(case))])
 
 
 def _bullets(groups: list[Group]) -> str:
-    return "\n".join(f"- {_text(f'{group.title} ({group.names()})')}" for group in groups)
+    return "\n".join(f"- {markdown_text(f'{group.title} ({group.names()})')}" for group in groups)
 
 
-def _text(text: str) -> str:
+def markdown_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", one_line(text, 2000))
 
 
-def _code(text: str) -> str:
-    fence = _fence(text, 1)
+def markdown_code(text: str) -> str:
+    fence = fence_for(text, 1)
     padding = " " if "`" in text else ""
     return f"{fence}{padding}{one_line(text)}{padding}{fence}"
 
 
-def _fence(text: str, least: int) -> str:
+def fence_for(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", printable(text)))])

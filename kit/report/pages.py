@@ -27,9 +27,7 @@ _BACK_LINK = re.compile(r'(?<=<a class="back" href=")[^"]*')
 
 
 def index_page(run_digest: digest.Digest) -> Iterator[str]:
-    return (
-        _environment().get_template("index.html.j2").generate(digest=run_digest, run=run_digest.run)
-    )
+    return templates().get_template("index.html.j2").generate(digest=run_digest, run=run_digest.run)
 
 
 def write_case_page(case: CaseResult, run_folder: Path) -> None:
@@ -41,7 +39,7 @@ def write_case_page(case: CaseResult, run_folder: Path) -> None:
     reproducer = case.location and case.location.reproducer
     cells, trouble = _cells(notebook, case)
     page = (
-        _environment()
+        templates()
         .get_template("case.html.j2")
         .generate(
             case=case,
@@ -106,7 +104,7 @@ def _parameter(value: Any) -> str:
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,

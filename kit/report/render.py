@@ -6,21 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from kit.report.files import write_atomically
-from kit.report.markdown import _code as markdown_code
-from kit.report.markdown import _fence
-from kit.report.markdown import _text as markdown_text
-from kit.report.pages import _environment
+from kit.report.markdown import fence_for, markdown_code, markdown_text
+from kit.report.pages import templates
 from kit.report.text import printable
 
 __all__ = ["markdown_block", "markdown_code", "markdown_table", "markdown_text", "write_page"]
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    write_atomically(path, _environment().get_template(template).generate(**values))
+    write_atomically(path, templates().get_template(template).generate(**values))
 
 
 def markdown_block(text: str, language: str = "") -> str:
-    fence = _fence(text, 3)
+    fence = fence_for(text, 3)
     return f"{fence}{language}\n{printable(text)}\n{fence}"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,6 +44,7 @@ class Workload(Table):
     description: str = ""
     notebook: str  # relative to its file when written, absolute once loaded
     needs: Requirements = Field(default_factory=list)
+    needs_with: dict[str, Requirements] = Field(default_factory=dict)  # by parameter, if it is set
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
     variants: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict)
     devices: list[str] = Field(default_factory=lambda: ["*"])
@@ -56,6 +58,10 @@ class Workload(Table):
             return any(fnmatchcase(device, pattern) for pattern in patterns)
 
         return among(self.devices) and not among(self.except_devices)
+
+    def needs_for(self, parameters: dict[str, Any]) -> list[str]:
+        extra = (more for name, more in self.needs_with.items() if parameters.get(name) is not None)
+        return [*self.needs, *chain.from_iterable(extra)]
 
     def parameters_of(self, variant: str) -> dict[str, Any]:
         return self.parameters | (self.variants[variant] if variant else {})

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
 
@@ -37,7 +37,6 @@ class Execution:
     evidence: Evidence
     ending: Ending
     log: str
-    warnings: list[str] = field(default_factory=list)
 
 
 def execute(
@@ -86,10 +85,7 @@ def execute(
     cells_left = sum(cell.cell_type == "code" and bool(cell.source.strip()) for cell in later)
     raised = exception and f"{exception} {_place(client)}: {message[:20_000]}"
     log = "\n".join(filter(None, [ended.output, raised, fault, stacks]))
-    execution = Execution(node, evidence, Ending(exception, message, cells_left, fault), log)
-    if finished and not fault and ended.returncode is None:
-        execution.warnings.append("The kernel did not exit after the last cell, and was killed.")
-    return execution
+    return Execution(node, evidence, Ending(exception, message, cells_left, fault), log)
 
 
 def _parameterized(job: Job) -> nbformat.NotebookNode:
@@ -155,6 +151,8 @@ def _fault(job: Job, ended: Exit, place: str, finished: bool) -> str | None:
     if not finished:
         last_words = ended.output.strip().rpartition("\n")[2] if place == "while starting" else ""
         return f"The kernel {ended.describe()} {place}. {last_words}".strip()
+    if ended.returncode is None:
+        return f"The kernel had not exited {_SHUTDOWN_SECONDS:g} s after its last cell."
     if ended.returncode:
         return f"The kernel {ended.describe()} while exiting."
     if ended.left_behind:

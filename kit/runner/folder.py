@@ -103,11 +103,15 @@ def keep_case(folder: Path, result: CaseResult, fingerprint: str) -> None:
     write_atomically(folder / case_folder(result.id) / _RECORD, [json.dumps(record)])
 
 
-def kept_case(folder: Path, case_id: str, fingerprint: str) -> CaseResult | None:
+def holds_verdict(folder: Path, case_id: str) -> bool:
+    return kept_case(folder, case_id, None) is not None
+
+
+def kept_case(folder: Path, case_id: str, fingerprint: str | None) -> CaseResult | None:
     """The earlier result, if the case finished and nothing that decides it has changed."""
     try:
         record = json.loads((folder / case_folder(case_id) / _RECORD).read_bytes())
-        if record["format"] != FORMAT or record["fingerprint"] != fingerprint:
+        if record["format"] != FORMAT or fingerprint not in (None, record["fingerprint"]):
             return None
         result = from_json(CaseResult, record["case"])
     except (OSError, ValueError, KeyError, TypeError):

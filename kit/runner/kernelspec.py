@@ -25,12 +25,20 @@ def register_kernel(request: EnvironmentRequest, python: Path, kit_copy: Path) -
         return
     if stack.folder != SHIPPED / "constraints":
         return
-    spec: dict[str, object] = {**kernelspec(stack.name)}
-    folder = Path(sys.prefix, "share", "jupyter", "kernels", str(spec.pop("name")))
-    spec["argv"] = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    spec["env"] = {"PYTHONPATH": str(kit_copy), "PATH": f"{python.parent}{os.pathsep}${{PATH}}"}
     with suppress(OSError):  # a read-only installation runs cases all the same
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f"kernel.{os.getpid()}.partial"
-        partial.write_text(json.dumps(spec, indent=1), encoding="utf-8")
-        partial.replace(folder / "kernel.json")
+        write_kernel(Path(sys.prefix, "share", "jupyter"), stack.name, python, kit_copy)
+
+
+def write_kernel(data_folder: Path, stack: str, python: Path, kit_copy: Path) -> None:
+    spec: dict[str, object] = {**kernelspec(stack)}
+    folder = data_folder / "kernels" / str(spec.pop("name"))
+    spec["argv"] = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec["env"] = {
+        "PYTHONPATH": str(kit_copy),
+        "PATH": f"{python.parent}{os.pathsep}${{PATH}}",
+        "PYTHONWARNINGS": "ignore:IProgress not found",  # the kit's progress needs no widget
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"kernel.{os.getpid()}.partial"
+    partial.write_text(json.dumps(spec, indent=1), encoding="utf-8")
+    partial.replace(folder / "kernel.json")

@@ -14,7 +14,7 @@ import nbformat
 
 from kit.errors import InputError
 from kit.runner.parameters import Parameter, declared_parameters
-from kit.runner.textfiles import read_text
+from kit.textfiles import read_text
 
 MAX_BYTES = 200 * 2**20  # saved outputs count, though they are dropped
 MAX_CELLS = 10_000

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kit.errors import KitError
+from kit.errors import InputError, KitError
 from kit.records import FILES_VARIABLE, PINNED_VARIABLE
 from kit.report.files import write_atomically
-from kit.results import CaseResult, Status
+from kit.results import MATCHES_PINNED, CaseResult, Status
 from kit.runner import pinned
 from kit.runner.execute import INTERRUPTED, Execution, execute
 from kit.runner.folder import case_folder
@@ -22,7 +22,7 @@ from kit.runner.plan import Job
 from kit.runner.schedule import accelerator
 from kit.runner.secrets import Secrets, hide_named
 from kit.runner.shell import stack_variables
-from kit.runner.stacks import Environment
+from kit.runner.stacks import Environment, UnsupportedPlatformError
 from kit.runner.verdict import Verdict, judge
 
 MAX_REASON = 600
@@ -55,7 +55,7 @@ class CaseRunner:
         try:
             with accelerator(job.case.device_row.exclusive, self.stop, tell):
                 variables = {FILES_VARIABLE: str(self.folder.resolve() / case_folder(job.case.id))}
-                uncompared = ""
+                no_reference = None
                 try:
                     if isinstance(before, KitError):
                         raise before
@@ -63,13 +63,13 @@ class CaseRunner:
                         reference = pinned.pinned_reference(job, before, self.kit_copy, run_in)
                         variables[PINNED_VARIABLE] = str(reference)
                 except KitError as error:
-                    uncompared = f"The stack before the overrides gave no reference: {error}"
+                    no_reference = error
                 if self.stop.is_set():
                     return self.result(job, Verdict(Status.ERROR, INTERRUPTED), environment)
                 started = time.monotonic()
                 execution = run_in(job, environment, variables)
-            if uncompared:
-                _skip_pinned(execution, uncompared)
+            if no_reference:
+                _mark_uncompared(execution, no_reference)
             result = self._judged(job, environment, execution)
         except Exception as error:  # whatever befalls one case, the others go on
             reason = f"The case could not be run. {type(error).__name__}: {error}"
@@ -97,10 +97,19 @@ class CaseRunner:
             result.python = environment.python_version
         return self.secrets.hide_within(result)
 
-    def fingerprint(self, job: Job, environment: Environment, shell: dict[str, str]) -> str:
+    def fingerprint(
+        self,
+        job: Job,
+        environment: Environment,
+        before: Environment | KitError | None,
+        shell: dict[str, str],
+    ) -> str:
         """Of all that decides a verdict. Salted and slow, since a parameter may be a password."""
         parts = [
             [job.notebook.digest, self.kit_copy.name, job.parameters, self.strict],
+            job.input_stamps(),
+            # A built environment's path changes with any wheel in it, even under one version.
+            [str(e.python) if isinstance(e, Environment) else None for e in (environment, before)],
             [environment.python_version, environment.packages, environment.direct],
             [shell.get("shell variables"), [entry.model_dump() for entry in job.known]],
         ]
@@ -136,7 +145,6 @@ class CaseRunner:
         result.location = evidence.location
         if result.location and result.location.reproducer:
             result.location.reproducer = f"{case_folder(case.id)}/{result.location.reproducer}"
-        result.warnings += execution.warnings
         return self.secrets.hide_within(result)
 
     def _save(self, result: CaseResult, execution: Execution) -> None:
@@ -151,12 +159,15 @@ class CaseRunner:
             mark_unsaved(result, error)
 
 
-def _skip_pinned(execution: Execution, reason: str) -> None:
+def _mark_uncompared(execution: Execution, error: KitError) -> None:
     """The notebook took the missing reference to mean that nothing was overridden."""
-    execution.warnings.append(reason)
+    # Pins that only the overrides make installable never trained anything to compare with.
+    never_installable = isinstance(error, InputError | UnsupportedPlatformError)
     for check in execution.evidence.checks:
-        if check.name == pinned.CHECK:
-            check.detail, check.applicable = reason, True
+        if check.name == MATCHES_PINNED:
+            check.status = Status.SKIPPED if never_installable else Status.ERROR
+            check.detail = f"The stack before the overrides gave no reference: {error}"
+            check.applicable = True
 
 
 def mark_unsaved(result: CaseResult, error: OSError) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ import nbformat
 
 from kit.runner.catalog import SHIPPED, Catalog, load_catalog
 from kit.runner.kernelspec import kernelspec
-from kit.runner.notebook import read_notebook
+from kit.runner.notebook import Notebook, read_notebook
 from kit.runner.options import Selection
 from kit.runner.plan import catalog_parameters
-from kit.runner.selection import select
+from kit.runner.selection import Case, select
 
 PAIRS = SHIPPED / "notebooks" / "pairs"
 DEVICES = ("cpu", "xla-cpu")
@@ -26,16 +27,22 @@ def pair_notebooks(catalog: Catalog) -> dict[str, str]:
     cases = select(catalog, Selection(cases=tuple(f"*/{device}" for device in DEVICES)))
     for case in (case for case in cases if case.applies):
         notebook = read_notebook(Path(case.workload.notebook))
-        for cell in notebook.node.cells:
-            if "parameters" in cell.metadata.tags:
-                cell.source = _with_defaults(cell.source, catalog_parameters(case, notebook))
-            if not cell.metadata.tags:
-                del cell.metadata["tags"]
-        notebook.node.metadata.update(
-            kernelspec=kernelspec(case.stack), kit={"workload": case.name}
-        )
-        pairs[f"{case.name}-{case.device}.ipynb"] = nbformat.writes(notebook.node) + "\n"
+        text = filled_in(notebook, case, catalog_parameters(case, notebook))
+        pairs[f"{case.name}-{case.device}.ipynb"] = text
     return pairs
+
+
+def filled_in(notebook: Notebook, case: Case, parameters: dict[str, Any]) -> str:
+    """The notebook's text, with these as its defaults and the case's stack as its kernel."""
+    node = copy.deepcopy(notebook.node)
+    for cell in node.cells:
+        if "parameters" in cell.metadata.tags:
+            cell.source = _with_defaults(cell.source, parameters)
+        if not cell.metadata.tags:
+            del cell.metadata["tags"]
+    workload = (case.from_path and notebook.workload) or case.name
+    node.metadata.update(kernelspec=kernelspec(case.stack), kit={"workload": workload})
+    return f"{nbformat.writes(node)}\n"
 
 
 def _with_defaults(source: str, values: dict[str, Any]) -> str:

@@ -16,7 +16,8 @@ from kit.errors import InputError, unknown_name
 MAX_VALUE_CHARACTERS = 100_000
 MAX_NESTING = 20
 
-_MINIMUMS = {"steps": 1, "batch_size": 1, "ranks": 1, "nodes": 1, "seed": 0, "loader_workers": 0}
+_MINIMUMS = dict.fromkeys(["steps", "batch_size", "ranks", "nodes", "layers"], 1)
+_MINIMUMS |= dict.fromkeys(["seed", "loader_workers"], 0)
 _NONE = type(None)
 # In the order in which a text is tried as each type of a union.
 _KINDS: dict[type, str] = {

@@ -18,8 +18,6 @@ from kit.runner.selection import DEFAULT_DEVICE
 from kit.runner.shell import describe_shell
 from kit.runner.stacks import Environment, cache
 
-CHECK = "matches-pinned"
-
 
 def pinned_reference(
     job: Job, before: Environment, code: Path, run: Callable[[Job, Environment], Execution]
@@ -28,12 +26,10 @@ def pinned_reference(
     folder = cache.cache_dir() / "references"
     cache.hold(folder)
     folder.mkdir(exist_ok=True)
-    packages = [before.python_version, before.packages, before.direct]
+    packages = [str(before.python), before.python_version, before.packages, before.direct]
     shell = describe_shell().get("shell variables")
-    path = (
-        folder
-        / f"{cache.key_of(job.notebook.digest, code.name, job.parameters, packages, shell)}.pt"
-    )
+    work = [job.notebook.digest, code.name, job.parameters, job.input_stamps()]
+    path = folder / f"{cache.key_of(work, packages, shell)}.pt"
     problem = ""
     # The device may be what the overrides bring or mend. The reference needs only the CPU.
     for device in dict.fromkeys([job.case.device, DEFAULT_DEVICE]):

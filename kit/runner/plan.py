@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from kit.runner.catalog import SHIPPED, Catalog, within
 from kit.runner.known import KnownEntry
 from kit.runner.notebook import Notebook, read_notebook
 from kit.runner.options import RunOptions, Selection, rerun_command
-from kit.runner.secrets import HIDDEN, is_secret
+from kit.runner.secrets import HIDDEN, hide_named
 from kit.runner.selection import Case, select, shard
 from kit.runner.stacks import EnvironmentRequest, Overrides
 
@@ -38,6 +39,15 @@ class Job:
     @property
     def all_parameters(self) -> dict[str, Any]:
         return self.notebook.defaults | self.parameters
+
+    def input_stamps(self) -> list[tuple[str, int, int]]:
+        """The size and time of each file under `model` and `data`, which change under one name."""
+        named = (self.all_parameters.get(name) for name in ("model", "data"))
+        roots = [Path(os.path.expanduser(path)) for path in named if path and isinstance(path, str)]
+        paths = (p for root in roots if os.path.exists(root) for p in [root, *root.rglob("*")])
+        return sorted(
+            (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.is_file()
+        )
 
     @property
     def is_shipped(self) -> bool:
@@ -84,10 +94,14 @@ def _job(catalog: Catalog, case: Case, notebook: Notebook, options: RunOptions) 
     if case.from_path:
         moved = ["--stack", case.stack] if case.stack != case.device_row.stack else []
         target = [case.workload.notebook, "--device", case.device, *moved]
-    shown = {name: HIDDEN if is_secret(name, text) else text for name, text in typed.items()}
+    hidden = hide_named(parameters)
+    shown = {
+        name: text if hidden[name] == parameters[name] else HIDDEN for name, text in typed.items()
+    }
     address = options.ray_address if "ray_address" in declared else None
     stack = catalog.stack(case.stack)
-    request = options.environment.request(stack, case.device_row, case.workload.needs)
+    needs = case.workload.needs_for(notebook.defaults | parameters)
+    request = options.environment.request(stack, case.device_row, needs)
     compares = (
         options.compare_with_pinned
         and request.overrides != Overrides()

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kit.teardown import describe_status
+
 SCRIPTS = Path(__file__).parent / "scripts"
 
 
@@ -26,16 +28,9 @@ class Exit:
 
     def describe(self) -> str:
         """Completes the sentence "It ..."."""
-        if self.returncode is None:
-            return "was stopped"
-        if self.returncode >= 0:
-            return f"exited with status {self.returncode}"
         if self.returncode == -signal.SIGKILL:
             return "was killed (SIGKILL), as the system does when it runs out of memory"
-        with suppress(ValueError):
-            number = signal.Signals(-self.returncode)
-            return f"died of {number.name} ({signal.strsignal(number)})"
-        return f"died of signal {-self.returncode}"
+        return describe_status(self.returncode)
 
 
 @contextmanager

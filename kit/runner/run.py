@@ -155,6 +155,14 @@ class _Progress:
         self.results[result.id] = result
         self.observer.case_finished(result, False)
 
+    def add_not_run(self, result: CaseResult) -> None:
+        """What an earlier run finished stays on disk, for a --resume that can build its stack."""
+        if run_folder.holds_verdict(self.runner.folder, result.id):
+            self.results[result.id] = replace(result, report=None)
+            self.observer.case_finished(result, False)
+        else:
+            self.add(result)
+
     def result_of(self, job: Job) -> CaseResult:
         """A case that never began gets no files, so what an earlier run finished stays."""
         if job.case.id not in self.results:
@@ -170,12 +178,16 @@ def _execute(
 ) -> None:
     runner, observer, shell = progress.runner, progress.observer, describe_shell()
     ready: dict[str, tuple[Environment, str]] = {}
+
+    def before(job: Job) -> Environment | KitError | None:
+        return environments.get(job.pinned_request) if job.pinned_request else None
+
     for job in jobs:
         case, environment = job.case, environments.get(job.request)
         if not case.applies or isinstance(environment, KitError):
-            progress.add(runner.result(job, _obstacle(job, environment, options.strict)))
+            progress.add_not_run(runner.result(job, _obstacle(job, environment, options.strict)))
         elif environment:
-            fingerprint = runner.fingerprint(job, environment, shell)
+            fingerprint = runner.fingerprint(job, environment, before(job), shell)
             if options.resume and (
                 kept := run_folder.kept_case(runner.folder, case.id, fingerprint)
             ):
@@ -189,8 +201,7 @@ def _execute(
             observer.case_progress(job.case.id, runner.secrets.hide(str(message)))
 
         run_folder.clear_case(runner.folder, job.case.id)
-        before = environments.get(job.pinned_request) if job.pinned_request else None
-        return runner.run(job, ready[job.case.id][0], before, threads, tell)
+        return runner.run(job, ready[job.case.id][0], before(job), threads, tell)
 
     to_run = [job for job in jobs if job.case.id in ready]
     for job, result in run_side_by_side(to_run, options.jobs, work, runner.stop):

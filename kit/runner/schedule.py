@@ -31,7 +31,10 @@ def run_side_by_side(
 
     def alone(job: Job) -> bool:
         # Real weights can take all the memory there is. With --jobs, the user has decided.
-        return limit is None and job.all_parameters.get("size") in ("small", "full")
+        given = job.all_parameters
+        return limit is None and (
+            given.get("size") in ("small", "full") or bool(given.get("model"))
+        )
 
     def fits(job: Job) -> bool:
         return len(running) < width and not any(

@@ -18,11 +18,12 @@ MIN_LENGTH = 6
 
 _SECRET_NAME = re.compile(
     r"(token|secret|password|passwd|passphrase|credentials?|(api|access|private|secret)[_-]?key)"
-    r"([_-]|\d|$)|[_-](pass|pat|auth)$",
+    r"([_-]|\d|$)|[_-](pass|pat|auth)$|_pwd$|(^|[_-])key$",
     re.I,
 )
 _HARMLESS_NAME = re.compile(
-    r"(^|_)(bos|eos|pad|unk|sep|cls|mask)_token|_(file|path|dir|url|type|ids?)$", re.I
+    r"(^|_)(bos|eos|pad|unk|sep|cls|mask)_token|(sort|cache|primary|column|label|text)_key$|_(file|path|dir|url|type|ids?)$",
+    re.I,
 )
 _SWITCHES = {"", "0", "1", "true", "false", "yes", "no", "none", "enabled", "disabled"}
 _USER_INFO = re.compile(r"(?<=://)(?!git@)([^\s/\"'<>]+)(?=@)")
@@ -39,8 +40,9 @@ Value = TypeVar("Value")
 
 def is_secret(name: str, value: object) -> bool:
     return (
-        isinstance(value, str)
-        and value.lower() not in _SWITCHES
+        # A PIN that was typed for a parameter with no type arrives as a number.
+        (isinstance(value, str) or (isinstance(value, int) and len(str(value)) >= MIN_LENGTH))
+        and str(value).lower() not in _SWITCHES
         and bool(_SECRET_NAME.search(name))
         and not _HARMLESS_NAME.search(name)
     )
@@ -48,8 +50,15 @@ def is_secret(name: str, value: object) -> bool:
 
 def hide_named(values: Mapping[str, Any]) -> dict[str, Any]:
     """The same settings, without the values of those whose names say that they are secret."""
-    nested = {k: hide_named(v) if isinstance(v, dict) else v for k, v in values.items()}
-    return {name: HIDDEN if is_secret(name, value) else value for name, value in nested.items()}
+    return {name: _hidden(name, value) for name, value in values.items()}
+
+
+def _hidden(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_hidden(name, item) for item in value]
+    if isinstance(value, dict):
+        return hide_named(value)
+    return HIDDEN if is_secret(name, value) else value
 
 
 class Secrets:
@@ -95,9 +104,10 @@ def _in_values(values: Mapping[str, Any]) -> Iterator[str]:
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _in_values(value)
+        elif isinstance(value, list):
+            yield from (secret for item in value for secret in _in_values({name: item}))
         elif is_secret(name, value):
-            yield value
-            yield from value.splitlines()
+            yield from (str(value), *str(value).splitlines())
         elif isinstance(value, str):
             yield from _in_urls(value)
 

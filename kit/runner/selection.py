@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from kit.errors import InputError, unknown_name
 from kit.runner.catalog import Catalog, Device, Workload
 from kit.runner.options import EnvironmentOptions, Selection
-from kit.runner.textfiles import read_text
+from kit.textfiles import read_text
 
 DEFAULT_SUITE = "smoke"
 DEFAULT_DEVICE = "cpu"
@@ -141,7 +141,8 @@ class _Selector:
         device = self.device or (default if isinstance(default, str) else DEFAULT_DEVICE)
         row = self._row(device)
         source = self.catalog.workloads.get(notebook.workload or "")
-        workload = Workload(notebook=str(path), needs=source.needs if source else [])
+        needs = source.model_dump(include={"needs", "needs_with"}) if source else {}
+        workload = Workload(notebook=str(path), **needs)
         stack = self.stack or row.stack
         return Case(self._name_for(path), "", device, stack, workload, row, True, from_path=True)
 

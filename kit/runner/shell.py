@@ -33,9 +33,13 @@ def _among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
+def is_withheld(name: str) -> bool:
+    return _among(name, _WITHHELD)
+
+
 def stack_variables(python: Path, kit_copy: Path, threads: int | None = None) -> dict[str, str]:
     """The environment of a process inside a stack."""
-    variables = {name: value for name, value in os.environ.items() if not _among(name, _WITHHELD)}
+    variables = {name: value for name, value in os.environ.items() if not is_withheld(name)}
     variables["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     variables |= {"PYTHONPATH": str(kit_copy), "PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"}
     if threads and not any(name in variables for name in _THREAD_COUNTS):
@@ -46,7 +50,7 @@ def stack_variables(python: Path, kit_copy: Path, threads: int | None = None) ->
 def describe_shell() -> dict[str, str]:
     """For the report: what reached the kernels and could matter, and what was kept from them."""
     variables = sorted(hide_named(os.environ).items())
-    withheld = [name for name, _ in variables if _among(name, _WITHHELD)]
+    withheld = [name for name, _ in variables if is_withheld(name)]
     passed = [f"{k}={v}" for k, v in variables if _among(k, _SHOWN) and k not in withheld]
     described = {
         "shell variables": shlex.join(passed),

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from kit.errors import InputError
-from kit.runner.textfiles import read_text
+from kit.textfiles import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

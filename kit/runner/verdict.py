@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from kit.errors import DeviceUnavailableError, InputError, ValidationFailedError
+from kit.errors import DeviceBrokenError, DeviceUnavailableError, InputError, ValidationFailedError
 from kit.records import Evidence
 from kit.results import Check, KnownFault, Status, worst
 from kit.runner.known import KnownEntry
 from kit.runner.selection import DEFAULT_DEVICE
 
 _WRONG = (Status.FAILED, Status.ERROR)
+_EXPLAINED = [kind.__name__ for kind in (InputError, DeviceUnavailableError, DeviceBrokenError)]
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _bad_ending(evidence: Evidence, ending: Ending) -> str | None:
     ):
         early = f"The notebook stopped at its verdict, with {ending.cells_left} code cells not run."
         return ending.fault or (early if ending.cells_left else None)
-    if ending.exception in (InputError.__name__, DeviceUnavailableError.__name__):
+    if ending.exception in _EXPLAINED:
         return ending.message or ending.exception
     if ending.exception == "SystemExit":
         return f"A cell called sys.exit({ending.message}), which ended the notebook early."
@@ -145,7 +146,8 @@ def _missing_evidence(evidence: Evidence, device: str) -> str | None:
 
 def _from_checks(checks: list[Check], entries: Sequence[KnownEntry], strict: bool) -> Verdict:
     if not checks:
-        return Verdict(Status.UNVALIDATED, "The notebook ran to its end, but recorded no check.")
+        status = Status.ERROR if strict else Status.UNVALIDATED
+        return Verdict(status, "The notebook ran to its end, but recorded no check.")
     status = worst(check.status for check in checks)
     deciding = [check for check in checks if check.status is status]
     if status is Status.SKIPPED:

@@ -7,7 +7,7 @@ import pytest
 
 from kit.devices import device_class, open_device
 from kit.devices.accelerator import Accelerator
-from kit.errors import DeviceUnavailableError, InputError
+from kit.errors import DeviceBrokenError, DeviceUnavailableError, InputError
 from tests.stack.test_device_contract import keep_promises, needs_standin
 from tests.standins.support import GAUDI, declare_entry_point, in_fresh_process
 
@@ -17,7 +17,7 @@ PLUGIN = "from kit.devices import Device\nclass Mine(Device):\n"
 @pytest.mark.parametrize(
     ("source", "error", "message"),
     [
-        ("raise OSError('no libmine.so')", DeviceUnavailableError, "OSError: no libmine.so"),
+        ("raise OSError('no libmine.so')", DeviceBrokenError, "OSError: no libmine.so"),
         ("", DeviceUnavailableError, "has no attribute 'Mine'"),
         ("class Mine: pass", InputError, "not a subclass of kit.devices.Device"),
         (f"{PLUGIN} name = 'mine'", InputError, "lacks open"),

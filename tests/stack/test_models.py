@@ -1,4 +1,3 @@
-import dataclasses
 import http.server
 import os
 import subprocess
@@ -47,33 +46,6 @@ def test_parity_is_cut_to_the_first_layers_where_float64_cannot_fit(
         whole, cut = recipe.make_model(), fit.parity_recipe(recipe).make_model()
     assert parameter_count(cut) < 0.6 * parameter_count(whole)
     assert next(cut.parameters()).shape == next(whole.parameters()).shape
-
-
-def test_sd2_loads_a_saved_pipeline(tmp_path):
-    from diffusers import StableDiffusionPipeline
-
-    plan = sd2.make_plan("tiny")
-    saved = sd2.make_model(plan, "noise")
-    parts = {name: getattr(saved, name) for name in ("vae", "text_encoder", "unet", "scheduler")}
-    StableDiffusionPipeline(
-        **parts,
-        tokenizer=sd2.make_tokenizer(plan),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    ).save_pretrained(tmp_path)
-
-    plan = dataclasses.replace(plan, pretrained=str(tmp_path))
-    loaded = sd2.make_model(plan, "velocity")
-    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
-    assert loaded.scheduler.config.prediction_type == "v_prediction"
-    assert {name.split(".")[0] for name, p in loaded.named_parameters() if p.requires_grad} == {
-        "unet"
-    }
-    assert sd2.make_data(plan, sd2.make_tokenizer(plan), 0).train[0]["input_ids"].shape == (8,)
-    shallow = sd2.make_model(plan, "noise", layers=1).unet
-    assert len(shallow.down_blocks) == 1
-    assert torch.equal(shallow.conv_in.weight, saved.unet.conv_in.weight)
 
 
 def test_text_rows_are_padded_unequally_and_follow_the_seed():

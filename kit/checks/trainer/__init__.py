@@ -1,5 +1,6 @@
 """Checks of the real `transformers.Trainer`. docs/trainer.md describes each."""
 
+from kit.checks.trainer.arguments import usable_arguments
 from kit.checks.trainer.experiment import Experiment
 from kit.checks.trainer.losses import logged_loss
 from kit.checks.trainer.pinned import matches_pinned
@@ -14,4 +15,5 @@ CHECKS = ("trainer-update", "accumulation", "short-window", "logged-loss", "samp
 __all__ = [
     "CHECKS", "Epoch", "Experiment", "accumulation", "logged_loss", "matches_pinned",
     "plot_errors", "plot_loss", "resume", "samples_seen", "short_window", "trainer_update",
+    "usable_arguments",
 ]  # fmt: skip

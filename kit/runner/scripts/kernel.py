@@ -36,9 +36,9 @@ class BoundedStream(OutStream):
     def fileno(self) -> int:
         return 1 if self.name == "stdout" else 2
 
-    def write(self, string: str) -> int | None:
+    def write(self, string: str) -> int:
         if not isinstance(string, str):
-            return super().write(string)  # raises the usual TypeError
+            raise TypeError(f"write() argument must be str, not {type(string).__name__}")
         head = "" if self._withheld else string[: END_CHARACTERS - self._sent]
         if head != string:
             # Whole lines only: half of a secret would no longer be recognized and hidden.
@@ -97,7 +97,7 @@ def main() -> None:
         )
         app.initialize([*sys.argv[1:], "--HistoryManager.enabled=False"])
         for stream in (sys.stdout, sys.stderr):
-            assert isinstance(stream, BoundedStream)
+            assert app.shell and isinstance(stream, BoundedStream)
             app.shell.events.register("post_run_cell", stream.end_cell)
         app.start()
         # From here on no notebook listens: what threads and exit handlers print goes to the log.

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from kit.errors import InputError
 from kit.runner.stacks.credentials import without_credentials
 from kit.runner.stacks.settings import local_path
-from kit.runner.textfiles import read_text
+from kit.textfiles import read_text
 
 MAX_DEPTH = 20
 MAX_FILES = 200

@@ -14,7 +14,7 @@ from urllib.request import url2pathname
 
 from kit.errors import InputError
 from kit.runner.stacks.model import Sources
-from kit.runner.textfiles import read_text
+from kit.textfiles import read_text
 
 _TRUE = {"1", "true", "yes", "on", "y", "t"}
 # These would send an install elsewhere, or change a resolution behind the pins' back.

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from uv import find_uv_bin
 
+from kit.errors import InputError
 from kit.runner.stacks.credentials import without_credentials
 from kit.runner.stacks.model import BuildError, Progress
 from kit.runner.stacks.settings import Settings
@@ -58,7 +63,8 @@ def uv(arguments: Sequence[str | Path], settings: Settings, doing: str, progress
 def run(
     command: Sequence[str | Path], environment: dict[str, str], doing: str, progress: Progress
 ) -> str:
-    lines = []
+    lines, started = [], time.monotonic()
+    seconds = build_seconds()
     with (
         tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output,
         subprocess.Popen(
@@ -71,6 +77,8 @@ def run(
             errors="replace",
         ) as process,
     ):
+        deadline = threading.Timer(seconds, _end_with_children, [process.pid])
+        deadline.start()
         try:
             for line in map(without_credentials, process.stderr or ()):
                 if _WORTH_SHOWING.match(line):
@@ -79,12 +87,39 @@ def run(
                     lines.append(line)
             process.wait()
         except BaseException:
-            process.kill()
+            _end_with_children(process.pid)
             raise
+        finally:
+            timed_out = time.monotonic() - started >= seconds
+            deadline.cancel()
+        if process.returncode and timed_out:
+            raise timeout_error(doing)
         if process.returncode:
             raise ToolError(doing, "".join(lines) or f"exit status {process.returncode}")
         output.seek(0)
         return output.read()
+
+
+def build_seconds() -> float:
+    """The deadline of one install or build. The default leaves time to compile a back end."""
+    text = os.environ.get("KIT_BUILD_TIMEOUT") or "10800"
+    if not re.fullmatch(r"[1-9]\d{0,6}", text):
+        raise InputError(f"KIT_BUILD_TIMEOUT is {text!r}.", "Give whole seconds, above 0.")
+    return float(text)
+
+
+def timeout_error(doing: str) -> BuildError:
+    return BuildError(
+        f"Could not {doing} within {build_seconds():g} s.", "KIT_BUILD_TIMEOUT sets the deadline."
+    )
+
+
+def _end_with_children(pid: int) -> None:
+    """A build back end or compiler would otherwise run on, and keep the output open."""
+    with suppress(psutil.Error):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 @contextmanager

@@ -63,11 +63,11 @@ class Project:
         with open(path.with_name("catalog.toml"), "a") as catalog:
             catalog.write(f'[workloads.{name}]\nnotebook = "{name}.ipynb"\n{row}\n')
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, env=None, prefix=()):
         command = ["run", *arguments, "--python", self.python, "--out", self.out]
         variables = {"KIT_CACHE_DIR": str(self.root / "cache"), "GITHUB_STEP_SUMMARY": ""}
         return subprocess.Popen(
-            [sys.executable, "-m", "kit", *command],
+            [*prefix, sys.executable, "-m", "kit", *command],
             cwd=self.root,
             env=os.environ | variables | (env or {}),
             stdout=subprocess.PIPE,

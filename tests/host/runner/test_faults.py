@@ -1,6 +1,8 @@
 """Real kernels that go wrong. They share one run, which also shows that no fault spreads."""
 
+import json
 import signal
+import subprocess
 
 import pytest
 
@@ -24,6 +26,9 @@ for _ in range(1000):
     sys.stdout.write(("x" * 999 + "\\n") * 1000)
 os.write(1, b"native\\n" * 3_000_000)
 print("last words")"""
+FORKED_WORKER = """\
+import multiprocessing
+multiprocessing.get_context("fork").Process(target=time.sleep, args=[900]).start()"""
 ERRORS = {
     "segfault": ([PASS, "import ctypes; ctypes.string_at(0)", CLOSE], "SIGSEGV"),
     "killed": (["os.kill(os.getpid(), signal.SIGKILL)"], "out of memory"),
@@ -32,6 +37,8 @@ ERRORS = {
     "input": (["input()"], "asked for input"),
     "unclosed": ([PASS], "closing record"),
     "absent": (["raise DeviceUnavailableError('No card.', 'Fit one.')"], "No card. Fit one."),
+    "broken": (["raise DeviceBrokenError('No such symbol.')"], "No such symbol."),
+    "worker": ([FORKED_WORKER, PASS, CLOSE], "had not exited 30 s after its last cell"),
     "orphan": ([DETACH, PASS, CLOSE], "outlived the kernel, and were ended: sleep"),
 }
 
@@ -44,7 +51,7 @@ def pids(project):
 def faulty(tmp_path_factory, kernel_python):
     project = Project(tmp_path_factory.mktemp("faults"), kernel_python)
     for name, (cells, _) in ERRORS.items():
-        project.add(name, *cells)
+        project.add(name, *cells, row="seconds = 99" * (name == "worker"))
     project.add("hang", NATIVE_HANG, row="timeout = 20\nseconds = 99")
     project.add("flood", FLOOD, PASS, CLOSE)
     project.add("wrong", FAIL, "os._exit(1)")
@@ -109,6 +116,42 @@ def test_a_stopped_run_leaves_no_process_and_resumes(project, number):
     assert (project.root / "runs").read_text() == "x"
     assert project.run(*arguments, "--resume", "--strict")[0] == 0
     assert (project.root / "runs").read_text() == "xx"
+
+
+def test_resume_runs_a_case_again_once_its_notebook_parameters_or_data_change(project):
+    count = "open('runs', 'a').write('x')"
+    project.add("a", count, PASS, CLOSE, parameters="steps = 1\ndata = 'rows.csv'")
+    notebook, data = project.root / "notebooks/a.ipynb", project.root / "rows.csv"
+    data.write_text("text")
+
+    def runs_after(*arguments):
+        assert project.run("a/cpu", "--resume", *arguments)[0] == 0
+        return len((project.root / "runs").read_text())
+
+    assert (runs_after(), runs_after()) == (1, 1)
+    data.write_text("text\nmore")
+    assert runs_after() == 2
+    notebook.write_text(notebook.read_text().replace("the first cell", "one cell"))
+    assert runs_after() == 3
+    assert runs_after("-p", "steps=2") == 4
+
+
+def test_a_full_disk_is_an_error_and_the_next_case_runs(project):
+    project.out.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=4m", "none"]
+    if subprocess.run(["unshare", "-rm", *mount, project.out], capture_output=True).returncode:
+        pytest.skip("this machine allows no private mount")
+    filler = f"open({str(project.out / 'filler')!r}, 'wb', 0).write(bytes(2**23))"
+    project.add("fills", filler, PASS, CLOSE, row="seconds = 99")
+    project.add("frees", f"time.sleep(3); os.remove({str(project.out / 'filler')!r})", PASS, CLOSE)
+    # The small disk exists only for this command, so its results are printed before it goes.
+    script = f'{" ".join(mount)} "$0" && "$@"; echo "status $?"; cat "$0/results.json"'
+    prefix = ["unshare", "-rm", "sh", "-c", script, project.out]
+    output = project.start("fills/cpu", "frees/cpu", "-j", "1", prefix=prefix).communicate()[0]
+    assert "status 3" in output
+    fills, frees = json.loads(output.partition("status 3")[2])["cases"]
+    assert (fills["status"], frees["status"]) == ("error", "passed")
+    assert "No space left" in fills["reason"]
 
 
 def test_a_case_whose_files_cannot_be_written_is_an_error(project):

@@ -17,20 +17,26 @@ def test_secrets_and_the_shell_stay_out_and_values_arrive_as_typed(project):
 import psutil
 assert (version, flag, password[::-1]) == ("2.10", False, "2retnuh-terces")
 assert "planted" not in dir() and "XLA_USE_BF16" not in os.environ
+assert not {"PJRT_DEVICE", "RAY_ADDRESS"} & set(os.environ) and "/planted" not in sys.path
+print(os.environ["WANDB_KEY"], pin_password, settings)
 assert {c.laddr.ip for c in psutil.Process().net_connections("inet")} <= {"127.0.0.1"}
 print(password, os.environ["HF_TOKEN"], "https://me:url-secret@example.invalid/x")
 os.write(2, os.environ["HF_TOKEN"].encode())
 write_record("workaround", password)"""
-    project.add("a", cell, PASS, CLOSE, parameters='version = "1"\nflag = True\npassword = ""')
+    defaults = 'version = "1"\nflag = True\npassword = ""\npin_password = None\nsettings = []'
+    project.add("a", cell, PASS, CLOSE, parameters=defaults)
     shell = {"HF_TOKEN": "env-secret-1", "XLA_USE_BF16": "1", "XLA_FLAGS": "--fast"}
+    shell |= {"PYTHONPATH": "/planted", "PJRT_DEVICE": "TPU", "RAY_ADDRESS": "127.0.0.1:1"}
+    shell |= {"WANDB_KEY": "env-secret-2"}
     code, output = project.run(
         *("a/cpu", "-p", "version=2.10", "-p", "flag=false", "-p", "password=secret-hunter2"),
+        *("-p", "pin_password=86420975", "-p", 'settings=[{"token": "listed-secret"}]'),
         env=shell | {"IPYTHONDIR": str(project.root / "ipython")},
     )
     assert code == 0, output
     written = output + "".join(p.read_text() for p in project.out.rglob("*") if p.is_file())
-    assert "secret-hunter2" not in written
-    assert "env-secret-1" not in written
+    for secret in ("secret-hunter2", "env-secret", "86420975", "listed-secret"):
+        assert secret not in written
     assert "**** **** https://****@example.invalid" in project.text(
         project.cases()["a"], "notebook"
     )
@@ -45,6 +51,7 @@ def test_a_notebook_that_records_no_check_is_unvalidated(project):
     code, output = project.run(path)
     assert code == 5, output
     assert project.cases()["my-x-é"]["status"] == "unvalidated"
+    assert project.run(path, "--resume", "--strict")[0] == 3
 
 
 def test_an_accelerator_is_not_shared_and_a_known_fault_is_excused(project):

@@ -88,6 +88,8 @@ def test_skips():
     assert verdict_of(moot).status is Status.SKIPPED
     assert verdict_of(passed, moot, strict=True).status is Status.PASSED
     assert verdict_of(passed, Check("c", Status.SKIPPED), strict=True).status is Status.ERROR
+    broken = Ending("DeviceBrokenError", "It does not load.")
+    assert judge(Evidence(), broken, device="card", required=False).status is Status.ERROR
     absent = Ending("DeviceUnavailableError", "No card.")
     assert judge(Evidence(), absent, device="hpu", required=False).status is Status.SKIPPED
     assert judge(Evidence(), absent, device="hpu", required=True).status is Status.ERROR

@@ -7,7 +7,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kit.runner import stacks
-from tests.host.stacks.world import evaluate
+from tests.host.runner.project import is_gone, wait_for
+from tests.host.stacks.world import evaluate, project
 
 
 def site(environment):
@@ -50,6 +51,16 @@ def test_a_failed_or_killed_install_is_never_used(world):
     assert "half-built" in [entry.label for entry in stacks.cache_entries()]
     assert evaluate(world.build(), "other") == "1.0"
     assert "Compiling bytecode" in world.messages
+
+
+def test_a_stuck_build_ends_at_its_deadline(world, monkeypatch):
+    source = project(world.root / "stuck", "stuck", "1.0")
+    hang = f"open({str(source / 'pid')!r}, 'w').write(str(os.getpid())); time.sleep(900)"
+    (source / "backend.py").write_text(f"import os, time; {hang}")
+    monkeypatch.setenv("KIT_BUILD_TIMEOUT", "8")
+    with pytest.raises(stacks.BuildError, match="within 8 s"):
+        world.build(source)
+    wait_for(lambda: is_gone(int((source / "pid").read_text())))
 
 
 def test_runs_share_a_cache_and_cleaning_spares_what_they_use(world):

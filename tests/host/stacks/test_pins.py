@@ -5,7 +5,7 @@ import pytest
 
 from kit.errors import InputError
 from kit.runner.stacks.pins import MAX_DEPTH, MAX_REQUIREMENTS, read_pins
-from kit.runner.textfiles import read_text
+from kit.textfiles import read_text
 
 CONSTRAINTS = Path(__file__).parents[3] / "constraints"
 CLEAN = ["torch-xla==2.9.0", "torch==2.9.0+cpu", "ray[train]==2.61.0"]
