@@ -5,13 +5,21 @@ KIT := $(BIN)/kit
 # Builds a stack, and gives its interpreter.
 stack_python = "$$($(KIT) build $(1))"
 
-.PHONY: run test test-all lint pairs bench
+.PHONY: run test test-host test-stacks test-all lint pairs bench
 
 run: .venv/ready
 	$(KIT) run
 
+# Two lanes, one for each core.
 test: lint
-	$(BIN)/pytest tests/host -m "not slow"
+	$(MAKE) --jobs=2 --keep-going test-host test-stacks
+
+test-host: .venv/ready
+	$(BIN)/pytest tests/host -m "not slow" > outputs/test-host.log; \
+	status=$$?; cat outputs/test-host.log; exit $$status
+
+test-stacks: export OMP_NUM_THREADS = 1
+test-stacks: .venv/ready
 	$(call stack_python,stock) -m pytest tests/stack -m "not slow and not xla"
 	$(call stack_python,xla) -m pytest tests/stack -m "not slow and xla"
 
@@ -26,6 +34,10 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/ready
+	$(BIN)/python benchmarks/speed.py
+	$(call stack_python,stock) -m benchmarks.loader_restart
 
 pairs: .venv/ready
 	$(BIN)/python -m kit.runner.pairs

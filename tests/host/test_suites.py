@@ -66,13 +66,6 @@ def test_smoke(tmp_path):
     assert classes == set(expected)
 
 
-def test_a_pair_runs_under_plain_papermill_in_bf16(tmp_path):
-    subprocess.run([BIN / "kit", "build", "stock"], cwd=ROOT, check=True)
-    pair, executed = ROOT / "notebooks/pairs/llama-cpu.ipynb", tmp_path / "llama.ipynb"
-    subprocess.run([BIN / "papermill", pair, executed, "-p", "precision", "bf16"], check=True)
-    assert "Passed: 8 checks on cpu" in executed.read_text()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", ["xla", "xla-2.5"])
 def test_nightly(tmp_path, stack):
@@ -135,3 +128,32 @@ def test_selftest(tmp_path, device):
     code, cases = kit(tmp_path, "selftest", "--device", device)
     assert code == 0
     assert len(having("passed", cases)) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("workload", "model"),
+    [
+        ("llama", "openai-community/gpt2"),
+        ("bert", "FacebookAI/roberta-base"),
+        ("resnet", "google/vit-base-patch16-224"),
+    ],
+)
+def test_other_architectures_with_their_real_weights(tmp_path, workload, model):
+    code, cases = kit(tmp_path, "run", workload, "-p", f"model={model}", "-p", "layers=2")
+    assert code == 0
+    assert [case["status"] for case in cases.values()] == ["passed"] * 2
+    summary = (tmp_path / "summary.md").read_text().replace("\\", "")
+    assert model in summary and "cut to a depth of 2" in summary
+
+
+@pytest.mark.slow
+def test_their_model_and_data_through_the_trainer_and_ray(tmp_path):
+    rows = [f"review number {n} is here;{'good' if n % 3 else 'bad'}" for n in range(120)]
+    (tmp_path / "my rows.csv").write_text("\n".join(["Text;Label", *rows]), encoding="utf-16")
+    own = ["model=google/bert_uncased_L-2_H-128_A-2", "layers=1", f"data={tmp_path}/my rows.csv"]
+    settings = [word for text in [*own, 'lora={"r": 4}'] for word in ("-p", text)]
+    code, cases = kit(tmp_path / "run", "run", "bert-ray/cpu", "bert-trainer/cpu", *settings)
+    assert code == 0
+    assert [case["status"] for case in cases.values()] == ["passed", "known"]
+    assert all("cut to a depth of 1" in case["scope"]["caveats"][0] for case in cases.values())

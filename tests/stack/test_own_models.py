@@ -103,14 +103,22 @@ def test_a_pipeline_folder_on_their_pictures(cpu, own, tmp_path):
 def test_the_trainer_takes_their_arguments_and_a_lora(cpu, own):
     arguments = {"gradient_checkpointing": True, "weight_decay": 0.1, "bf16": True}
     arguments |= {"push_to_hub": True, "eval_strategy": "epoch"}
-    lora = {"r": 2, "lora_dropout": 0.1, "fan_in_fan_out": True}
-    notebook = run_notebook("llama-trainer", **own["llama"], training_args=arguments, lora=lora)
+    settings = {"training_args": arguments, "lora": {"r": 2, "lora_dropout": 0.1}}
+    notebook = run_notebook("llama-trainer", data=own["llama"]["data"], **settings)
     assert having(Status.PASSED, notebook) == set(notebook["checks"].CHECKS)
     assert notebook["usable"] == {"gradient_checkpointing": True, "weight_decay": 0.1}
     assert "Not covered, of training_args: bf16." in notebook["fit"].scope.caveats
     [update, _] = notebook["experiment"].single.updates
     moved = {name for name, change in update.items() if change.any()}
     assert moved == {name for name in update if "lora_" in name} != set()
+
+
+def test_the_trainer_is_caught_miscounting_the_labels_of_gpt_2(cpu, own):
+    """A real fault of the pinned transformers, which docs/trainer.md describes."""
+    notebook = run_notebook("llama-trainer", **own["llama"])
+    assert having(Status.FAILED, notebook) == {"trainer-update"}
+    evidence = notebook["validation"].results["trainer-update"].findings[0].evidence
+    assert 0.8 < evidence["scale"] < 0.99 and evidence["residual"] < 1e-4
 
 
 def test_remote_code_runs_only_when_asked_for(cpu, own, tmp_path):

@@ -1,0 +1,156 @@
+"""The kit's speed, each figure beside what it replaces. `make bench` runs it on an idle machine.
+
+    .venv/bin/python benchmarks/speed.py [smoke] [trivial] [step] [stack] [report]
+
+Exits 1 if a ratio misses its target. docs/figures.md has the figures.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import nbformat
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+KIT = BIN / "kit"
+OVERRIDE = "tqdm==4.66.5"
+MOST_MEGABYTES = 500
+
+
+class Ratio(NamedTuple):
+    work: str
+    ours: float
+    theirs: float
+    target: float
+
+
+def seconds(*command: object, allowed: tuple[int, ...] = (0,)) -> float:
+    started = time.perf_counter()
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode not in allowed:
+        sys.exit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return time.perf_counter() - started
+
+
+def build(*arguments: object) -> str:
+    return subprocess.check_output([KIT, "build", *map(str, arguments)], text=True).strip()
+
+
+def papermill_and_nbconvert(notebook: Path, *options: str, may_fail: bool = False) -> float:
+    allowed = (0, 1) if may_fail else (0,)
+    running = seconds(BIN / "papermill", notebook, "out.ipynb", *options, allowed=allowed)
+    return running + seconds(BIN / "jupyter", "nbconvert", "--to", "html", "out.ipynb")
+
+
+def smoke() -> Iterator[Ratio]:
+    names = [f"{m}-{d}" for m in ("bert", "resnet", "llama", "sd2") for d in ("cpu", "xla-cpu")]
+    loop = sum(
+        # Plain papermill knows no known faults, so that one notebook raises in its last cell.
+        papermill_and_nbconvert(
+            ROOT / f"notebooks/pairs/{name}.ipynb", may_fail=name == "resnet-xla-cpu"
+        )
+        for name in names
+    )
+    yield Ratio("smoke", seconds(KIT, "run"), loop, 0.6)
+
+
+def trivial() -> Iterator[Ratio]:
+    notebook = Path("trivial.ipynb")
+    cells = [nbformat.v4.new_code_cell("print(1 + 1)")]
+    language = {"language_info": {"name": "python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=language), notebook)
+    turns = [
+        (
+            seconds(KIT, "run", notebook, allowed=(5,)),
+            papermill_and_nbconvert(notebook, "--kernel", "kit-stock"),
+        )
+        for _ in range(7)
+    ]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
+    yield Ratio("a trivial notebook", ours, theirs, 1.0)
+
+
+def step() -> Iterator[Ratio]:
+    for device, stack in [("cpu", "stock"), ("xla-cpu", "xla")]:
+        command = [build(stack), "-m", "benchmarks.steps", device]
+        ours, theirs = map(float, subprocess.check_output(command, cwd=ROOT, text=True).split())
+        yield Ratio(f"a steady step on {device}", ours, theirs, 1.03)
+
+
+def stack() -> Iterator[Ratio]:
+    """pip gets every wheel from disk. The kit has `stock` built, and the override in uv's cache."""
+    with mock.patch.dict(os.environ, KIT_CACHE_DIR=str(Path("cache").absolute())):
+        build("stock")
+        shutil.rmtree(Path(build("stock", "--with", OVERRIDE, "--save", "wheels")).parents[1])
+        shutil.rmtree("cache/resolutions")
+        ours = seconds(KIT, "build", "stock", "--with", OVERRIDE)
+    theirs = seconds(sys.executable, "-m", "venv", "env")
+    theirs += seconds("env/bin/pip", "install", "--no-index", *Path("wheels").glob("*.whl"))
+    yield Ratio("a stack with one override", ours, theirs, 0.1)
+
+
+def report() -> Iterator[Ratio]:
+    """Two shards, each holding copies of one real case, with its page and notebook."""
+    seconds(KIT, "run", "bert/cpu", "--out", "one")
+    taken, megabytes = {}, 0.0
+    for count in (200, 2000):
+        shards = [_shard(Path("one"), Path(f"{count}-{part}"), count // 2) for part in "ab"]
+        started = time.perf_counter()
+        command = [KIT, "report", *shards, "--out", f"merged-{count}"]
+        merging = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(merging.pid, 0)
+        taken[count] = time.perf_counter() - started
+        megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        if status:
+            sys.exit(f"Merging {count} cases failed.")
+    yield Ratio("merging 2,000 cases, against 200", taken[2000], taken[200], 12)
+    yield Ratio("its memory in MB, against the limit", megabytes, MOST_MEGABYTES, 1)
+
+
+def _shard(source: Path, folder: Path, count: int) -> Path:
+    run = json.loads((source / "results.json").read_text())
+    template, run["cases"] = json.dumps(run["cases"][0]), []
+    for name in (f"model-{folder.name}-{number}" for number in range(count)):
+        run["cases"].append(
+            json.loads(template.replace("bert/", f"{name}/").replace("bert@", f"{name}@"))
+        )
+        copy = folder / f"cases/{name}@cpu@stock"
+        shutil.copytree(source / "cases/bert@cpu@stock", copy, copy_function=os.link)
+    (folder / "results.json").write_text(json.dumps(run))
+    return folder
+
+
+def main() -> int:
+    benchmarks = {work.__name__: work for work in (smoke, trivial, step, stack, report)}
+    if unknown := set(sys.argv[1:]) - set(benchmarks):
+        sys.exit(f"Unknown: {', '.join(unknown)}. Valid: {', '.join(benchmarks)}.")
+    build("stock")
+    build("xla")
+    missed = False
+    for name in sys.argv[1:] or benchmarks:
+        # Beside the checkout, since uv can link files only within one disk.
+        with tempfile.TemporaryDirectory(dir=ROOT / "outputs") as folder:
+            os.chdir(folder)
+            for work, ours, theirs, target in benchmarks[name]():
+                met = ours / theirs <= target
+                verdict = f"{'meets' if met else 'MISSES'} {target}x"
+                print(f"{work}: {ours:.4g} / {theirs:.4g} = {ours / theirs:.3f}x, {verdict}")
+                missed |= not met
+            os.chdir(ROOT)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

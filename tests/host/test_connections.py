@@ -1,0 +1,47 @@
+"""With its stacks built, a run contacts nothing: every connection and bind is traced."""
+
+import ipaddress
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="strace is not on PATH")
+
+# In a network of its own, with nothing but loopback, so that a mistake goes nowhere.
+CUT_OFF = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def traced(command, folder):
+    """The exit status, and each call that names an address other than loopback."""
+    if subprocess.run([*CUT_OFF, "true"], capture_output=True).returncode:
+        pytest.skip("this machine allows no network namespace")
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", "60", "-e", calls, "-o", "trace.txt"]
+    status = subprocess.run([*CUT_OFF, *strace, *command], cwd=folder).returncode
+    lines = (folder / "trace.txt").read_text(errors="replace").splitlines()
+    return status, sorted({line.split(maxsplit=1)[1] for line in lines if is_outside(line)})
+
+
+def is_outside(line):
+    found = re.search(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', line)
+    address = found and ipaddress.ip_address(found[1].removeprefix("::ffff:"))
+    # A local resolver would pass a look-up on.
+    return bool(address) and (not address.is_loopback or "htons(53)" in line)
+
+
+def test_the_trace_sees_a_child_that_listens_to_the_outside(tmp_path):
+    listen = "import socket; socket.socket().bind(('0.0.0.0', 0))"
+    status, [call] = traced(["sh", "-c", '"$0" -c "$1" & wait', sys.executable, listen], tmp_path)
+    assert status == 0 and call.startswith("bind(")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", ["smoke", "ray"])
+def test_a_suite_stays_on_loopback(tmp_path, suite):
+    kit = [sys.executable, "-m", "kit"]
+    for stack in ("stock", "xla"):
+        subprocess.run([*kit, "build", stack], check=True)
+    assert traced([*kit, "run", "--suite", suite], tmp_path) == (0, [])
