@@ -33,9 +33,6 @@ jobs:
       - name: Run the suite
         # The stacks take several gigabytes each, since torch's default build is for CUDA.
         run: kit run --suite nightly --with "$BUILD_UNDER_TEST" --out outputs/nightly
-      - name: Show the summary
-        if: ${{ !cancelled() && hashFiles('outputs/nightly/summary.md') != '' }}
-        run: cat outputs/nightly/summary.md >> "$GITHUB_STEP_SUMMARY"
       - name: Upload the report
         if: ${{ always() }}
         uses: actions/upload-artifact@v4
