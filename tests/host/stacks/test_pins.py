@@ -4,7 +4,10 @@ from pathlib import Path
 import pytest
 
 from kit.errors import InputError
+from kit.runner.stacks.model import Sources
 from kit.runner.stacks.pins import MAX_DEPTH, MAX_REQUIREMENTS, read_pins
+from kit.runner.stacks.settings import load_settings
+from kit.runner.stacks.tools import uv
 from kit.textfiles import read_text
 
 CONSTRAINTS = Path(__file__).parents[3] / "constraints"
@@ -91,3 +94,15 @@ def test_a_shipped_lock_pins_all_that_is_wanted_and_names_no_index(name):
     for pin in wanted.requirements + wanted.constraints:
         assert versions[pin.name] == (pin.version or versions[pin.name])
     assert ("torch" in versions) == (name not in ("hpu", "npu"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["stock", "xla", "xla-2.5"])
+def test_a_shipped_lock_resolves_for_macos_on_arm(name, monkeypatch):
+    monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", "14.0")
+    lock = CONSTRAINTS / f"{name}.txt"
+    target = ["--python-platform", "aarch64-apple-darwin", "--python-version", "3.11"]
+    command = ["pip", "compile", lock, *target, "--no-build", "--no-header", "--no-annotate"]
+    resolved = uv(command, load_settings(Sources(), (), pip_links=False), "resolve", print).split()
+    assert set(resolved) <= set(lock.read_text().split())
+    assert {"torch", "torch-xla"} & {pin.partition("==")[0] for pin in resolved} == {"torch"}

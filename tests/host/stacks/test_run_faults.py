@@ -1,0 +1,42 @@
+"""Stacks that cannot be had, under the real `kit run`: each is one case's error."""
+
+import json
+import socket
+import subprocess
+import sys
+
+from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
+from tests.host.stacks.world import project
+
+
+def run(folder, *arguments):
+    command = [sys.executable, "-m", "kit", "run", *map(str, arguments), "--out", "run"]
+    code = subprocess.run(command, cwd=folder).returncode
+    cases = json.loads((folder / "run/results.json").read_text())["cases"]
+    return code, cases
+
+
+def test_an_unreachable_index_spoils_only_the_stack_that_is_not_built(tmp_path):
+    subprocess.run([sys.executable, "-m", "kit", "build", "stock"], check=True)
+    subprocess.run([sys.executable, "-m", "kit", "init", tmp_path], check=True)
+    write_notebook(tmp_path / "notebooks/my-model.ipynb", OPEN, PASS, CLOSE)
+    for name in ("project.in", "project.txt"):
+        with open(tmp_path / "constraints" / name, "a") as pins:
+            pins.write("kit-test-never-published==1.0\n")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        index = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        selection = "my-model/cpu@project", "my-model/cpu@stock"
+        code, (unbuilt, built) = run(tmp_path, *selection, "--index", index)
+    assert (code, unbuilt["status"], built["status"]) == (3, "error", "passed")
+    assert "out of reach" in unbuilt["reason"]
+    assert (tmp_path / "run" / unbuilt["report"]).is_file()
+
+
+def test_a_package_that_does_not_build_is_an_error_with_its_cause(world, tmp_path):
+    source = project(tmp_path / "broken", "broken", "1.0")
+    (source / "backend.py").write_text("raise SystemExit('no compiler was found')")
+    write_notebook(tmp_path / "my.ipynb", OPEN, PASS, CLOSE)
+    code, [case] = run(tmp_path, "my.ipynb", "-r", world.root / "tiny.txt", "--with", source)
+    assert (code, case["status"]) == (3, "error")
+    assert "no compiler was found" in (tmp_path / "run" / case["report"]).read_text()
