@@ -31,6 +31,8 @@ def candidates(role: str, named: str | None, columns: Iterable[str]) -> list[str
 def find_columns(wanted: Wanted, columns: Iterable[str], place: str) -> dict[str, str]:
     """Each role's column."""
     columns, chosen = list(columns), {}
+    if not any(columns):
+        raise InputError(f"{place}: there is no data.", "Check the file.")
     for role, named in wanted.items():
         found = candidates(role, named, columns)
         if len(found) == 1:

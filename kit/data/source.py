@@ -91,7 +91,7 @@ def _checked(place: str, role: str, value: Any) -> Any:
 
 def _class(place: str, label: Any) -> str:
     """One spelling for each class: `Good ` is `good`, and a spreadsheet's 1.0 is 1."""
-    text = " ".join(unicodedata.normalize("NFC", str(label)).split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold()
     if whole := re.fullmatch(r"(-?\d+)[.,]0+", text):
         return whole[1]
     if isinstance(label, float) or re.fullmatch(r"-?\d*[.,]\d+", text):

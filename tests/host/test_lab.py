@@ -89,7 +89,8 @@ def test_a_working_copy_runs_by_hand_and_never_shows_a_stale_pass(lab, tmp_path)
     shown = lab.run(*cells)
     assert all(part in shown for part in ("<progress", "kit-check", "image/png", "Passed: 7"))
     assert "Passed: 7" in lab.run(step, record, close)
-    assert "Passed" not in lab.run(declare, close)
+    shown = lab.run(declare, close)
+    assert "gradients never ran" in shown and "Passed: 7" not in shown
 
     lab.run(record, step.replace("lr=1e-2", "lr=0.0"))
     assert "make_optimizer changed after the checks" in lab.run(close)

@@ -113,13 +113,26 @@ def test_the_six_pins_go_red_on_what_torch_xla_has_removed(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_newest_libraries_on_the_old_torch_xla(tmp_path):
+def test_the_newest_transformers_refuses_the_old_torch_xlas_torch(tmp_path):
     upgrades = "--upgrade", "transformers", "--upgrade", "accelerate"
-    _, cases = kit(tmp_path, "run", "llama/xla-cpu@xla-2.5", *upgrades)
+    code, cases = kit(tmp_path, "run", "llama/xla-cpu@xla-2.5", *upgrades)
     [case] = cases.values()
     assert case["packages"]["torch-xla"] == "2.5.1"
     assert {"transformers", "accelerate"} <= {moved["name"] for moved in case["moved"]}
-    assert check_of(case, "matches-pinned")["status"] == "passed"
+    assert code == 3 and "requires PyTorch >=" in case["reason"]
+
+
+@pytest.mark.slow
+def test_an_upgrade_of_ones_own_pins_leaves_training_as_it_was(tmp_path):
+    (pins := tmp_path / "requirements.txt").write_text(
+        "torch==2.9.0\ntorch_xla==2.9.0\ntransformers==4.57.6\n"
+    )
+    selection = "llama/xla-cpu", "-r", pins, "--upgrade", "transformers"
+    code, cases = kit(tmp_path / "run", "run", *selection)
+    [case] = cases.values()
+    assert case["packages"]["torch-xla"] == "2.9.0"
+    assert "transformers" in {moved["name"] for moved in case["moved"]}
+    assert code == 0 and check_of(case, "matches-pinned")["status"] == "passed"
 
 
 @pytest.mark.slow
