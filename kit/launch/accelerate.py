@@ -16,10 +16,11 @@ from kit.devices import Device
 from kit.errors import InputError
 from kit.launch import accelerate_stages as judging
 from kit.launch.accelerate_stages import Stage, Transcript
-from kit.launch.process import Ended, run_supervised
+from kit.launch.process import run_supervised
 from kit.launch.survey import survey
 from kit.records import write_record
 from kit.results import Check, Scope, Status
+from kit.supervision import Exit
 from kit.teardown import CLEAN_EXIT
 
 _LOOPBACK = "127.0.0.1"
@@ -79,7 +80,7 @@ class AccelerateTest:
         write_record("progress", "Running the stages after the one that failed")
         return judging.read_onward(self._run("launch", "--module", "kit.launch.accelerate_onward"))
 
-    def _run(self, *arguments: str) -> Ended:
+    def _run(self, *arguments: str) -> Exit:
         variables = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
         # The command finds accelerate-launch on PATH, where another environment's may come first.
         path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, field
 
 from kit.checks.judge import count_problems
-from kit.launch.process import Ended
 from kit.results import Check, Finding, Status
+from kit.supervision import Exit
 from kit.teardown import CLEAN_EXIT, Traceback, describe_status, judge_exit, read_tracebacks
 
 SUCCESS = "Test is a success!"
@@ -68,7 +68,7 @@ def read_stages(source: str) -> list[Stage]:
 class Transcript:
     """One run of the script. A stage is over once the next has begun, or the script has ended."""
 
-    ended: Ended
+    ended: Exit
     sections: dict[str, str]  # what was printed under each heading
     finished: bool
     teardown_output: str
@@ -79,14 +79,14 @@ class Transcript:
     @property
     def status(self) -> int | None:
         """Some releases of the command exit with 0 when their script dies of a signal."""
-        return 1 if self.ended.status == 0 and not self.finished else self.ended.status
+        return 1 if self.ended.returncode == 0 and not self.finished else self.ended.returncode
 
     @property
     def last_heading(self) -> str | None:
         return next(reversed(self.sections), None)
 
 
-def read_command(ended: Ended) -> Transcript:
+def read_command(ended: Exit) -> Transcript:
     """`accelerate test` labels its script's lines, and loses the order between the two streams."""
 
     def stream(label: str) -> str:
@@ -100,7 +100,7 @@ def read_command(ended: Ended) -> Transcript:
     return transcript
 
 
-def read_onward(ended: Ended) -> Transcript:
+def read_onward(ended: Exit) -> Transcript:
     """The run that goes on past a stage that raises."""
     work, finished, teardown = ended.output.rpartition(FINISHED)
     transcript = Transcript(ended, _sections(work or ended.output), bool(finished), teardown)
@@ -147,7 +147,7 @@ def judge_device(expected: str, runs: list[Transcript]) -> Check:
 def judge_teardown(command: Transcript, onward: Transcript | None) -> Check:
     """A run that a stage ended has that stage's status and traceback: only its leftovers count."""
     runs = [command, onward] if onward else [command]
-    leftovers = [name for run in runs for name in run.ended.leftovers]
+    leftovers = [name for run in runs for name in run.ended.left_behind]
     torn_down = [run for run in runs if run.finished]
     if onward and _crashed_at_teardown(command, onward):
         torn_down.append(command)
@@ -197,13 +197,15 @@ def _find_crash(transcript: Transcript, errors: str) -> None:
     in_script = [found for found in tracebacks if _SCRIPT_FRAME.search(found.frames)]
     transcript.crashed_in_script = bool(in_script)
     # The onward run prints tracebacks that it survives, and none of them explains a hang.
-    if tracebacks and transcript.ended.status is not None:
+    if tracebacks and transcript.ended.returncode is not None:
         survived = transcript.raised.get(transcript.last_heading or "")
         transcript.crash = _finding((tracebacks if survived else in_script or tracebacks)[-1])
         if transcript.crash not in (survived or []):
             return
-    detail = f"The run {describe_status(transcript.ended.status)} before the stage was over."
-    transcript.crash = Finding("launcher", 1, 0, {"status": transcript.ended.status}, detail=detail)
+    detail = f"The run {describe_status(transcript.ended.returncode)} before the stage was over."
+    transcript.crash = Finding(
+        "launcher", 1, 0, {"status": transcript.ended.returncode}, detail=detail
+    )
 
 
 def _finding(traceback: Traceback) -> Finding:

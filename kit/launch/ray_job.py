@@ -36,7 +36,7 @@ def living_nodes() -> list[Node]:
 
 def run_job(order: Order, progress: Callable[[str], None]) -> list[ray_worker.Outcome]:
     resource = device_class(order.device).ray_resource
-    if resource == "TPU":
+    if resource == "TPU":  # declaring it makes Ray query the cloud's metadata service
         raise InputError("The Ray workloads do not run on TPUs.", "Use another workload.")
     needs = {"CPU": 1.0} | ({resource: 1.0} if resource else {})
     ray_placement.require_resource(living_nodes(), resource)

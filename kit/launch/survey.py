@@ -70,7 +70,7 @@ def survey(
         if not answered.exists():
             raised = "".join(f" {found.exception}" for found in read_tracebacks(ended.output)[-1:])
             raise RuntimeError(
-                f"The process that opened {name} {describe_status(ended.status)}."
+                f"The process that opened {name} {describe_status(ended.returncode)}."
                 f"{raised or ended.output[-2000:]}"
             )
         reply = pickle.loads(answered.read_bytes())

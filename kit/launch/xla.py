@@ -19,9 +19,10 @@ from kit.checks.recipe import Recipe
 from kit.checks.replicas import ALL_REDUCE, Replica, ReplicaRun, TrainLoop, judge_all_reduce
 from kit.devices import Device, open_device
 from kit.errors import InputError
-from kit.launch.process import DEADLINE_SECONDS, Ended, run_supervised
+from kit.launch.process import DEADLINE_SECONDS, run_supervised
 from kit.launch.survey import SurveyedDevice, survey
 from kit.results import Check, Finding
+from kit.supervision import Exit
 from kit.teardown import describe_status, judge_exit, read_tracebacks
 
 WORK_DONE = "This replica's work is done."
@@ -86,13 +87,13 @@ class XlaLauncher:
             for sentence in replica.workarounds:
                 self.device.report_workaround(sentence)
         teardown = ended.output.partition(WORK_DONE)[2]
-        clean_exit = judge_exit(ended.status, teardown, ended.leftovers)
+        clean_exit = judge_exit(ended.returncode, teardown, ended.left_behind)
         output = ended.output.replace(f"{WORK_DONE}\n", "")
         return ReplicaRun(
             recipe, self.device, job.batches, job.held_out, replicas, all_reduce, clean_exit, output
         )
 
-    def _launch(self, job: Job, seconds: float) -> tuple[Ended, list[Replica]]:
+    def _launch(self, job: Job, seconds: float) -> tuple[Exit, list[Replica]]:
         """No replicas means that the first all-reduce was stuck."""
         with tempfile.TemporaryDirectory(prefix="kit-replicas-") as name:
             folder = Path(name)
@@ -124,10 +125,10 @@ class XlaLauncher:
                     f"Use a batch_size that is a multiple of {self.replicas}.",
                 )
 
-    def _collect(self, folder: Path, ended: Ended) -> list[Replica]:
+    def _collect(self, folder: Path, ended: Exit) -> list[Replica]:
         """Too few replicas from a launcher that ended well are for `ranks-agree` to judge."""
         replicas = [pickle.loads(path.read_bytes()) for path in folder.glob("*.replica")]
-        if replicas and (ended.status == 0 or len(replicas) >= self.replicas):
+        if replicas and (ended.returncode == 0 or len(replicas) >= self.replicas):
             return sorted(replicas, key=lambda replica: replica.report.rank)
         print(ended.output, file=sys.stderr)
         errors = [path.read_text(encoding="utf-8") for path in sorted(folder.glob("*.error"))]
@@ -136,7 +137,7 @@ class XlaLauncher:
         errors += [found.exception for found in read_tracebacks(ended.output)[-1:]]
         raise RuntimeError(
             f"{len(replicas)} of {self.replicas} replicas finished, and the launcher "
-            f"{describe_status(ended.status)}. {next(filter(None, errors), '')}".strip()
+            f"{describe_status(ended.returncode)}. {next(filter(None, errors), '')}".strip()
         )
 
 

@@ -13,9 +13,9 @@ from kit.errors import InputError, KitError
 from kit.runner import stacks
 from kit.runner.catalog import Device
 from kit.runner.kitcopy import kit_copy
-from kit.runner.process import Supervised, private_folder
 from kit.runner.schedule import accelerator
 from kit.runner.shell import stack_variables
+from kit.supervision import Supervised, private_folder
 
 TIMEOUT = 300
 

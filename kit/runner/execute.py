@@ -19,13 +19,14 @@ from papermill.translators import translate_parameters
 from kit.records import RECORDS_VARIABLE, Evidence, read_evidence
 from kit.runner.client import Client
 from kit.runner.plan import Job
-from kit.runner.process import SCRIPTS, Exit, Supervised, private_folder
 from kit.runner.secrets import hide_named
 from kit.runner.verdict import Ending
+from kit.supervision import Exit, Supervised, private_folder
 from kit.teardown import judge_exit
 
 INTERRUPTED = "The run was interrupted before this case finished."
-_TEARDOWN = "[The kernel is shutting down]"  # as scripts/kernel.py prints it
+_KERNEL_SCRIPT = Path(__file__).with_name("kernel_script.py")
+_TEARDOWN = "[The kernel is shutting down]"  # as that script prints it
 _DUMP_SECONDS = 1.0  # after the deadline, for the kernel to write its Python stacks
 _SHUTDOWN_SECONDS = 30.0
 _BAD_RECORD = (ValueError, KeyError, TypeError, AttributeError)
@@ -114,7 +115,7 @@ def _start_kernel(job: Job, python: Path, variables: dict[str, str], dump: Path)
     own_modules = [] if job.is_shipped else [job.notebook.path.resolve().parent, Path.cwd()]
     deadline = time.time() + job.timeout
     return Supervised(
-        [python, SCRIPTS / "kernel.py", connection_file, dump, deadline, *own_modules],
+        [python, _KERNEL_SCRIPT, connection_file, dump, deadline, *own_modules],
         variables | {"IPYTHONDIR": str(scratch / "ipython")},  # so no start-up file of the user's
         scratch,
         job.timeout + _DUMP_SECONDS,

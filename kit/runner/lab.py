@@ -18,9 +18,9 @@ from kit.runner.kitcopy import kit_copy
 from kit.runner.options import RunOptions, Selection
 from kit.runner.pairs import filled_in
 from kit.runner.plan import Job, catalog_parameters, plan_jobs
-from kit.runner.process import private_folder
 from kit.runner.secrets import hide_named
 from kit.runner.shell import is_withheld
+from kit.supervision import private_folder
 
 
 def open_lab(

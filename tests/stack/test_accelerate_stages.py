@@ -3,7 +3,7 @@
 import pytest
 
 from kit.launch import accelerate_stages as judging
-from kit.launch.process import Ended
+from kit.supervision import Exit
 
 SOURCE = r"""
     print("**Initialization**")
@@ -29,11 +29,13 @@ def command(printed, errors="", status=1, success=False, leftovers=()):
     lines = [f"stdout: {line}" for line in printed.splitlines()]
     lines += [f"stderr: {line}" for line in errors.splitlines()]
     lines += [judging.SUCCESS] * success
-    return judging.read_command(Ended(0 if success else status, "\n".join(lines), [*leftovers]))
+    return judging.read_command(
+        Exit(0 if success else status, False, [*leftovers], "\n".join(lines))
+    )
 
 
 def onward(printed, status=0):
-    return judging.read_onward(Ended(status, printed, []))
+    return judging.read_onward(Exit(status, output=printed))
 
 
 def statuses(first, second=None):

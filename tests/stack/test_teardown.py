@@ -23,7 +23,7 @@ CLOSED_HANDLE = """
 
 def run(code, **options):
     ended = run_supervised([sys.executable, "-c", textwrap.dedent(code)], **options)
-    return ended, judge_exit(ended.status, ended.output, ended.leftovers)
+    return ended, judge_exit(ended.returncode, ended.output, ended.left_behind)
 
 
 def is_gone(pid):
@@ -54,7 +54,7 @@ def test_warnings_and_helpers_that_leave_by_themselves_pass():
 )
 def test_a_traceback_fails_though_the_status_is_zero(ending):
     ended, check = run(f"{CLOSED_HANDLE}    {ending}")
-    assert ended.status == 0
+    assert ended.returncode == 0
     assert check.status is Status.FAILED
     assert [finding.exception for finding in check.findings] == ["OSError: handle is closed"]
 
@@ -84,7 +84,7 @@ def test_a_detached_process_is_found_and_ended_and_a_stranger_is_spared():
         spared = stranger.poll() is None
         stranger.kill()
     assert spared
-    assert ended.status == 0
+    assert ended.returncode == 0
     assert [finding.where for finding in check.findings] == ["process sleep"]
     assert is_gone(int(ended.output))
 
@@ -101,18 +101,18 @@ def test_a_hang_at_teardown_is_stopped_and_fails(tmp_path):
         work_is_done=(tmp_path / "done").exists,
         teardown_seconds=0.2,
     )
-    assert ended.status is None
+    assert ended.returncode is None
     assert check.status is Status.FAILED and "did not end" in check.detail
     assert is_gone(int(ended.output))
 
 
 def test_the_deadline_stops_a_command():
-    assert run_supervised(["sleep", "60"], seconds=0.2).status is None
+    assert run_supervised(["sleep", "60"], seconds=0.2).returncode is None
 
 
 def test_a_missing_command_is_a_failure_that_names_it():
     ended = run_supervised(["no-such-command"])
-    assert ended.status != 0 and "no-such-command" in ended.output
+    assert ended.returncode != 0 and "no-such-command" in ended.output
 
 
 def test_the_command_ends_when_its_caller_is_killed():

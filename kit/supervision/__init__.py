@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kit.teardown import describe_status
 
-SCRIPTS = Path(__file__).parent / "scripts"
+_WARDEN = Path(__file__).with_name("warden.py")
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,12 @@ class Supervised:
         scratch: Path,
         seconds: float,
         cwd: Path,
+        kept_bytes: int = 256 * 1024,
     ) -> None:
-        # In a session of its own, so that Ctrl-C reaches only the runner, which ends it in order.
+        """`kept_bytes` of the output's head are kept, and as many of its tail."""
+        # In a session of its own, so that Ctrl-C reaches only its owner, which ends it in order.
         self._warden = subprocess.Popen(
-            [sys.executable, SCRIPTS / "warden.py"],
+            [sys.executable, _WARDEN],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -65,7 +67,8 @@ class Supervised:
             "cwd": str(cwd),
             "scratch": str(scratch),
             "seconds": seconds,
-            "runner": os.getpid(),
+            "kept_bytes": kept_bytes,
+            "owner": os.getpid(),
         }
         assert self._warden.stdin
         with suppress(BrokenPipeError):

@@ -1,6 +1,6 @@
 """Runs one command, and sees to it that nothing the command started outlives it.
 
-It is a process of its own so that it still acts when the runner is killed with SIGKILL.
+It is a process of its own so that it still acts when its owner is killed with SIGKILL.
 Input: one JSON line with the order; the end of input means "stop now".
 Output: a JSON line with the command's pid, and one when everything has ended.
 """
@@ -22,7 +22,6 @@ from typing import IO, Any
 import psutil
 
 MARK = "KIT_WARDEN"
-LOG_END_BYTES = 256 * 1024  # kept of the output's head, and of its tail
 # A forkserver, a resource tracker or Ray's agents notice their parent's end and leave unasked.
 GRACE_SECONDS = 5.0
 PR_SET_CHILD_SUBREAPER = 36
@@ -31,21 +30,23 @@ PR_SET_CHILD_SUBREAPER = 36
 class Log(threading.Thread):
     """Drains a pipe, and keeps the head and tail of what came."""
 
-    def __init__(self, pipe: IO[bytes]) -> None:
+    def __init__(self, pipe: IO[bytes], kept: int) -> None:
         super().__init__(daemon=True)
         self.pipe = pipe
-        self.head = self.tail = b""
+        self.kept = kept
+        self.head, self.tail = bytearray(), bytearray()
         self.size = 0
 
     def run(self) -> None:
         while chunk := os.read(self.pipe.fileno(), 2**16):
-            room = LOG_END_BYTES - len(self.head)
+            room = self.kept - len(self.head)
             self.head += chunk[:room]
-            self.tail = (self.tail + chunk[room:])[-LOG_END_BYTES:]
+            self.tail += chunk[room:]
+            del self.tail[: -self.kept]
             self.size += len(chunk)
 
     def text(self) -> str:
-        head, tail = self.head, self.tail
+        head, tail = bytes(self.head), bytes(self.tail)
         if self.size > len(head) + len(tail):
             # Whole lines only: half of a secret would no longer be recognized and hidden.
             head, tail = head.rpartition(b"\n")[0] or head, tail.partition(b"\n")[2] or tail
@@ -68,6 +69,7 @@ def descendants(mark: str) -> list[psutil.Process]:
 
 
 def describe(process: psutil.Process) -> str:
+    """By name only: a command line can hold a secret."""
     with suppress(psutil.Error):
         return process.name()
     return "a process"
@@ -109,13 +111,13 @@ def watch(order: dict[str, Any], stop: threading.Event) -> dict[str, Any]:
         start_new_session=True,
     )
     assert command.stdout
-    log = Log(command.stdout)
+    log = Log(command.stdout, order["kept_bytes"])
     log.start()
     tell({"pid": command.pid})
     while command.returncode is None and time.monotonic() < deadline and not stop.wait(0.02):
         reap(command)
     returncode, left_behind = command.returncode, []
-    if returncode == 0:
+    if returncode is not None:
         patience = time.monotonic() + GRACE_SECONDS
         while descendants(mark) and time.monotonic() < patience and not stop.wait(0.05):
             reap(command)
@@ -134,7 +136,6 @@ def watch(order: dict[str, Any], stop: threading.Event) -> dict[str, Any]:
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
-    runner = order["runner"]
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
@@ -150,7 +151,7 @@ def main() -> None:
         tell(watch(order, stop))
     except OSError as error:
         tell({"returncode": 127, "output": f"Cannot start {order['argv'][0]}: {error.strerror}."})
-    if os.getppid() != runner:
+    if os.getppid() != order["owner"]:
         shutil.rmtree(order["scratch"], ignore_errors=True)
 
 
