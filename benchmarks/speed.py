@@ -1,6 +1,6 @@
 """The kit's speed, each figure beside what it replaces. `make bench` runs it on an idle machine.
 
-    .venv/bin/python benchmarks/speed.py [smoke] [trivial] [step] [stack] [report]
+    .venv/bin/python benchmarks/speed.py [smoke] [trivial] [step] [stack] [report] [stop]
 
 Exits 1 if a ratio misses its target. docs/figures.md has the figures.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -27,6 +28,7 @@ BIN = Path(sys.executable).parent
 KIT = BIN / "kit"
 OVERRIDE = "tqdm==4.66.5"
 MOST_MEGABYTES = 500
+MOST_SECONDS_TO_STOP = 5
 
 
 class Ratio(NamedTuple):
@@ -132,8 +134,22 @@ def _shard(source: Path, folder: Path, count: int) -> Path:
     return folder
 
 
+def stop() -> Iterator[Ratio]:
+    """The suite smoke, while its kernels import, and while they compile."""
+    taken = []
+    for number, after in [(signal.SIGINT, 4), (signal.SIGTERM, 20)]:
+        run = subprocess.Popen([KIT, "run"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        time.sleep(after)
+        started = time.perf_counter()
+        run.send_signal(number)
+        if run.wait() != 130:
+            sys.exit(f"After {number.name} the run exited with {run.returncode}.")
+        taken.append(time.perf_counter() - started)
+    yield Ratio("stopping, against the limit", max(taken), MOST_SECONDS_TO_STOP, 1)
+
+
 def main() -> int:
-    benchmarks = {work.__name__: work for work in (smoke, trivial, step, stack, report)}
+    benchmarks = {work.__name__: work for work in (smoke, trivial, step, stack, report, stop)}
     if unknown := set(sys.argv[1:]) - set(benchmarks):
         sys.exit(f"Unknown: {', '.join(unknown)}. Valid: {', '.join(benchmarks)}.")
     build("stock")
