@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,16 @@ class Reference:
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         return torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16" and not self.exact)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a step, so that the tensors it makes itself, such as a mask, are float64 too."""
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64 if self.exact else usual)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(usual)
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
@@ -90,7 +100,8 @@ def reference_step(
     tracer = Tracer(model)
     with _GradientTaker(model, optimizer, branches) as seen, tracer if traced else nullcontext():
         counts = _count_batch_norm_inputs(model, seen)
-        seen.keep_loss(recipe.train_step(model, reference.batch(batch), optimizer, reference))
+        with reference.running():
+            seen.keep_loss(recipe.train_step(model, reference.batch(batch), optimizer, reference))
     if not seen.gradients:
         raise InputError(
             "train_step gave the optimizer no gradients.",

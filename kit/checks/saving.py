@@ -28,9 +28,9 @@ def checkpoint(experiment: Experiment) -> Check:
     def outputs(exact: bool) -> Tensors:
         reference = Reference(exact)
         model = reference.model(experiment.recipe, loaded)
-        return evaluate(
-            experiment.recipe, model, reference.batch(experiment.held_out[0]), reference
-        )
+        batch = reference.batch(experiment.held_out[0])
+        with reference.running():
+            return evaluate(experiment.recipe, model, batch, reference)
 
     allowed = limits.LIMITS[experiment.recipe.precision]
     on_device = experiment.training.held_out_after[0]

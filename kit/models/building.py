@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from kit.errors import InputError
 from kit.models.plan import Plan
+from kit.records import write_record
 
 
 def load_config(plan: Plan, labels: int | None = None) -> Any:
@@ -77,6 +78,7 @@ def build_model(auto_class: Any, config: Any, plan: Plan, **options: Any) -> Any
     """In float32, whatever type the weights were saved in. A head of another size starts anew."""
     if plan.pretrained is None:
         return build_skeleton(auto_class, config, plan, **options)
+    options |= plain_layers()
     options |= _remote_code(plan) | {"ignore_mismatched_sizes": True, "output_loading_info": True}
     with _explained(plan):
         model, loading = auto_class.from_pretrained(plan.pretrained, config=config, **options)
@@ -87,6 +89,18 @@ def build_model(auto_class: Any, config: Any, plan: Plan, **options: Any) -> Any
             "Save it with save_pretrained, from the class that its config.json names.",
         )
     return model.to(torch.float32)
+
+
+def plain_layers() -> dict[str, bool]:
+    """For `from_pretrained`: a reference must be plain PyTorch, and run no remote code."""
+    if not hasattr(PreTrainedModel, "set_use_kernels"):
+        return {}
+    write_record(
+        "workaround",
+        "Weights are loaded with use_kernels=False: transformers may otherwise swap layers for "
+        "code from the hub, and then raises on a device that it has no kernels for, such as XLA.",
+    )
+    return {"use_kernels": False}
 
 
 def _remote_code(plan: Plan) -> dict[str, bool]:

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, CLIPTextConfig, CLIPTextModel
 from kit.data import images, texts
 from kit.data.hub import hub_rows, require_model
 from kit.errors import InputError, unknown_name
+from kit.models.building import plain_layers
 from kit.models.own import Own
 from kit.models.plan import CUSTOM, Plan, Splits, choose_plan, split
 
@@ -218,7 +219,7 @@ def _load(name: str, layers: int | None) -> StableDiffusion:
         unet.load_state_dict({k: t for k, t in whole.items() if shapes.get(k) == t.shape}, False)
     return StableDiffusion(
         AutoencoderKL.from_pretrained(name, subfolder="vae"),
-        CLIPTextModel.from_pretrained(name, subfolder="text_encoder"),
+        CLIPTextModel.from_pretrained(name, subfolder="text_encoder", **plain_layers()),
         unet,
         DDPMScheduler.from_pretrained(name, subfolder="scheduler"),
     ).float()

@@ -7,6 +7,7 @@ import sys
 import urllib.error
 import urllib.request
 import uuid
+from contextlib import suppress
 
 import nbformat
 import pytest
@@ -26,10 +27,13 @@ class Lab:
 
         def started():
             assert self.process.poll() is None
-            return [file for file in runtime.glob("jpserver-*.json") if file.stat().st_size]
+            for file in runtime.glob("jpserver-*.json"):
+                with suppress(OSError, ValueError):  # the file comes before the server listens
+                    self.server = json.loads(file.read_text())
+                    return self.ask("status")
+            return None
 
         wait_for(started, 1200)
-        self.server = json.loads(started()[0].read_text())
 
     def ask(self, path, body=None, token=None):
         headers = {"Authorization": f"token {token or self.server['token']}"}

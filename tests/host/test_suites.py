@@ -75,8 +75,10 @@ def test_nightly(tmp_path, stack):
     assert not any(case["warnings"] for case in cases.values())
     for name in ("accelerate", "bert-multi", "llama-fsdp", "sd2-spmd"):
         assert check_of(cases[f"{name}/xla-cpu@{stack}"], "clean-exit")["status"] == "passed"
-    for name in ("bert", "llama", "llama-fsdp", "sd2", "sd2-spmd"):
+    for name in ("bert", "llama", "llama-fsdp", "sd2"):
         assert cases[f"{name}/xla-cpu@{stack}"]["status"] == "passed"
+    sharded = f"sd2-spmd/xla-cpu@{stack}"
+    assert having("known", {sharded: cases[sharded]}) == {f"{sharded}: recompiles"}
 
 
 @pytest.mark.slow

@@ -60,6 +60,24 @@ def test_a_tenth_of_a_percent_in_one_gradient_fails_that_tensor_alone(cpu):
     assert check.measured == pytest.approx(1e-3, rel=0.01)
 
 
+def test_the_tensors_that_a_step_makes_are_float64_in_the_reference(cpu):
+    def train_step(model, batch, optimizer, device):
+        loss = (model(batch) @ torch.ones(4)).square().mean()
+        device.backward(loss)
+        device.step(optimizer)
+        return loss
+
+    batches = [torch.ones(2, 4)]
+    recipe = checks.Recipe(
+        lambda: nn.Linear(4, 4), lambda model: torch.optim.SGD(model.parameters(), 0.1), train_step
+    )
+    experiment = checks.Experiment(recipe, cpu, batches, batches)
+    assert {checks.gradients(experiment).status, checks.checkpoint(experiment).status} == {
+        Status.PASSED
+    }
+    assert torch.get_default_dtype() is torch.float32
+
+
 def test_a_gross_gradient_fault_shows_in_bf16(cpu):
     experiment = make_experiment(Planted(cpu, steps.scaled_gradient(0.5)), "bf16")
     assert failing_places(checks.gradients(experiment)) == {"linear.weight"}

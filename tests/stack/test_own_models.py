@@ -11,7 +11,9 @@ from PIL import Image
 from benchmarks.cells import run_notebook
 from kit.data import texts
 from kit.errors import InputError
-from kit.models import sd2
+from kit.models import llama, sd2
+from kit.models.building import build_model
+from kit.models.own import Own
 from kit.results import Status
 
 WIDTH = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -54,6 +56,16 @@ def having(status, notebook):
 def assert_sound(notebook):
     assert not having(Status.FAILED, notebook) | having(Status.ERROR, notebook)
     assert {"outputs", "gradients", "updates", "checkpoint"} <= having(Status.PASSED, notebook)
+
+
+@pytest.mark.xla
+def test_a_loaded_model_switches_to_evaluation_on_xla(xla, tmp_path):
+    kind, settings = MODELS["llama"]
+    kind = getattr(transformers, kind)
+    kind(kind.config_class(**WIDTH, **settings)).save_pretrained(tmp_path)
+    plan = llama.make_plan("tiny", own=Own(str(tmp_path)))
+    model = build_model(transformers.AutoModelForCausalLM, llama.make_config(plan), plan)
+    assert not xla.prepare_model(model.train()).eval().training
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 
 from kit.checks import limits
 from kit.checks.limits import TensorError, distance, norm
+from kit.checks.reference import Reference
 from kit.checks.state import Tensors
 from kit.checks.trainer.rows import Batch
 from kit.errors import KitError
@@ -30,7 +31,8 @@ class PlainStep:
 def plain_step(model: nn.Module, rows: Batch, dtype: torch.dtype = torch.float64) -> PlainStep:
     """One step of SGD on a copy of the model."""
     model = copy.deepcopy(model).to(dtype)
-    loss = model(**default_collate(rows)).loss
+    with Reference(exact=dtype is torch.float64).running():
+        loss = model(**default_collate(rows)).loss
     loss.backward()
     update = {
         name: (torch.zeros_like(w) if w.grad is None else -LEARNING_RATE * w.grad).float()
