@@ -155,7 +155,9 @@ def _add_evidence(result: Bisection, trials: Trials, symptom: Symptom, boundary:
         **{name: ran.case.packages[name] for name in leading if name in ran.case.packages},
         "device": ", ".join(filter(None, map(ran.case.device.get, ("name", "hardware")))),
         "system": describe_machine()["system"],
-        "parameters": shlex.join(f"{k}={v}" for k, v in ran.case.parameters.items()),
+        "parameters": shlex.join(
+            f"{k}={v}" for k, v in ran.case.parameters.items() if v is not None
+        ),
     }
 
 
