@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.cells import run_notebook
 
-WARM_UP, STEPS = 10, 600
+WARM_UP, STEPS = 10, 300
 
 
 def main(device: str) -> None:

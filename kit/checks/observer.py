@@ -31,8 +31,10 @@ class Observer(ExitStack):
         self.gradients: Tensors = {}  # as the optimizer gets them
         self.output_devices: dict[str, torch.device] = {}  # of every module
         self.dtypes: set[torch.dtype] = set()
-        self.branches = Branches(lambda: self._running[-1] if self._running else "step", follow)
-        self._running: list[str] = []
+        running: list[str] = []
+        # Not through self: in a cycle, each step's gradients would wait for the garbage collector.
+        self.branches = Branches(lambda: running[-1] if running else "step", follow)
+        self._running = running
         self._calls: Counter[str] = Counter()
 
     def __enter__(self) -> Observer:

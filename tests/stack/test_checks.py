@@ -1,12 +1,14 @@
 """Each model check passes on an honest device, and fails when its fault is planted."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from kit import checks
+from kit.checks.observer import Observer
 from kit.errors import InputError
 from kit.results import Status
 from kit.selftest import Selftest, steps
@@ -76,6 +78,15 @@ def test_the_tensors_that_a_step_makes_are_float64_in_the_reference(cpu):
         Status.PASSED
     }
     assert torch.get_default_dtype() is torch.float32
+
+
+def test_an_observed_step_is_freed_at_once():
+    model = nn.Linear(2, 2)
+    with Observer(model, torch.optim.SGD(model.parameters(), 0.1)) as seen:
+        model(torch.ones(2))
+    alive = weakref.ref(seen)
+    del seen
+    assert alive() is None
 
 
 def test_a_gross_gradient_fault_shows_in_bf16(cpu):
