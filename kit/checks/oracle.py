@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kit.checks import limits, state
+from kit.checks import batch_norm, limits, state
 from kit.checks.layout import read_layout
 from kit.checks.limits import TensorError
 from kit.checks.observer import RETURNED_LOSS, Observer, to_host
@@ -172,20 +172,26 @@ class _Oracle:
         truth = reference_step(self.recipe, before, batch, branches, exact=True, traced=traced)
         allowed, parity = limits.LIMITS[self.recipe.precision], self.parity
 
-        errors = limits.value_errors(outputs, working.outputs, truth.outputs, allowed)
-        errors += limits.branch_errors(working.branches, truth.branches, allowed)
-        parity.outputs += _at(step, errors)
+        def errors_beside(cpu: ReferenceStep) -> list[list[TensorError]]:
+            return [
+                limits.value_errors(outputs, cpu.outputs, truth.outputs, allowed)
+                + limits.branch_errors(cpu.branches, truth.branches, allowed),
+                limits.gradient_errors(gradients, cpu.gradients, truth.gradients, allowed),
+                limits.value_errors(buffers, cpu.buffers, truth.buffers, allowed),
+            ]
 
-        errors = limits.gradient_errors(gradients, working.gradients, truth.gradients, allowed)
-        parity.gradients += _at(step, errors)
-
-        errors = limits.value_errors(buffers, working.buffers, truth.buffers, allowed)
-        for error in errors:
-            if (biased := truth.biased_variances.get(error.where)) is not None:
-                limit = error.limit * limits.norm(truth.buffers[error.where])
-                distance = limits.distance(buffers.get(error.where), biased)
-                error.evidence["biased_variance_error"] = distance / limit
-        parity.buffers += _at(step, errors)
+        found = in_one_pass = errors_beside(working)
+        if truth.biased_variances and self.recipe.precision == "float32":
+            if any(error.share > 1 for error in found[0] + found[1]):
+                with batch_norm.OnePass():
+                    again = reference_step(self.recipe, before, batch, branches, exact=False)
+                in_one_pass = errors_beside(again)
+            for errors, others in zip(found, in_one_pass, strict=True):
+                batch_norm.add_evidence(errors, others, buffers, truth)
+        for kept, errors in zip(
+            (parity.outputs, parity.gradients, parity.buffers), found, strict=True
+        ):
+            kept += _at(step, errors)
 
         parity.losses[step] = float(outputs[RETURNED_LOSS]), float(truth.outputs[RETURNED_LOSS])
         parity.output_devices |= seen.output_devices

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from kit.checks import limits
+from kit.checks import batch_norm, limits
 from kit.checks.experiment import Experiment
 from kit.checks.judge import judge, not_applicable
 from kit.checks.limits import TensorError
@@ -91,7 +91,9 @@ def _describe(error: TensorError) -> str:
         return f"{sentence}, relative to the largest gradient; its true value is zero."
     if error.noise:
         sentence += f", where the CPU is {error.noise:.2g}"
-    if (error.evidence.get("biased_variance_error") or math.inf) <= 1:
+    if error.share > 1 and (error.evidence.get(batch_norm.ONE_PASS) or math.inf) <= 1:
+        sentence += "; a batch norm that takes its variance in one pass is as far off"
+    elif (error.evidence.get(batch_norm.BIASED) or math.inf) <= 1:
         sentence += "; it matches the biased variance instead"
     return f"{sentence}."
 

@@ -50,6 +50,7 @@ class KnownEntry(Table):
     check: str
     packages: Annotated[dict[str, Versions], Field(min_length=1)]
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
+    sometimes: bool = False  # it depends on the model or data, so a pass is no news
     where: str | None = None
     expect: dict[str, Annotated[list[float], AfterValidator(_interval)]] = Field(
         default_factory=dict

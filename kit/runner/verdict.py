@@ -70,7 +70,7 @@ def judge(
         f"{entry.check} passed, though the known fault {entry.id} was expected. "
         "If it is gone, narrow or remove its entry in stacks.toml."
         for entry in entries
-        if entry.check in passed
+        if entry.check in passed and not entry.sometimes
     ]
     return verdict
 

@@ -94,7 +94,9 @@ def test_bf16_and_the_velocity_target(tmp_path):
 def test_real_weights(tmp_path):
     code, cases = kit(tmp_path, "run", "--suite", "small")
     assert code == 0
-    assert having("known", cases) == {"resnet+small/xla-cpu@xla: buffers"}
+    assert having("known", cases) == {
+        f"resnet+small/xla-cpu@xla: {name}" for name in ("outputs", "gradients", "buffers")
+    }
     assert all(case["scope"]["weights"] != "random" for case in cases.values())
     assert {name for name in having("passed", cases) if name.endswith("accuracy")} == {
         "resnet+small/cpu@stock: accuracy",

@@ -228,6 +228,28 @@ class TestOnXla:
         [finding] = checks.buffers(make_experiment(Planted(xla, late))).findings
         assert finding.evidence["biased_variance_error"] > 1
 
+    def test_a_one_pass_variance_fails_and_is_told_from_a_larger_fault(self, xla):
+        def make_model():
+            return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 2))
+
+        def train_step(model, batch, optimizer, device):
+            loss = model(batch).pow(3).mean()
+            device.backward(loss)
+            device.step(optimizer)
+            return loss
+
+        def evidence(device):
+            recipe = checks.Recipe(
+                make_model, lambda model: torch.optim.SGD(model.parameters(), 0.01), train_step
+            )
+            # Far from zero, where the squares' mean and the mean's square all but cancel.
+            batches = [100 + torch.randn(64, 8, generator=torch.Generator().manual_seed(0))]
+            check = checks.gradients(checks.Experiment(recipe, device, batches, batches))
+            return {f.where: f.evidence["one_pass_variance_error"] for f in check.findings}
+
+        assert 0 < max(evidence(xla).values()) <= 1
+        assert evidence(Planted(xla, steps.scaled_gradient(0.1, "1.weight")))["1.weight"] > 1
+
     def test_a_recompile_is_counted(self, xla):
         fault = dataclasses.replace(named(FAULTS, "a recompile each step"), from_step=12)
         check = checks.recompiles(make_experiment(Planted(xla, fault)))
