@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from kit.checks.branches import Followed
+from kit.checks.float64 import all_in_float64
 from kit.checks.observer import Observer
 from kit.checks.recipe import Recipe
 from kit.checks.state import State, Tensors
@@ -32,15 +33,9 @@ class Reference:
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         return torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16" and not self.exact)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Around a step, so that the tensors it makes itself, such as a mask, are float64 too."""
-        usual = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64 if self.exact else usual)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(usual)
+    def running(self) -> AbstractContextManager[Any]:
+        """Around a step."""
+        return all_in_float64() if self.exact else nullcontext()
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()

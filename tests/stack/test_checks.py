@@ -9,6 +9,7 @@ from torch import nn
 
 from kit import checks
 from kit.checks.observer import Observer
+from kit.checks.reference import Reference
 from kit.errors import InputError
 from kit.results import Status
 from kit.selftest import Selftest, steps
@@ -78,6 +79,14 @@ def test_the_tensors_that_a_step_makes_are_float64_in_the_reference(cpu):
         Status.PASSED
     }
     assert torch.get_default_dtype() is torch.float32
+
+
+def test_a_cast_to_float32_does_not_round_the_reference():
+    third = torch.tensor([1 / 3, 0.0], dtype=torch.float64)
+    with Reference(exact=True).running():
+        casts = [third.float(), third.to(torch.float32), third.to(dtype=torch.float32)]
+        assert third.softmax(0, dtype=torch.float32).dtype is torch.float64
+    assert [cast.tolist() for cast in casts] == [[1 / 3, 0.0]] * 3
 
 
 def test_an_observed_step_is_freed_at_once():
