@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
+
+from kit.tensors import named_tensors
 
 
 @contextmanager
@@ -29,6 +32,11 @@ class _Widened(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.Tensor.float:
             return torch.Tensor.double(*args, **kwargs)
+        if func is torch.autograd.backward:
+            # A checkpointed layer runs again in there. Given no tensor, the call keeps this mode.
+            edges = [get_gradient_edge(loss) for _, loss in named_tensors(args[0])]
+            with _Widened():
+                return func(edges, **kwargs)
         if func is torch.Tensor.view:  # its type says how to read the bits
             return func(*args, **kwargs)
         return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})

@@ -38,7 +38,8 @@ class Reference:
         return all_in_float64() if self.exact else nullcontext()
 
     def backward(self, loss: torch.Tensor) -> None:
-        loss.backward()
+        # Tensor.backward would leave `running`, which a checkpointed layer needs again.
+        torch.autograd.backward(loss)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()

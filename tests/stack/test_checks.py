@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from kit import checks
 from kit.checks.observer import Observer
@@ -63,9 +64,13 @@ def test_a_tenth_of_a_percent_in_one_gradient_fails_that_tensor_alone(cpu):
     assert check.measured == pytest.approx(1e-3, rel=0.01)
 
 
-def test_the_tensors_that_a_step_makes_are_float64_in_the_reference(cpu):
+@pytest.mark.parametrize("stack", ["any", pytest.param("xla", marks=pytest.mark.xla)])
+def test_the_tensors_that_a_step_makes_are_float64_in_the_reference(cpu, stack):
+    def forward(model, batch):
+        return (model(batch).relu().float() @ torch.ones(4)).square().mean()
+
     def train_step(model, batch, optimizer, device):
-        loss = (model(batch) @ torch.ones(4)).square().mean()
+        loss = checkpoint(forward, model, batch, use_reentrant=False)
         device.backward(loss)
         device.step(optimizer)
         return loss

@@ -31,9 +31,10 @@ class PlainStep:
 def plain_step(model: nn.Module, rows: Batch, dtype: torch.dtype = torch.float64) -> PlainStep:
     """One step of SGD on a copy of the model."""
     model = copy.deepcopy(model).to(dtype)
-    with Reference(exact=dtype is torch.float64).running():
+    reference = Reference(exact=dtype is torch.float64)
+    with reference.running():
         loss = model(**default_collate(rows)).loss
-    loss.backward()
+        reference.backward(loss)
     update = {
         name: (torch.zeros_like(w) if w.grad is None else -LEARNING_RATE * w.grad).float()
         for name, w in model.named_parameters()
