@@ -1,7 +1,7 @@
 """Evidence that tells two known faults of batch norm from any other. No limit allows for them.
 
 One stores the biased variance. The other takes the variance as the mean of squares less the squared
-mean, which cancels in float32; a deep model amplifies that.
+mean, which lays bare the rounding of their float32 sums; a deep model amplifies that.
 """
 
 from __future__ import annotations
@@ -34,13 +34,21 @@ class OnePass(TorchFunctionMode):
             return usual
         inputs = args[0].movedim(1, -1)
         rows = inputs.flatten(0, -2)
-        mean = rows.mean(0)
-        result = (inputs - mean) * torch.rsqrt(rows.square().mean(0) - mean**2 + kwargs["eps"])
+        mean = _mean_in_order(rows)
+        variance = _mean_in_order(rows.square()) - mean**2
+        result = (inputs - mean) * torch.rsqrt(variance + kwargs["eps"])
         if kwargs["weight"] is not None:
             result = result * kwargs["weight"]
         if kwargs["bias"] is not None:
             result = result + kwargs["bias"]
         return result.movedim(-1, 1).contiguous()
+
+
+def _mean_in_order(rows: torch.Tensor) -> torch.Tensor:
+    """With the rounding of a plain running sum, which NumPy has and torch's own sums avoid."""
+    mean = rows.mean(0)
+    total = torch.from_numpy(rows.detach().numpy().cumsum(0)[-1])
+    return mean + (total / len(rows) - mean).detach()
 
 
 def add_evidence(
