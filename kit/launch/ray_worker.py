@@ -92,6 +92,8 @@ def work(assignment: Assignment, function: bytes) -> None:
         # Only now, since the function's imports must follow the device's.
         run = pickle.loads(function)
         progress("its function")
+        # At once: a rank that froze before its next beat would seem to be still starting.
+        assignment.mailbox.put((rank, beat))
         worker = Worker(
             distributed.get_rank(), distributed.get_world_size(), host, device, progress
         )
