@@ -19,6 +19,7 @@ from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 
 TEARDOWN = "[The kernel is shutting down]"  # execute.py looks for it
+STUCK_EXIT_SECONDS = 25  # the stacks are logged shortly before execute.py gives up
 END_CHARACTERS = 50_000  # kept of a cell's output on each stream: this much head, this much tail
 
 
@@ -100,10 +101,15 @@ def main() -> None:
             assert app.shell and isinstance(stream, BoundedStream)
             app.shell.events.register("post_run_cell", stream.end_cell)
         app.start()
+        # ipykernel's exit handler closes sockets on which this thread may still be sending.
+        # Now and then that hangs or aborts the exit, and would fail an honest case.
+        if app.control_thread:
+            app.control_thread.stop()
+            app.control_thread.join()
         # From here on no notebook listens: what threads and exit handlers print goes to the log.
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         print(TEARDOWN, file=sys.stderr, flush=True)
-        faulthandler.cancel_dump_traceback_later()
+        faulthandler.dump_traceback_later(STUCK_EXIT_SECONDS, file=2)
         faulthandler.enable(2)
 
 

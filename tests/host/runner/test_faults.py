@@ -29,6 +29,14 @@ print("last words")"""
 FORKED_WORKER = """\
 import multiprocessing
 multiprocessing.get_context("fork").Process(target=time.sleep, args=[900]).start()"""
+LATE_CONTROL_THREAD = """\
+async def shut_down_late(*request, kernel=get_ipython().kernel):
+    import os, time  # the notebook's names are cleared at exit
+    await kernel.shutdown_request(*request)
+    time.sleep(2)
+    if kernel.iopub_thread.closed:
+        os._exit(9)
+get_ipython().kernel.control_handlers["shutdown_request"] = shut_down_late"""
 ERRORS = {
     "segfault": ([PASS, "import ctypes; ctypes.string_at(0)", CLOSE], "SIGSEGV"),
     "killed": (["os.kill(os.getpid(), signal.SIGKILL)"], "out of memory"),
@@ -55,7 +63,8 @@ def faulty(tmp_path_factory, kernel_python):
     project.add("hang", NATIVE_HANG, row="timeout = 20\nseconds = 99")
     project.add("flood", FLOOD, PASS, CLOSE)
     project.add("wrong", FAIL, "os._exit(1)")
-    names = [*ERRORS, "hang", "flood", "wrong"]
+    project.add("late", LATE_CONTROL_THREAD, PASS, CLOSE)
+    names = [*ERRORS, "hang", "flood", "wrong", "late"]
     project.code, project.output = project.run(*(f"{name}/cpu" for name in names), "--jobs", "3")
     return project
 
@@ -73,6 +82,14 @@ def test_a_hang_shows_the_python_stacks(faulty):
     assert case["status"] == "error"
     assert "Timed out after 20 s" in case["reason"]
     assert "in stuck_in_native_code" in faulty.text(case, "report")
+
+
+def test_a_hang_at_exit_logs_the_python_stacks(faulty):
+    assert "in _exit_function" in faulty.text(faulty.cases()["worker"], "log")
+
+
+def test_the_kernels_sockets_stay_open_until_its_control_thread_is_done(faulty):
+    assert faulty.cases()["late"]["status"] == "passed"
 
 
 def test_a_detached_process_is_ended(faulty):
