@@ -28,6 +28,7 @@ class Xla(Device):
         "aten::upsample_nearest2d_backward": "torch_xla lowers it on TPUs only",
         "aten::_local_scalar_dense": "a value read by the host, as transformers does with masks",
     }
+    _tensors_at_last_step: int | None = None
 
     @classmethod
     def environment(cls) -> dict[str, str]:
@@ -84,12 +85,16 @@ class Xla(Device):
             _create_state(optimizer)
         super().step(optimizer)
         torch_xla.sync()
+        self._tensors_at_last_step = _tensors_traced()
 
     def synchronize(self) -> None:
         import torch_xla
         import torch_xla.core.xla_model as xm
 
-        torch_xla.sync()
+        # Even with nothing pending, a sync visits every live tensor: 3% of a short step.
+        traced = _tensors_traced()
+        if traced is None or traced != self._tensors_at_last_step:
+            torch_xla.sync()
         xm.wait_device_ops()
 
     def save(self, model: torch.nn.Module, path: Path) -> None:
@@ -204,6 +209,14 @@ def _create_state(optimizer: torch.optim.Optimizer) -> None:
             for moment in ("exp_avg", "exp_avg_sq"):
                 zeros = torch.zeros(weight.shape, dtype=weight.dtype)
                 optimizer.state[weight][moment] = zeros.to(weight.device)
+
+
+def _tensors_traced() -> int | None:
+    """Grows with every operator, in-place ones too, since XLA traces those as new tensors."""
+    from torch_xla.debug import metrics
+
+    count: int | None = metrics.counter_value("CreateXlaTensor")
+    return count
 
 
 def _compile_metric() -> tuple[int, float]:

@@ -57,6 +57,31 @@ def test_gaudi_keeps_the_contract_on_the_standin(name):
     assert KEPT in in_fresh_process(keep_contract, name, path=[GAUDI])
 
 
+@pytest.mark.xla
+def test_xla_synchronize_runs_what_was_traced_after_the_step():
+    assert in_fresh_process(executions_after_a_step).splitlines()[-1] == "[0, 1]"
+
+
+def executions_after_a_step():
+    device = open_device("xla-cpu")
+    import torch
+    from torch_xla.debug import metrics
+
+    def executions_in_synchronize():
+        before = metrics.metric_data("ExecuteTime")[0]
+        device.synchronize()
+        return metrics.metric_data("ExecuteTime")[0] - before
+
+    model = device.prepare_model(torch.nn.Linear(2, 2))
+    device.backward(model(device.prepare_batch(torch.ones(2))).sum())
+    device.step(torch.optim.SGD(model.parameters(), lr=1))
+    device.synchronize()
+    idle = executions_in_synchronize()
+    with torch.no_grad():
+        model.weight.mul_(0.5)
+    print([idle, executions_in_synchronize()])
+
+
 def test_a_plugin_keeps_the_contract(tmp_path):
     declare_entry_point(tmp_path, "kit.devices", "one-thread = kit_one_thread:OneThread")
     path = [tmp_path, ROOT / "tests/host/plugin_device"]
