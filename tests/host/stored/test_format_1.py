@@ -19,6 +19,7 @@ from kit.runner.plan import plan_jobs
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    monkeypatch.chdir(tmp_path)
     return shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "project")
 
 
