@@ -14,6 +14,7 @@ import site
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,7 @@ from kit.records import RECORDS_VARIABLE, write_record
 
 PACKAGE = Path(kit.__file__).parent
 _EXIT_SECONDS = 30
+_DYING_SECONDS = 10
 # Ray puts sockets some 70 characters below its folder, and their paths end at 107 (macOS: 103).
 _LONGEST_TEMP_PATH = 16
 
@@ -138,3 +140,9 @@ def kill_all(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+    # A killed worker keeps its card and memory until the system has taken it down.
+    give_up = time.monotonic() + _DYING_SECONDS
+    for process in processes:
+        with suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < give_up:
+                time.sleep(0.01)
