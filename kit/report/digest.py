@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from kit.report.text import listing, one_line, plural
-from kit.results import MEASURED, CaseResult, Check, KnownFault, RunResult, Status, worst
+from kit.results import MEASURED, CaseResult, Check, RunResult, Status, worst
 
 PROBLEMS = (Status.FAILED, Status.ERROR, Status.UNVALIDATED)
 # In a merged run, this key of a case's `device` names the run that it came from.
@@ -127,6 +127,11 @@ def diagnosis(case: CaseResult) -> list[str]:
     return [sentence for sentence in found if sentence]
 
 
+def distinct_faults(case: CaseResult) -> list[tuple[str, str]]:
+    """Titles and causes. A fault that shows in several checks has an entry for each."""
+    return list(dict.fromkeys((fault.title, fault.cause) for fault in case.known))
+
+
 def known_checks(case: CaseResult, title: str | None = None) -> list[Check]:
     """All of them, or those that the known faults with this title explain."""
     others = {fault.id for fault in case.known if title not in (None, fault.title)}
@@ -211,13 +216,13 @@ def _cause(case: CaseResult) -> str:
 
 
 def _known_faults(cases: list[CaseResult]) -> list[Group]:
-    groups: dict[str, Group] = {}
+    groups: dict[tuple[str, str], Group] = {}
     for case in cases:
-        faults = case.known
+        faults = distinct_faults(case)
         if not faults and case.status is Status.KNOWN:
-            faults = [KnownFault(case.reason, case.reason or "A known fault", "")]
-        for fault in faults:
-            groups.setdefault(fault.id, Group(fault.title, detail=fault.cause)).cases.append(case)
+            faults = [(case.reason or "A known fault", "")]
+        for title, cause in faults:
+            groups.setdefault((title, cause), Group(title, detail=cause)).cases.append(case)
     return list(groups.values())
 
 

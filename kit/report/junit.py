@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from kit.report.digest import Digest, case_verdict, distinct
+from kit.report.digest import Digest, case_verdict, distinct, distinct_faults
 from kit.report.margin import measurement
 from kit.report.text import one_line, printable
 from kit.results import CaseResult, Check, Status
@@ -79,7 +79,7 @@ def _explanation(case: CaseResult, check: Check) -> str:
         parts = measurement(finding), finding.exception, finding.detail, known
         lines.append("; ".join(filter(None, parts)))
     if check.status is Status.KNOWN:
-        lines += [fault.cause for fault in case.known]
+        lines += [cause for _, cause in distinct_faults(case)]
     if case.rerun and check.status is not Status.SKIPPED:
         lines.append(f"Rerun: {case.rerun}")
     return "\n".join(lines)

@@ -1,5 +1,7 @@
 """The sentence, the margins and the grouping that every format shares."""
 
+from dataclasses import replace
+
 import pytest
 
 from kit.report.digest import Digest, distinct
@@ -57,6 +59,12 @@ def test_failures_group_by_cause_with_the_worst_and_widest_first():
     cases = [crashed("a/x@s"), failed("b/x@s", "head"), failed("c/x@s"), failed("d/x@s")]
     groups = Digest(run_of(*cases, crashed("e/x@s"))).failures
     assert [group.names() for group in groups] == ["c/x@s and d/x@s", "b/x@s", "a/x@s and e/x@s"]
+
+
+def test_a_fault_with_an_entry_for_each_check_is_shown_once():
+    case = known()
+    case.known = [FAULT, replace(FAULT, id="the-same-in-another-check")]
+    assert [group.cases for group in Digest(run_of(case)).known] == [[case]]
 
 
 def test_a_known_fault_shows_even_in_a_case_that_failed_otherwise():
