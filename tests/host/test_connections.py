@@ -18,11 +18,26 @@ def traced(command, folder):
     """The exit status, and each call that names an address other than loopback."""
     if subprocess.run([*CUT_OFF, "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no network namespace")
-    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    calls = "trace=connect,bind,listen,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", "60", "-e", calls, "-o", "trace.txt"]
     status = subprocess.run([*CUT_OFF, *strace, *command], cwd=folder).returncode
     lines = (folder / "trace.txt").read_text(errors="replace").splitlines()
-    return status, sorted({line.split(maxsplit=1)[1] for line in lines if is_outside(line)})
+    return status, sorted(set(outside_calls(lines)))
+
+
+def outside_calls(lines):
+    """Ray finds a free port by binding port 0 and letting go. That counts only if it listens."""
+    probes = {}
+    for line in lines:
+        thread, call = line.split(maxsplit=1)
+        name, descriptor = re.match(r"(\w*)\(?(\d*)", call).groups()
+        probe = probes.pop((thread, descriptor), None)
+        if probe and name == "listen":
+            yield probe
+        elif is_outside(call) and name == "bind" and "htons(0)" in call:
+            probes[thread, descriptor] = call
+        elif is_outside(call):
+            yield call
 
 
 def is_outside(line):
@@ -33,7 +48,7 @@ def is_outside(line):
 
 
 def test_the_trace_sees_a_child_that_listens_to_the_outside(tmp_path):
-    listen = "import socket; socket.socket().bind(('0.0.0.0', 0))"
+    listen = "import socket; socket.create_server(('0.0.0.0', 0))"
     status, [call] = traced(["sh", "-c", '"$0" -c "$1" & wait', sys.executable, listen], tmp_path)
     assert status == 0 and call.startswith("bind(")
 
