@@ -40,7 +40,7 @@ write_record("closing")"""
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--repeats", type=int, default=20)
-    parser.add_argument("--planted", type=int, default=3)
+    parser.add_argument("--planted", type=int, default=10)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         notebook = Path(folder, "products.ipynb")

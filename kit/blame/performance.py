@@ -11,6 +11,7 @@ from kit.blame.changes import Change, Kind
 from kit.blame.recorded import Recorded
 from kit.blame.repeat import NotRepeatableError, Repeater, hardware
 from kit.blame.speed import SLOWDOWN, Estimate
+from kit.errors import InputError
 from kit.report.text import memory, plural
 from kit.results import CaseResult
 from kit.runner.run import Observer
@@ -80,11 +81,14 @@ def performance(old: Recorded, new: Recorded, measuring: Measuring) -> Performan
 def _speed(old: Recorded, new: Recorded, measuring: Measuring) -> tuple[Kind | None, str]:
     recorded = speed.from_steps(speed.steady_steps(old.case), speed.steady_steps(new.case))
     why_not = ""
-    if measuring.when == "always" or (measuring.when == "suspected" and recorded.ratio >= SLOWDOWN):
-        try:
+    try:
+        if measuring.when == "always" or (
+            measuring.when == "suspected"
+            and (recorded.ratio >= SLOWDOWN or _slow_at_a_second_look(old, new, measuring))
+        ):
             return _measured_again(old, new, recorded, measuring)
-        except NotRepeatableError as error:
-            why_not = f" Not measured again: {error.cause}"
+    except NotRepeatableError as error:
+        why_not = f" Not measured again: {error.cause}"
     if _crowded(old, new):
         hint = why_not or " --measure times both again."
         return Kind.NOTE, f"Not judged: timed beside other cases, or with other threads.{hint}"
@@ -94,6 +98,19 @@ def _speed(old: Recorded, new: Recorded, measuring: Measuring) -> tuple[Kind | N
     if recorded.ratio >= SLOWDOWN:
         return Kind.NOTE, f"{_percent(recorded)}, which is within the noise.{why_not}"
     return None, f"No slowdown.{why_not}"
+
+
+def _slow_at_a_second_look(old: Recorded, new: Recorded, measuring: Measuring) -> bool:
+    """An old run on a busy machine can hide what a change costs, so both are timed once more."""
+    try:
+        if _crowded(old, new) or _conditions(old) == _conditions(new):
+            return False
+    except InputError as error:
+        raise NotRepeatableError(error.cause) from None
+    with scratch() as folder:
+        before = Repeater(old, folder / "old", measuring.observer, measuring.parameters)
+        after = Repeater(new, folder / "new", measuring.observer, measuring.parameters)
+        return after.time(0) / before.time(0) >= SLOWDOWN
 
 
 def _measured_again(

@@ -13,6 +13,7 @@ from kit.results import CaseResult
 SLOWDOWN = 1.10
 CONFIDENCE = 0.99
 LEAST_RUNS, MOST_RUNS = 3, 8
+MOST_TURNS = 16  # enough to show 30% where runs differ by 15%
 _BLOCKS = 5
 _DRIFT = 0.025  # between two runs on a quiet machine, which no spread within a run shows
 _FLOOR = 0.01  # a few runs may agree by luck
@@ -72,7 +73,7 @@ def from_steps(old: Sequence[float], new: Sequence[float]) -> Estimate:
 def in_turns(old: Measure, new: Measure) -> Estimate:
     """Runs the two sides in turns, so that drift cancels, until the answer is clear."""
     ratios: list[float] = []
-    for run in range(MOST_RUNS):
+    for run in range(MOST_TURNS):
         if run % 2:
             ratios.append(math.log(new(run) / old(run)))
         else:

@@ -57,7 +57,7 @@ Measure = Annotated[
     Option(
         "--measure/--no-measure",
         show_default=False,
-        help="To compare speed, run every case again, or none. Default: those that seem slower.",
+        help="To compare speed, run every case again, or none. Default: those in doubt.",
     ),
 ]
 

@@ -156,6 +156,18 @@ def test_a_slowdown_is_confirmed_in_turns_though_the_folder_was_edited(shop):
     assert speed("new") == "A step takes 30% more time, over 3 runs of each in turns."
 
 
+def test_a_busy_machine_during_the_old_run_hides_no_slowdown(shop, monkeypatch):
+    options = ("work/cpu", "--with", "./source")
+    project(Path("source"), "library", "3.0")
+    shop.world.publish("other", "1.0", ["tokens"])
+    with monkeypatch.context() as busy:
+        busy.setenv("DRAG", "1.3")
+        assert kit("run", *options, "--out", "old").exit_code == 0
+    project(Path("source"), "library", "3.0", "STEP = 1.3")
+    assert kit("run", *options, "--baseline", "old", "--out", "new").exit_code == 1
+    assert speed("new") == "A step takes 30% more time, over 3 runs of each in turns."
+
+
 def test_a_slow_run_that_does_not_repeat_is_no_alarm(shop, monkeypatch):
     assert kit("run", "work/cpu", "--out", "old").exit_code == 0
     with monkeypatch.context() as busy:
