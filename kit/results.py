@@ -167,6 +167,8 @@ class RunResult:
     command: str = ""
     machine: dict[str, str] = field(default_factory=dict)
     interrupted: bool = False
+    # Selected cases that this run left to another shard: its "I/N", by the case's id.
+    other_shards: dict[str, str] = field(default_factory=dict)
     cases: list[CaseResult] = field(default_factory=list)
 
     @property

@@ -13,7 +13,7 @@ from kit.report.digest import ORIGIN, Digest, distinct
 from kit.report.files import file_inside
 from kit.report.folder import read_run, results_file, write_reports
 from kit.report.pages import copy_case_page
-from kit.results import CaseResult, RunResult
+from kit.results import CaseResult, RunResult, Status
 
 
 def merge_runs(folders: Iterable[Path], out: Path) -> RunResult:
@@ -43,6 +43,9 @@ def _gather(sources: dict[Path, RunResult], out: Path) -> RunResult:
         raise InputError(f"{out} is not an empty folder.", "Choose a new one with --out.")
     folders = [path.parent for path in sources]
     runs = dict(zip(_labels(folders), sources.values(), strict=True))
+    for run in runs.values():
+        # An earlier merge's marks for missing cases: this one may bring their shards.
+        run.cases = [case for case in run.cases if case.id not in run.other_shards]
     merged = _combine(runs)
     digest = Digest(merged)
     for folder, (label, run) in zip(folders, runs.items(), strict=True):
@@ -77,6 +80,14 @@ def _combine(runs: dict[str, RunResult]) -> RunResult:
         own = {key: value for key, value in run.machine.items() if key not in shared}
         machine |= {f"{label}: {key}": value for key, value in own.items()}
     seconds = [run.seconds for run in all_runs if run.seconds is not None]
+    cases = [case for run in all_runs for case in run.cases]
+    present = {case.id for case in cases}
+    missing = {
+        case_id: shard
+        for run in all_runs
+        for case_id, shard in run.other_shards.items()
+        if case_id not in present
+    }
     return RunResult(
         kit_version=", ".join(
             dict.fromkeys(run.kit_version for run in all_runs if run.kit_version)
@@ -86,8 +97,15 @@ def _combine(runs: dict[str, RunResult]) -> RunResult:
         command="\n".join(dict.fromkeys(run.command for run in all_runs if run.command)),
         machine=machine,
         interrupted=any(run.interrupted for run in all_runs),
-        cases=[case for run in all_runs for case in run.cases],
+        other_shards=missing,
+        cases=cases + [_missing_case(case_id, shard) for case_id, shard in missing.items()],
     )
+
+
+def _missing_case(case_id: str, shard: str) -> CaseResult:
+    """A machine that died leaves no folder, and the other shards must not pass for the whole."""
+    reason = f"Shard {shard} is missing. Give its folder to `kit report` too, or run it again."
+    return CaseResult(case_id, Status.ERROR, reason)
 
 
 def _copy_files(case: CaseResult, folder: Path, out: Path, label: str, anchor: str) -> None:

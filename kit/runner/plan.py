@@ -14,7 +14,7 @@ from kit.runner.known import KnownEntry
 from kit.runner.notebook import Notebook, read_notebook
 from kit.runner.options import RunOptions, Selection, rerun_command
 from kit.runner.secrets import HIDDEN, hide_named
-from kit.runner.selection import Case, select, shard
+from kit.runner.selection import Case, select
 from kit.runner.stacks import EnvironmentRequest, Overrides
 
 DEFAULT_TIMEOUT = 1800.0
@@ -55,15 +55,12 @@ class Job:
 
 
 def plan_jobs(catalog: Catalog, selection: Selection, options: RunOptions) -> list[Job]:
+    """Of every shard, so that all of them accept and refuse the same input."""
     cases = select(catalog, selection, options.environment)
     read = cache(read_notebook)
     notebooks = {case.id: read(Path(case.workload.notebook)) for case in cases}
     _check_names(options, list(notebooks.values()))
-    jobs = {case.id: _job(catalog, case, notebooks[case.id], options) for case in cases}
-    # Shard last, so that every shard accepts and refuses the same input.
-    return [
-        jobs[case.id] for case in (shard(cases, *selection.shard) if selection.shard else cases)
-    ]
+    return [_job(catalog, case, notebooks[case.id], options) for case in cases]
 
 
 def _check_names(options: RunOptions, notebooks: list[Notebook]) -> None:

@@ -27,6 +27,7 @@ from kit.runner.outcome import CaseRunner, mark_unsaved
 from kit.runner.plan import Job, plan_jobs
 from kit.runner.schedule import run_side_by_side
 from kit.runner.secrets import Secrets
+from kit.runner.selection import other_shards
 from kit.runner.shell import describe_shell
 from kit.runner.stacks import Environment, EnvironmentRequest, Resolution
 from kit.runner.verdict import Verdict, not_run
@@ -68,6 +69,8 @@ def run_cases(
     began = time.monotonic()
     started = datetime.now(timezone.utc).isoformat(timespec="seconds")
     jobs = plan_jobs(catalog or load_catalog(), selection, options)
+    elsewhere = other_shards([job.case for job in jobs], *selection.shard or (1, 1))
+    jobs = [job for job in jobs if job.case.id not in elsewhere]
     run_folder.check_folder(out, options.resume, [job.case.id for job in jobs])
     secrets = Secrets([job.all_parameters for job in jobs], [options.command, repr(options)])
     observer.planned(jobs)
@@ -75,18 +78,22 @@ def run_cases(
     def preparing(message: str) -> None:
         observer.preparing(secrets.hide(message))
 
-    resolutions = _resolve(jobs, preparing)
+    stop, resolutions = threading.Event(), {}
+    try:
+        resolutions = _resolve(jobs, preparing)
+    except KeyboardInterrupt:
+        stop.set()
     code = kit_copy()
     with run_folder.claimed(out, options.resume) as folder:
-        runner = CaseRunner(folder, code, secrets, options.strict, threading.Event())
+        runner = CaseRunner(folder, code, secrets, options.strict, stop)
         progress = _Progress(runner, observer)
         environments: dict[EnvironmentRequest, Environment | KitError] = {}
         try:
             for request, resolution in resolutions.items():
                 environments[request] = _build(resolution, code, preparing)
         except KeyboardInterrupt:
-            runner.stop.set()
-        with _signals_set(runner.stop):
+            stop.set()
+        with _signals_set(stop):
             _execute(jobs, environments, options, progress)
             result = RunResult(
                 kit_version=__version__,
@@ -94,7 +101,8 @@ def run_cases(
                 seconds=round(time.monotonic() - began, 3),
                 command=secrets.hide(options.command),
                 machine=secrets.hide_within(describe_machine() | describe_shell()),
-                interrupted=runner.stop.is_set(),
+                interrupted=stop.is_set(),
+                other_shards=elsewhere,
                 cases=[progress.result_of(job) for job in jobs],
             )
             _report(result, folder)

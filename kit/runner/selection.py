@@ -75,16 +75,19 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def shard(cases: list[Case], index: int, count: int) -> list[Case]:
-    """One of `count` parts of about equal cost, the same on every machine."""
+def other_shards(cases: list[Case], index: int, count: int) -> dict[str, str]:
+    """The cases outside shard `index`, each with its own "I/N".
+
+    The parts are of about equal cost, and the same on every machine.
+    """
     loads = [0.0] * count
-    mine = set()
+    others = {}
     for case in sorted(cases, key=lambda c: (not c.applies, -c.workload.seconds, c.id)):
         lightest = loads.index(min(loads))
         loads[lightest] += case.workload.seconds
-        if lightest == index - 1:
-            mine.add(case.id)
-    return [case for case in cases if case.id in mine]
+        if lightest != index - 1:
+            others[case.id] = f"{lightest + 1}/{count}"
+    return others
 
 
 class _Selector:

@@ -14,7 +14,7 @@ from kit.runner.options import RunOptions, Selection
 from kit.runner.pairs import PAIRS, pair_notebooks
 from kit.runner.parameters import declared_parameters
 from kit.runner.plan import plan_jobs
-from kit.runner.selection import select, shard
+from kit.runner.selection import other_shards, select
 from tests.host.runner.project import write_notebook
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -100,8 +100,10 @@ def test_selecting(tmp_path):
 @given(st.integers(1, 12))
 def test_shards_hold_each_case_once(count):
     cases = select(KIT, Selection())
-    parts = [case.id for index in range(count) for case in shard(cases, index + 1, count)]
-    assert sorted(parts) == sorted(case.id for case in cases)
+    left = {f"{index}/{count}": other_shards(cases, index, count) for index in range(1, count + 1)}
+    for case in cases:
+        [holder] = [shard for shard, others in left.items() if case.id not in others]
+        assert all(others.get(case.id, holder) == holder for others in left.values())
 
 
 @SEEDED

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from kit.errors import InputError
+from kit.report import merge_runs
+from kit.results import Status
 from kit.runner.folder import check_folder, claimed
 from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
 
@@ -105,3 +107,23 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
         check_folder(tmp_path, True, ["a/cpu@stock"])
     with pytest.raises(InputError, match="Cannot write"):
         claimed(tmp_path / "results.json" / "out", resume=False).__enter__()
+
+
+def test_a_lost_shard_is_an_error_until_it_is_merged(project):
+    for name in "abc":
+        project.add(name, PASS, CLOSE)
+    for index in "123":
+        assert project.run("a/cpu", "b/cpu", "c/cpu", "--shard", f"{index}/3")[0] == 0
+        project.out.rename(project.root / index)
+
+    partial = merge_runs([project.root / "1", project.root / "3"], project.root / "partial")
+    assert partial.exit_code == 3
+    [lost] = [case for case in partial.cases if case.status is Status.ERROR]
+    assert lost.id == "b/cpu@stock"
+    for report in ("index.html", "junit.xml", "summary.md"):
+        assert "is missing" in (project.root / "partial" / report).read_text()
+    assert merge_runs([project.root / "partial"], project.root / "again").exit_code == 3
+
+    whole = merge_runs([project.root / "partial", project.root / "2"], project.root / "whole")
+    assert [case.status for case in whole.cases] == [Status.PASSED] * 3
+    assert not whole.other_shards

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+from kit.report import read_run
 from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
 from tests.host.stacks.world import project
 
@@ -40,3 +41,22 @@ def test_a_package_that_does_not_build_is_an_error_with_its_cause(world, tmp_pat
     code, [case] = run(tmp_path, "my.ipynb", "-r", world.root / "tiny.txt", "--with", source)
     assert (code, case["status"]) == (3, "error")
     assert "no compiler was found" in (tmp_path / "run" / case["report"]).read_text()
+
+
+def test_a_run_that_is_stopped_while_it_waits_for_the_index_leaves_a_report(tmp_path):
+    write_notebook(tmp_path / "my.ipynb", OPEN, PASS, CLOSE)
+    (tmp_path / "pins.txt").write_text("kit-test-never-published==1.0\n")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(120)
+        index = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        arguments = ["run", "my.ipynb", "-r", "pins.txt", "--index", index, "--out", "run"]
+        with subprocess.Popen([sys.executable, "-m", "kit", *arguments], cwd=tmp_path) as process:
+            try:
+                request, _ = silent.accept()
+            finally:
+                process.terminate()
+        request.close()
+    assert process.returncode == 130
+    result = read_run(tmp_path / "run")
+    assert result.interrupted
+    assert [case.status.value for case in result.cases] == ["error"]
