@@ -51,6 +51,7 @@ class Workload(Table):
     except_devices: list[str] = Field(default_factory=list)
     timeout: Seconds | None = None
     seconds: Seconds = 30
+    seconds_for: dict[str, Seconds] = Field(default_factory=dict)  # by a wildcard on the case's id
     clean_exit: bool = False  # judge the kernel's teardown as a check
 
     def applies_on(self, device: str) -> bool:

@@ -25,7 +25,7 @@ def run_side_by_side(
 ) -> Iterator[tuple[Job, CaseResult]]:
     """Each result as it comes. `work` also gets the number of threads that the job may use."""
     width = limit or max(1, min(machine.cores(), machine.memory() // _BYTES_FOR_A_TINY_CASE))
-    waiting = sorted(jobs, key=lambda job: -job.case.workload.seconds)
+    waiting = sorted(jobs, key=lambda job: -job.case.seconds)
     running: dict[Future[CaseResult], Job] = {}
     shared: set[str] = set()
 

@@ -40,6 +40,13 @@ class Case:
     def applies(self) -> bool:
         return self.workload.applies_on(self.device)
 
+    @property
+    def seconds(self) -> float:
+        """Its rough cost, for ordering and sharding."""
+        costs = self.workload.seconds_for.items()
+        matching = (cost for pattern, cost in costs if fnmatchcase(self.id, pattern))
+        return max(matching, default=self.workload.seconds)
+
 
 def select(
     catalog: Catalog, selection: Selection, environment: EnvironmentOptions | None = None
@@ -82,9 +89,9 @@ def other_shards(cases: list[Case], index: int, count: int) -> dict[str, str]:
     """
     loads = [0.0] * count
     others = {}
-    for case in sorted(cases, key=lambda c: (not c.applies, -c.workload.seconds, c.id)):
+    for case in sorted(cases, key=lambda c: (not c.applies, -c.seconds, c.id)):
         lightest = loads.index(min(loads))
-        loads[lightest] += case.workload.seconds
+        loads[lightest] += case.seconds
         if lightest != index - 1:
             others[case.id] = f"{lightest + 1}/{count}"
     return others

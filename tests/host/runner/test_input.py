@@ -106,6 +106,12 @@ def test_shards_hold_each_case_once(count):
         assert all(others.get(case.id, holder) == holder for others in left.values())
 
 
+def test_shards_share_out_the_cases_that_compile():
+    cases = select(KIT, Selection())
+    for index in (1, 2):
+        assert any("/xla-cpu" in case_id for case_id in other_shards(cases, index, 2))
+
+
 @SEEDED
 @given(st.lists(st.sampled_from(["bert", "cpu", "xla", *"+/@*[] \0é"])).map("".join))
 def test_any_selector_gives_cases_or_a_message(text):
