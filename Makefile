@@ -40,7 +40,7 @@ bench: .venv/ready
 	$(call stack_python,stock) -m benchmarks.loader_restart
 
 pairs: .venv/ready
-	$(BIN)/python -m kit.runner.pairs
+	$(BIN)/python -m kit.host.execution.pairs
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import nbformat
 
-from kit.blame.compare import Comparison, compare
-from kit.blame.performance import Measuring
-from kit.runner.options import RunOptions, Selection
-from kit.runner.run import run_cases
+from kit.host.blame.compare import Comparison, compare
+from kit.host.blame.performance import Measuring
+from kit.host.execution.run import run_cases
+from kit.host.planning.options import RunOptions, Selection
 
 STEPS = """\
 import time

@@ -1,3 +1,3 @@
-from kit.cli import main
+from kit.host.cli import main
 
 main()

@@ -53,6 +53,16 @@ class Finding:
     known: str | None = None  # the id of the entry that explains it; set by the runner
 
 
+def share_of_limit(finding: Finding) -> float:
+    """Above 1 fails."""
+    measured, limit = finding.measured, finding.limit
+    if measured is None or limit is None or not (math.isfinite(measured) and math.isfinite(limit)):
+        return math.inf
+    if limit > 0:
+        return measured / limit
+    return math.inf if measured > limit else 0.0
+
+
 @dataclass
 class Check:
     """One named measurement. It passes while `measured` is at most `limit`."""

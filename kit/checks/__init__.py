@@ -1,14 +1,14 @@
 """Named measurements against limits. docs/checks.md describes each."""
 
-from kit.checks.execution import fallbacks, placement, recompiles
-from kit.checks.experiment import Experiment
-from kit.checks.explanation import explain
-from kit.checks.health import accuracy, finite, learns
-from kit.checks.parity import buffers, gradients, outputs, updates
-from kit.checks.pinned import matches_pinned
-from kit.checks.plots import plot_errors, plot_images, plot_loss
-from kit.checks.recipe import Recipe
-from kit.checks.saving import checkpoint
+from kit.checks.locating.explanation import explain
+from kit.checks.plots.step import plot_errors, plot_images, plot_loss
+from kit.checks.step.execution import fallbacks, placement, recompiles
+from kit.checks.step.experiment import Experiment
+from kit.checks.step.health import accuracy, finite, learns
+from kit.checks.step.parity import buffers, gradients, outputs, updates
+from kit.checks.step.pinned import matches_pinned
+from kit.checks.step.recipe import Recipe
+from kit.checks.step.saving import checkpoint
 from kit.checks.validation import Validation
 from kit.results import Check
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
-from kit.results import Check, Finding, Status
+from kit.results import Check, Finding, Status, share_of_limit
 
 
 def judge(name: str, measurements: Iterable[Finding], detail: str) -> Check:
@@ -23,16 +22,6 @@ def judge(name: str, measurements: Iterable[Finding], detail: str) -> Check:
         detail = f"{worst.detail or worst.exception or detail}{others}"
     status = Status.FAILED if findings else Status.PASSED
     return Check(name, status, worst.measured, worst.limit, worst.where, detail, findings)
-
-
-def share_of_limit(finding: Finding) -> float:
-    """Above 1 fails."""
-    measured, limit = finding.measured, finding.limit
-    if measured is None or limit is None or not (math.isfinite(measured) and math.isfinite(limit)):
-        return math.inf
-    if limit > 0:
-        return measured / limit
-    return math.inf if measured > limit else 0.0
 
 
 def count_problems(name: str, problems: list[Finding], detail: str) -> Check:

@@ -9,7 +9,7 @@ from typing import Any
 from kit import checks
 from kit.checks.display import Table
 from kit.checks.judge import count_problems, judge
-from kit.checks.locate import locate
+from kit.checks.locating.locate import locate
 from kit.devices import Device
 from kit.records import write_record
 from kit.results import Check, Finding, Status

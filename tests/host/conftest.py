@@ -4,10 +4,10 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from kit.runner.stacks.model import Sources
-from kit.runner.stacks.resolving import BASE_NEEDS
-from kit.runner.stacks.settings import load_settings
-from kit.runner.stacks.tools import uv
+from kit.host.stacks.model import Sources
+from kit.host.stacks.resolving import BASE_NEEDS
+from kit.host.stacks.settings import load_settings
+from kit.host.stacks.tools import uv
 from tests.host.runner.project import Project
 
 

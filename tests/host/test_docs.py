@@ -11,7 +11,7 @@ import pytest
 import typer
 from markdown_it import MarkdownIt
 
-from kit.cli import app
+from kit.host.cli import app
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"

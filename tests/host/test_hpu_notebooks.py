@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from kit.runner.stacks.model import Sources
-from kit.runner.stacks.settings import load_settings
-from kit.runner.stacks.tools import uv
+from kit.host.stacks.model import Sources
+from kit.host.stacks.settings import load_settings
+from kit.host.stacks.tools import uv
 from tests.standins.support import (
     GAUDI,
     ROOT,

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from kit import __version__
-from kit.runner.stacks.model import Sources
-from kit.runner.stacks.settings import load_settings
-from kit.runner.stacks.tools import uv
+from kit.host.stacks.model import Sources
+from kit.host.stacks.settings import load_settings
+from kit.host.stacks.tools import uv
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,7 +13,7 @@ import nbformat
 import pytest
 import websocket
 
-from kit.runner.project import start_project
+from kit.host.planning.project import start_project
 from tests.host.runner.project import is_gone, wait_for
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kit.checks import ranks
+from kit.checks.ranks import agreement as ranks
 from kit.results import Status
 
 ROOT = Path(__file__).parents[2]

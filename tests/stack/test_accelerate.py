@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pytest
 
 from kit.errors import InputError
-from kit.launch.accelerate import AccelerateTest
+from kit.launch.accelerate.command import AccelerateTest
 from kit.results import Status
 
 

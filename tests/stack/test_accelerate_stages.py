@@ -2,7 +2,7 @@
 
 import pytest
 
-from kit.launch import accelerate_stages as judging
+from kit.launch.accelerate import stages as judging
 from kit.supervision import Exit
 
 SOURCE = r"""

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kit import checks
-from kit.checks.pinned import match_names, save_pinned
+from kit.checks.step.pinned import match_names, save_pinned
 from kit.data import make_loader
 from kit.models import llama
 from kit.records import FILES_VARIABLE, PINNED_VARIABLE, RECORDS_VARIABLE, read_evidence

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from kit import checks
-from kit.checks.observer import Observer
-from kit.checks.reference import Reference
+from kit.checks.step.reference import Reference
 from kit.errors import InputError
+from kit.replay.observer import Observer
 from kit.results import Status
 from kit.selftest import Selftest, steps
 from kit.selftest.planted import Change, Planted

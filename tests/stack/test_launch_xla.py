@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from kit import checks
-from kit.checks import replicas
+from kit.checks.ranks import replicas
 from kit.errors import InputError
-from kit.launch.xla import XlaLauncher
+from kit.launch.xla.launcher import XlaLauncher
 from kit.results import Status
 
 pytestmark = pytest.mark.xla

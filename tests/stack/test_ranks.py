@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kit.checks import Recipe, ranks
-from kit.checks.rank_training import RankReport, RankTrainer, number_rows
+from kit.checks import Recipe
+from kit.checks.ranks import agreement as ranks
+from kit.checks.ranks.training import RankReport, RankTrainer, number_rows
 from kit.data import make_loader
 from kit.errors import InputError
 from kit.results import Status

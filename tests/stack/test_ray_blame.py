@@ -3,10 +3,10 @@
 import pytest
 
 from kit.errors import DeviceUnavailableError, KitError
-from kit.launch import ray_packages
-from kit.launch.ray_placement import Node, place, require_resource
-from kit.launch.ray_watch import Watch
-from kit.launch.ray_worker import Beat, Outcome
+from kit.launch.ray import packages as ray_packages
+from kit.launch.ray.placement import Node, place, require_resource
+from kit.launch.ray.watch import Watch
+from kit.launch.ray.worker import Beat, Outcome
 
 CARD = {"CPU": 1, "HPU": 1}
 

@@ -16,11 +16,12 @@ import pytest
 import torch
 
 import kit
-from kit.checks import loading, ranks
+from kit.checks import loading
+from kit.checks.ranks import agreement as ranks
 from kit.data import ForkSafeLoaders
 from kit.errors import KitError
-from kit.launch.ray_process import private_variables
-from kit.launch.ray_train import run_ranks
+from kit.launch.ray.process import private_variables
+from kit.launch.ray.train import run_ranks
 from kit.results import Status
 from tests.stack import ray_two_nodes
 from tests.stack.ray_support import ROOT, failures, needs_ray, notebook
@@ -88,7 +89,7 @@ def cluster():
                 return answer
 
             def doctor():
-                lines = python("-m", "kit.launch.ray_doctor", HEAD, "cpu").splitlines()
+                lines = python("-m", "kit.launch.ray.doctor", HEAD, "cpu").splitlines()
                 return [json.loads(line) for line in lines]
 
             yield SimpleNamespace(run=run_on_both, doctor=doctor, folder=folder)

@@ -4,7 +4,7 @@ import pytest
 
 from kit.checks import Validation
 from kit.checks.judge import judge
-from kit.checks.oracle import steps_to_check
+from kit.checks.step.observed import steps_to_check
 from kit.errors import InputError, ValidationFailedError
 from kit.records import RECORDS_VARIABLE, read_evidence
 from kit.results import Check, Finding, Status

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from transformers import PrinterCallback
 
-from kit.checks.recipe import disable_dropout
+from kit.checks.step.recipe import disable_dropout
 from kit.checks.trainer.plain import LEARNING_RATE, PlainStep, Truth, plain_step
 from kit.checks.trainer.rows import (
     FULL_WINDOW,

@@ -7,12 +7,12 @@ from statistics import fmean
 
 import torch
 
-from kit.checks import limits
 from kit.checks.judge import judge, share_of_limit
-from kit.checks.state import Tensors
 from kit.checks.trainer.experiment import Experiment, Step, independent
 from kit.checks.trainer.plain import dot
 from kit.checks.trainer.watching import Run
+from kit.replay import limits
+from kit.replay.state import Tensors
 from kit.results import Check, Finding
 
 _LOG_ROUNDING = 5e-5  # older releases log four decimals

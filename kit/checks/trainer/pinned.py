@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from kit.checks.judge import judge, not_applicable
-from kit.checks.pinned import NAME, load_pinned, match_names, stored_tensors, unmatched
-from kit.checks.state import Tensors
+from kit.checks.step.pinned import NAME, load_pinned, match_names, stored_tensors, unmatched
 from kit.checks.trainer.experiment import Experiment, independent
+from kit.replay.state import Tensors
 from kit.results import Check, Finding
 
 _PLAIN = "the plain loop"

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from kit.checks import limits
-from kit.checks.limits import TensorError, distance, norm
-from kit.checks.reference import Reference
-from kit.checks.state import Tensors
+from kit.checks.step.reference import Reference
 from kit.checks.trainer.rows import Batch
 from kit.errors import KitError
+from kit.replay import limits
+from kit.replay.limits import TensorError, distance, norm
+from kit.replay.state import Tensors
 
 # Every update is undone, so the rate can be high enough for float32 weights to resolve it.
 LEARNING_RATE = 0.3

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from kit.checks.plots import Picture, new_figure, to_picture
+from kit.checks.plots.step import Picture, new_figure, to_picture
 from kit.checks.trainer.experiment import Experiment
 from kit.checks.trainer.watching import Run
 

@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kit.checks import limits
 from kit.checks.judge import judge, share_of_limit
 from kit.checks.trainer.experiment import Experiment, independent
 from kit.checks.trainer.plain import size, weighted_sum
 from kit.checks.trainer.rows import FULL_WINDOW, InOrder
 from kit.checks.trainer.watching import CheckpointWatcher, Run
 from kit.errors import KitError
+from kit.replay import limits
 from kit.results import Check, Finding
 
 # The Trainer's own optimizer, schedule and clipping, since their state must survive too.

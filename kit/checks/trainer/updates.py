@@ -9,11 +9,11 @@ import math
 from collections.abc import Iterator
 
 from kit.checks.judge import judge, share_of_limit
-from kit.checks.state import Tensors
 from kit.checks.trainer.experiment import Experiment, Step, independent
 from kit.checks.trainer.plain import dot, size, weighted_sum
 from kit.checks.trainer.rows import FULL_WINDOW, SHORT_WINDOW
 from kit.checks.trainer.watching import Run
+from kit.replay.state import Tensors
 from kit.results import Check, Finding
 
 _PLAIN = "the plain loop"

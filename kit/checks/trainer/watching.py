@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from kit.checks.state import Tensors, parameters
 from kit.checks.trainer.rows import identity
 from kit.devices import Device
+from kit.replay.state import Tensors, parameters
 from kit.tensors import host_copy
 
 Seen = list[tuple[int, ...]]  # the tokens of each row of a micro-batch

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from kit.cli import app
+from kit.host.cli import app
 from tests.host.runner.project import CLOSE, OPEN, write_notebook
 from tests.host.stacks.world import PYTHON
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kit.blame.bisect import Question, SearchObserver, bisect
 from kit.errors import InputError
-from kit.runner.options import Selection
+from kit.host.blame.bisect import Question, SearchObserver, bisect
+from kit.host.planning.options import Selection
 from tests.host.blame.shop import culprits, kit
 from tests.host.stacks.world import project, wheel
 

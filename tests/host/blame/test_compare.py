@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from kit.blame.compare import compare
-from kit.blame.search import Verdict
-from kit.blame.symptoms import new_failure
-from kit.report import write_reports
+from kit.host.blame.compare import compare
+from kit.host.blame.search import Verdict
+from kit.host.blame.symptoms import new_failure
+from kit.host.report import write_reports
 from kit.results import CaseResult, Check, Finding, RunResult, Status, Timing, worst
 from tests.host.blame.shop import kit
 from tests.host.stacks.world import project

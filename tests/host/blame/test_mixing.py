@@ -2,10 +2,10 @@
 
 import pytest
 
-from kit.runner.stacks.mixing import Mixer
-from kit.runner.stacks.pins import Pin
-from kit.runner.stacks.releases import releases_between
-from kit.runner.stacks.solver import ConflictError
+from kit.host.stacks.mixing import Mixer
+from kit.host.stacks.pins import Pin
+from kit.host.stacks.releases import releases_between
+from kit.host.stacks.solver import ConflictError
 
 
 def changed(mixer, **chosen):

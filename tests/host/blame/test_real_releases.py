@@ -7,7 +7,7 @@ import sys
 import nbformat
 import pytest
 
-from kit.runner.catalog import SHIPPED
+from kit.host.planning.catalog import SHIPPED
 from tests.host.runner.project import write_notebook
 from tests.host.stacks.world import wheel
 

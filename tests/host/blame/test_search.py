@@ -6,7 +6,7 @@ from itertools import combinations, product
 
 import pytest
 
-from kit.blame.search import (
+from kit.host.blame.search import (
     END_RUNS,
     MOST_STEPPED_OVER,
     Answer,

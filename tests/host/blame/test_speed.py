@@ -3,7 +3,7 @@
 import math
 import random
 
-from kit.blame import speed
+from kit.host.blame import speed
 
 
 class Machine:

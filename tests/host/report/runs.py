@@ -3,7 +3,7 @@
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
-from kit.report import write_case_page, write_reports
+from kit.host.report import write_case_page, write_reports
 from kit.results import (
     CaseResult,
     Check,

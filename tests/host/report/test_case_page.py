@@ -9,7 +9,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 from papermill.exceptions import PapermillExecutionError
 from papermill.execute import raise_for_execution_errors
 
-from kit.report import write_case_page
+from kit.host.report import write_case_page
 from tests.host.report.runs import (
     FAULT,
     crashed,

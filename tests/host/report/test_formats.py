@@ -13,9 +13,9 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from kit.errors import KitError
-from kit.report import append_step_summary, case_line, print_recap, read_run, write_reports
-from kit.report.files import write_atomically
-from kit.report.markdown import MOST_BYTES
+from kit.host.report import append_step_summary, case_line, print_recap, read_run, write_reports
+from kit.host.report.files import write_atomically
+from kit.host.report.markdown import MOST_BYTES
 from kit.results import CaseResult, KnownFault, MovedPackage, Scope, Status
 from tests.host.report.runs import (
     FAULT,
@@ -93,9 +93,9 @@ def test_threads_leave_four_files_that_agree(tmp_path):
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, kit.report; print(*sys.modules)"
+    code = "import sys, kit.host.report; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"nbconvert", "nbformat", "pydantic", "torch", "kit.runner"} & set(loaded)
+    assert not {"nbconvert", "nbformat", "pydantic", "torch", "kit.host.execution"} & set(loaded)
 
 
 def test_junit_has_a_test_for_each_check(tmp_path):

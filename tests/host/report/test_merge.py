@@ -9,7 +9,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from kit.errors import InputError
-from kit.report import merge_runs, read_run, write_reports
+from kit.host.report import merge_runs, read_run, write_reports
 from kit.results import Status
 from tests.host.report.runs import failed, known, passed, run_of, skipped, write_run
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kit.report.digest import Digest, distinct
-from kit.report.margin import margin
-from kit.report.tables import grid, step_bars, versions
+from kit.host.report.digest import Digest, distinct
+from kit.host.report.margin import margin
+from kit.host.report.tables import grid, step_bars, versions
 from kit.results import CaseResult, Check, Scope, Status, Timing
 from tests.host.report.runs import FAULT, crashed, failed, known, passed, run_of, skipped
 

@@ -3,8 +3,8 @@ import json
 from typer.testing import CliRunner
 
 from kit import __version__
-from kit.cli import app
-from kit.report import read_run, write_reports
+from kit.host.cli import app
+from kit.host.report import read_run, write_reports
 from kit.results import CaseResult, RunResult, Status
 
 

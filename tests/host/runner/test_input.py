@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kit.errors import InputError
-from kit.runner.catalog import SHIPPED, load_catalog
-from kit.runner.notebook import read_notebook
-from kit.runner.options import RunOptions, Selection
-from kit.runner.pairs import PAIRS, pair_notebooks
-from kit.runner.parameters import declared_parameters
-from kit.runner.plan import plan_jobs
-from kit.runner.selection import other_shards, select
+from kit.host.execution.pairs import PAIRS, pair_notebooks
+from kit.host.planning.catalog import SHIPPED, load_catalog
+from kit.host.planning.notebook import read_notebook
+from kit.host.planning.options import RunOptions, Selection
+from kit.host.planning.parameters import declared_parameters
+from kit.host.planning.plan import plan_jobs
+from kit.host.planning.selection import other_shards, select
 from tests.host.runner.project import write_notebook
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)

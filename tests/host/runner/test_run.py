@@ -5,9 +5,9 @@ import json
 import pytest
 
 from kit.errors import InputError
-from kit.report import merge_runs
+from kit.host.execution.folder import check_folder, claimed
+from kit.host.report import merge_runs
 from kit.results import Status
-from kit.runner.folder import check_folder, claimed
 from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
 
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kit.host.execution.verdict import Ending, judge
+from kit.host.planning.known import KnownEntry
 from kit.records import Evidence
 from kit.results import Check, Finding, Status
-from kit.runner.known import KnownEntry
-from kit.runner.verdict import Ending, judge
 
 ENTRY = KnownEntry(
     id="bias",

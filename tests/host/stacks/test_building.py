@@ -6,7 +6,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kit.runner import stacks
+from kit.host import stacks
 from tests.host.runner.project import is_gone, wait_for
 from tests.host.stacks.world import evaluate, project
 

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from kit.errors import InputError
-from kit.runner.stacks.model import Sources
-from kit.runner.stacks.pins import MAX_DEPTH, MAX_REQUIREMENTS, read_pins
-from kit.runner.stacks.settings import load_settings
-from kit.runner.stacks.tools import uv
+from kit.host.stacks.model import Sources
+from kit.host.stacks.pins import MAX_DEPTH, MAX_REQUIREMENTS, read_pins
+from kit.host.stacks.settings import load_settings
+from kit.host.stacks.tools import uv
 from kit.textfiles import read_text
 
 CONSTRAINTS = Path(__file__).parents[3] / "constraints"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kit.errors import DeviceUnavailableError, InputError
-from kit.runner import stacks
+from kit.host import stacks
 from tests.host.stacks.world import evaluate, project, wheel
 
 

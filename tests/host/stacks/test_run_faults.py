@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 
-from kit.report import read_run
+from kit.host.report import read_run
 from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
 from tests.host.stacks.world import project
 

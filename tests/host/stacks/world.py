@@ -5,8 +5,8 @@ import pickle
 import subprocess
 import sys
 
-from kit.runner import stacks
-from kit.runner.stacks.resolving import BASE_NEEDS
+from kit.host import stacks
+from kit.host.stacks.resolving import BASE_NEEDS
 
 PYTHON = "{}.{}".format(*sys.version_info)
 
@@ -103,7 +103,7 @@ class World:
     def start(self, request, prefix=(), progress="print"):
         """Another run, which prints "ready" once it has built, and ends when its input does."""
         code = (
-            "import os, pickle, sys; from kit.runner.stacks import build, resolve\n"
+            "import os, pickle, sys; from kit.host.stacks import build, resolve\n"
             f"request = pickle.loads({pickle.dumps(request)!r})\n"
             f"build(resolve(request, print), {progress}); print('ready', flush=True)\n"
             "sys.stdin.read()"

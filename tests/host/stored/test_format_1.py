@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from kit.cli import app
-from kit.report import read_run
+from kit.host.cli import app
+from kit.host.execution.folder import kept_case
+from kit.host.planning.catalog import load_catalog
+from kit.host.planning.options import RunOptions, Selection
+from kit.host.planning.plan import plan_jobs
+from kit.host.report import read_run
 from kit.results import to_json
-from kit.runner.catalog import load_catalog
-from kit.runner.folder import kept_case
-from kit.runner.options import RunOptions, Selection
-from kit.runner.plan import plan_jobs
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Where a failing step first goes wrong, and a script that shows it."""

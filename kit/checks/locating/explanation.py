@@ -1,0 +1,70 @@
+"""What a notebook shows when parity fails: the module at fault, a plot and a reproducer."""
+
+from __future__ import annotations
+
+import base64
+import os
+import tempfile
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+
+from kit.checks.locating.locate import Located, first_failing_step, locate
+from kit.checks.locating.reproducer import write_reproducer
+from kit.checks.plots.step import Picture, plot_depth
+from kit.checks.step.experiment import Experiment
+from kit.records import FILES_VARIABLE, write_record
+from kit.results import Location
+
+
+@dataclass(repr=False)
+class Explanation:
+    text: str
+    picture: Picture | None = None
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        html = f"<p>{escape(self.text)}</p>"
+        if self.picture:
+            data = base64.b64encode(self.picture.png).decode()
+            html += f'<img alt="{self.picture.title}" src="data:image/png;base64,{data}">'
+        return html
+
+
+def explain(experiment: Experiment) -> Explanation:
+    """Find the first module whose inputs agree and whose result does not. Free unless one fails."""
+    if first_failing_step(experiment) is None:
+        return Explanation("No output, gradient or buffer differs from the references.")
+    write_record("progress", "Locating the fault")
+    try:
+        located = locate(experiment)
+        if located is None:
+            return Explanation(
+                "No module is at fault: look at the code between them, the loss and the step."
+            )
+        location = _describe(experiment, located)
+        write_record("location", location)
+        folder = Path(os.environ.get(FILES_VARIABLE) or tempfile.mkdtemp(prefix="kit-"))
+        script = write_reproducer(experiment, located, folder / "reproducer")
+    # The verdict is already on record. A failed search must not turn it into a crash.
+    except Exception as error:
+        return Explanation(f"The search for the fault stopped: {type(error).__name__}: {error}")
+    location.reproducer = str(script.relative_to(folder))
+    write_record("location", location)
+    shown = location.reproducer if FILES_VARIABLE in os.environ else script
+    text = f"{location.detail} The script {shown} shows it without the kit."
+    return Explanation(text, plot_depth(located))
+
+
+def _describe(experiment: Experiment, located: Located) -> Location:
+    kind = type(experiment.parity_recipe.initial_model.get_submodule(located.module)).__name__
+    name, result = located.module or "model", located.culprit.result
+    assert result is not None
+    detail = (
+        f"The first wrong module is {name} ({kind}), {located.direction}, at step "
+        f"{located.step.number}: its inputs agree with float64, and its result is off by "
+        f"{result.error:.2g} (limit {result.limit:.2g})."
+    )
+    return Location(name, located.direction, detail)

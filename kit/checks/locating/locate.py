@@ -1,0 +1,143 @@
+"""Where parity first goes wrong: the module whose inputs agree and whose result does not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from kit.checks.step import parity
+from kit.checks.step.experiment import Experiment
+from kit.checks.step.observed import TracedStep, trace_step
+from kit.replay import limits
+from kit.replay.limits import TensorError
+from kit.replay.state import Tensors
+from kit.results import Status
+
+
+@dataclass
+class Comparison:
+    """One call of one module in one direction, by its worst input and its worst result."""
+
+    call: str
+    module: str
+    given: TensorError | None
+    result: TensorError | None
+
+    @property
+    def is_culprit(self) -> bool:
+        return _fails(self.result) and not _fails(self.given)
+
+
+@dataclass
+class Located:
+    direction: str  # "forward" or "backward"
+    culprit: Comparison
+    step: TracedStep
+    forward: list[Comparison]
+    backward: list[Comparison]
+
+    @property
+    def module(self) -> str:
+        return self.culprit.module
+
+
+def first_failing_step(experiment: Experiment) -> int | None:
+    """Of the first among outputs, gradients and buffers that fails."""
+    for check in (parity.outputs, parity.gradients, parity.buffers):
+        result = check(experiment)
+        if result.status is Status.FAILED:
+            places = {finding.where for finding in result.findings}
+            errors = getattr(experiment.parity, result.name)
+            return min((e.step for e in errors if e.where in places and _fails(e)), default=None)
+    return None
+
+
+def locate(experiment: Experiment) -> Located | None:
+    """Train again up to the first failing step, and take that one with every module watched."""
+    number = first_failing_step(experiment)
+    if number is None:
+        return None
+    step = trace_step(experiment.parity_recipe, experiment.device, experiment.batches[:number])
+    search = _Search(step, limits.LIMITS[experiment.recipe.precision])
+    forward, backward = search.forward(), search.backward(shared=False)
+    # Wrong buffers do not spread within a step, and a shared weight's gradient gathers every
+    # user's error. So those two are asked last.
+    for direction, comparisons in [
+        ("forward", forward),
+        ("backward", backward),
+        ("backward", search.backward(shared=True)),
+        ("forward", search.buffers()),
+    ]:
+        if culprit := search.innermost_culprit(comparisons):
+            return Located(direction, culprit, step, forward, backward)
+    return None
+
+
+class _Search:
+    def __init__(self, step: TracedStep, allowed: limits.Limits) -> None:
+        self.step = step
+        self.allowed = allowed
+        sides = (step.device, step.working, step.truth)
+        self.calls = [key for key in step.truth if all(key in side for side in sides)]
+
+    def forward(self) -> list[Comparison]:
+        return [self._compare(key, self._values(key, "outputs"), "inputs") for key in self.calls]
+
+    def buffers(self) -> list[Comparison]:
+        return [self._compare(k, self._own(k, self.step.buffers), "inputs") for k in self.calls]
+
+    def backward(self, shared: bool) -> list[Comparison]:
+        uses = Counter(self.step.truth[key].module for key in self.calls)
+        comparisons = []
+        for key in reversed(self.calls):
+            module = self.step.truth[key].module
+            weights = [
+                error
+                for error in self._own(key, self.step.gradients)
+                if shared or (uses[module] == 1 and error.where not in self.step.tied)
+            ]
+            results = self._values(key, "input_gradients") + weights
+            if self.step.truth[key].output_gradients:
+                comparisons.append(self._compare(key, results, "output_gradients"))
+        return comparisons
+
+    def innermost_culprit(self, comparisons: list[Comparison]) -> Comparison | None:
+        culprits = [comparison for comparison in comparisons if comparison.is_culprit]
+        around = {key for culprit in culprits for key in self.step.truth[culprit.call].ancestors}
+        return next((culprit for culprit in culprits if culprit.call not in around), None)
+
+    def _compare(self, key: str, results: list[TensorError], given: str) -> Comparison:
+        module = self.step.truth[key].module
+        return Comparison(key, module, _worst(self._values(key, given)), _worst(results))
+
+    def _own(self, key: str, errors: list[TensorError]) -> list[TensorError]:
+        return [e for e in errors if e.where.rpartition(".")[0] == self.step.truth[key].module]
+
+    def _values(self, key: str, kind: str) -> list[TensorError]:
+        sides = (self.step.device, self.step.working, self.step.truth)
+        device, working, truth = (getattr(side[key], kind) for side in sides)
+        common = {name: _comparable(truth[name]) for name in truth if name in device}
+        device, working = _all_comparable(device), _all_comparable(working)
+        if common and kind.endswith("gradients"):
+            device, working = ({n: t[n] for n in common if n in t} for t in (device, working))
+            return limits.gradient_errors(device, working, common, self.allowed)
+        return limits.value_errors(device, working, common, self.allowed)
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """An additive mask holds the lowest number of its own type, which differs by precision."""
+    return tensor.double().clamp(min=-1e30)
+
+
+def _all_comparable(tensors: Tensors) -> Tensors:
+    return {name: _comparable(tensor) for name, tensor in tensors.items()}
+
+
+def _worst(errors: list[TensorError]) -> TensorError | None:
+    return max(errors, key=lambda error: error.share, default=None)
+
+
+def _fails(error: TensorError | None) -> bool:
+    return error is not None and error.share > 1

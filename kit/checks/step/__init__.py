@@ -1,0 +1,1 @@
+"""The checks of a training step on one device."""

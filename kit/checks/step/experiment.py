@@ -1,0 +1,65 @@
+"""A recipe, a device and data: what the model checks are about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from kit.checks.display import Table, timing_table
+from kit.checks.step.observed import Parity, measure_parity
+from kit.checks.step.recipe import Recipe
+from kit.checks.step.training import Training, train
+from kit.devices import Device
+from kit.errors import InputError
+from kit.records import write_record
+
+
+class Experiment:
+    """Trains twice, each time when a check first needs it: unobserved, and against the references.
+
+    `batches` has one batch a step, on the CPU. `parity_recipe` is a shallower model for the
+    comparison, where float64 cannot hold the whole one.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: Device,
+        batches: Iterable[Any],
+        held_out: Iterable[Any],
+        *,
+        checked_steps: int = 6,
+        parity_recipe: Recipe | None = None,
+    ) -> None:
+        self.recipe = recipe
+        self.device = device
+        self.batches = list(batches)
+        self.held_out = list(held_out)
+        self.checked_steps = checked_steps
+        self.parity_recipe = parity_recipe or recipe
+        if not (self.batches and self.held_out and checked_steps > 0):
+            raise InputError(
+                "An experiment needs a training batch, a held-out batch and a checked step.",
+                f"It got {len(self.batches)}, {len(self.held_out)} and {checked_steps}.",
+            )
+
+    @cached_property
+    def training(self) -> Training:
+        training = train(self.recipe, self.device, self.batches, self.held_out)
+        write_record("timing", training.timing)
+        return training
+
+    @cached_property
+    def parity(self) -> Parity:
+        return measure_parity(self.parity_recipe, self.device, self.batches, self.checked_steps)
+
+    def save_pinned(self, path: str) -> None:
+        """For the runner: save the reference that `matches-pinned` compares with."""
+        from kit.checks.step.pinned import save_pinned
+
+        save_pinned(self, path)
+
+    def train(self) -> Table:
+        """Run the unobserved pass now, and show its speed and memory."""
+        return timing_table(self.training.timing)

@@ -1,0 +1,1 @@
+"""All that runs outside a stack. It never imports torch."""

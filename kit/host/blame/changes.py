@@ -1,0 +1,166 @@
+"""How the verdicts of one case differ between two runs."""
+
+from __future__ import annotations
+
+import enum
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kit.host.blame.faults import (
+    CLEARLY_LARGER,
+    WRONG,
+    checks_of,
+    crash,
+    gist,
+    grown,
+    places,
+)
+from kit.host.report.margin import measurement
+from kit.host.report.text import listing, number, plural
+from kit.results import MATCHES_PINNED, MEASURED, CaseResult, Check, Finding, Status
+
+# What a check that passes lets through is only in its sentence.
+_EXPECTED_FALLBACK = re.compile(r"(?:: |; )(\S+), \d+ times")
+_WARMUP_GRAPHS = re.compile(r"(\d+) graph\(s\) were compiled")
+
+
+class Kind(str, enum.Enum):
+    WORSE = "worse"
+    BETTER = "better"
+    OLD = "old"
+    NOTE = "note"
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    case: str
+    subject: str  # a check's name, "case", "speed" or "memory"
+    text: str
+
+
+Found = Iterator[tuple[Kind, str]]
+
+
+def changes(old: CaseResult | None, new: CaseResult) -> list[Change]:
+    """`old` is None for a case that only the new run has."""
+    before, now = checks_of(old) if old else {}, checks_of(new)
+    ending = [Change(kind, new.id, "case", text) for kind, text in _ending(old, new)]
+    # Where the whole case stopped or was skipped, the checks that it lost are no further news.
+    stopped = not now or any(change.kind is Kind.WORSE for change in ending)
+    validated = old is not None and old.status in MEASURED
+    return ending + [
+        Change(kind, new.id, name, text)
+        for name in (now if stopped and ending else now | before)
+        for kind, text in _check(before.get(name), now.get(name), validated)
+    ]
+
+
+def _ending(old: CaseResult | None, new: CaseResult) -> Found:
+    was, now = crash(old) if old else None, crash(new)
+    if now is not None:
+        if was is None:
+            yield Kind.WORSE, f"Newly cannot complete: {now}"
+        elif gist(was) != gist(now):
+            yield Kind.WORSE, f"Stops in another way: {now} Before: {was}"
+        elif old and _measured(old) - _measured(new):
+            lost = listing(sorted(_measured(old) - _measured(new)), 4)
+            yield Kind.WORSE, f"Stops earlier, before {lost}: {now}"
+        else:
+            yield Kind.OLD, f"Still cannot complete: {now}"
+    elif new.status in (Status.SKIPPED, Status.UNVALIDATED):
+        if old and (old.status in MEASURED or _measured(old)):
+            yield Kind.WORSE, f"No longer validated: {new.reason or new.status}"
+        elif old is None or old.status is not new.status:
+            yield Kind.NOTE, f"Not validated: {new.reason or new.status}"
+    elif was is not None:
+        yield Kind.BETTER, f"Completes again. Before: {was}"
+    elif old is None or old.status in (Status.SKIPPED, Status.UNVALIDATED):
+        yield Kind.NOTE, f"Has no baseline, and is now {new.status}."
+    if new.status is Status.FAILED and not any(map(places, new.checks)):
+        same = old and old.status is Status.FAILED and gist(old.reason) == gist(new.reason)
+        yield Kind.OLD if same else Kind.WORSE, f"Fails: {new.reason}"
+
+
+def _measured(case: CaseResult) -> set[str]:
+    return {check.name for check in case.checks if check.status in MEASURED}
+
+
+def _check(old: Check | None, new: Check | None, validated: bool) -> Found:
+    if new is None or new.status not in (*WRONG, Status.PASSED):
+        if old and old.status in MEASURED:
+            # Without overrides there is nothing for it to compare.
+            idle = old.name == MATCHES_PINNED and new is not None and not new.applicable
+            why = new.detail if new else "The case no longer records it."
+            yield Kind.NOTE if idle else Kind.WORSE, f"No longer measured: {why}"
+    elif new.status is Status.PASSED:
+        if old and old.status in WRONG:
+            yield Kind.BETTER, f"Fixed. Before: {_words(old)}"
+        elif old:
+            yield from _let_through(old, new)
+    elif old and old.status in WRONG:
+        yield _still_wrong(old, new)
+    elif new.status is Status.KNOWN:
+        yield Kind.WORSE if validated else Kind.OLD, f"Newly shows a known fault: {_words(new)}"
+    else:
+        verb = "fails" if new.status is Status.FAILED else "cannot complete"
+        yield Kind.WORSE, f"Newly {verb}: {_words(new)}"
+
+
+def _still_wrong(old: Check, new: Check) -> tuple[Kind, str]:
+    before, now = places(old), places(new)
+    if spread := [": ".join(filter(None, place)) for place in now if place not in before]:
+        return Kind.WORSE, f"Has spread to {plural(len(spread), 'place')}: {listing(spread, 3)}."
+    if larger := grown(before, now):
+        place = max(larger, key=lambda place: now[place] / (before[place] or math.ulp(1)))
+        size = number(now[place]) if math.isfinite(now[place]) else "no finite number"
+        where = f" at {place[0]}" if place[0] else ""
+        return Kind.WORSE, f"Has grown{where}, from {number(before[place])} to {size}."
+    if changed := _changed_in_kind(old, new):
+        return Kind.WORSE, f"Is no longer the same fault at {listing(changed, 3)}: {_words(new)}"
+    if len(now) < len(before):
+        return Kind.OLD, f"Still wrong, at {len(now)} of its {len(before)} places: {_words(new)}"
+    state = "Still a known fault" if new.status is Status.KNOWN else "Still wrong"
+    return Kind.OLD, f"{state}: {_words(new)}"
+
+
+def _changed_in_kind(old: Check, new: Check) -> list[str]:
+    """Places where a second fault has joined a known one, without making it much larger."""
+    known = {finding.where: finding for finding in old.findings if finding.known}
+    entry_applies = any(finding.known for finding in new.findings)
+
+    def evidence_grew(now: Finding) -> bool:
+        # Evidence below 1 is within a limit, and moves with rounding.
+        sizes = {name: abs(size or 0) for name, size in known[now.where].evidence.items()}
+        return any(
+            name in sizes and abs(size or 0) > max(1, CLEARLY_LARGER * sizes[name])
+            for name, size in now.evidence.items()
+        )
+
+    return [
+        finding.where
+        for finding in new.findings
+        if finding.where in known
+        and ((entry_applies and not finding.known) or evidence_grew(finding))
+    ]
+
+
+def _let_through(old: Check, new: Check) -> Found:
+    if new.name == "fallbacks" and old.status is Status.PASSED:
+        before, now = (set(_EXPECTED_FALLBACK.findall(check.detail)) for check in (old, new))
+        if now - before:
+            yield Kind.WORSE, f"Newly runs on the CPU: {listing(sorted(now - before))}."
+        if before - now:
+            yield Kind.BETTER, f"No longer runs on the CPU: {listing(sorted(before - now))}."
+    if new.name == "recompiles":
+        was, became = (_WARMUP_GRAPHS.match(check.detail) for check in (old, new))
+        if was and became and was[1] != became[1]:
+            yield Kind.NOTE, f"The warm-up compiles {became[1]} graph(s), and did {was[1]}."
+
+
+def _words(check: Check) -> str:
+    others = [finding.where for finding in check.findings if finding.where != check.where]
+    also = f" (also {listing(others, 3)})" if others else ""
+    return f"{measurement(check) or check.detail or check.status}{also}"

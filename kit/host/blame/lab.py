@@ -1,0 +1,213 @@
+"""Builds the environment of each mix, and runs the case in it. A finished run is never repeated."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+from kit.errors import InputError, KitError
+from kit.host import stacks
+from kit.host.blame.histories import History, Repository
+from kit.host.blame.recorded import on_stack, option_lines
+from kit.host.blame.search import PAIR, Mix
+from kit.host.blame.sides import Ends
+from kit.host.execution.run import Observer, run_cases
+from kit.host.planning.catalog import Catalog
+from kit.host.planning.options import RunOptions, Selection
+from kit.host.report import read_run
+from kit.host.stacks import Overrides
+from kit.host.stacks.cache import key_of
+from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.interpreters import declared, inspect
+from kit.host.stacks.mixing import Mixer, Packages, exact_pin
+from kit.host.stacks.model import Package
+from kit.host.stacks.pins import Pin
+from kit.host.stacks.releases import releases_between
+from kit.host.stacks.tools import ToolError, write_lines
+from kit.results import CaseResult, MovedPackage
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What every trial runs."""
+
+    catalog: Catalog
+    selection: Selection
+    options: RunOptions
+
+
+@dataclass(frozen=True)
+class Ran:
+    case: CaseResult
+    folder: Path  # relative to the search's
+    kept: bool  # from before an interruption
+
+
+class Lab:
+    """To the search, a version is a label: a release's number, a commit or a candidate."""
+
+    def __init__(
+        self, subject: Subject, ends: Ends, folder: Path, private: Path, observer: Observer
+    ) -> None:
+        self.subject, self.ends, self.observer = subject, ends, observer
+        self.folder, self.private = folder, private
+        self.mixer = Mixer(ends.good, ends.bad, observer.preparing)
+        self.history: History | None = None
+        self.runs = 0
+        self._labels: dict[str, str] = {}
+        self._seen: dict[tuple[str, str], Package] = {}
+        self._environments: dict[frozenset[object], Packages | KitError] = {}
+        self._ran: dict[Path, Ran] = {}
+
+    def follow(self, history: History, labels: Sequence[str | None]) -> None:
+        """Takes one package's versions from a history, in which the ends have these labels."""
+        self.history = history
+        for side, label in zip((self.ends.good, self.ends.bad), labels, strict=True):
+            if label and history.package in side.packages:
+                self._labels[side.packages[history.package].identity] = label
+
+    def versions(self, packages: Packages) -> dict[str, str]:
+        versions = {}
+        for name, item in packages.items():
+            plain = f"{item.version} from {item.source}" if item.source else item.version
+            versions[name] = self._labels.get(item.identity, plain)
+            self._seen[name, versions[name]] = item
+        return versions
+
+    def moves(self) -> Mix:
+        """From the good end to the bad, each package before those that it depends on."""
+        good, bad = self.versions(self.ends.good.packages), self.versions(self.ends.bad.packages)
+        roots = {pin.name for pin in self.mixer.roots}
+        names = [n for n in good | bad if good.get(n) != bad.get(n)]
+        # A dependency that one side lacks comes and goes with what needs it.
+        names = [n for n in names if n in roots or (n in good and n in bad)]
+        if all(n in names and n in good and n in bad for n in PAIR):
+            names.remove(PAIR[1])
+        moves = {name: bad.get(name) for name in self._dependents_first(sorted(names))}
+        for mix, side in ((moves, self.ends.bad), ({}, self.ends.good)):
+            self._environments[frozenset(mix.items())] = side.packages
+        return moves
+
+    def between(self, package: str, good: str, bad: str) -> Sequence[str]:
+        if self.history and self.history.package == package:
+            return self.history.between(good, bad)
+        first, last = (self._seen[package, label] for label in (good, bad))
+        if first.url and last.url:  # two builds of one's own, which no release lies between
+            return []
+        return releases_between(self.mixer.solver, package, first.version, last.version)
+
+    def branches(self, package: str, good: str, bad: str) -> Iterable[tuple[str, str]]:
+        followed = self.history and self.history.package == package
+        return self.history.branches(good, bad) if self.history and followed else ()
+
+    def environment(self, mix: Mix) -> Packages | KitError:
+        """Built, or why it cannot be. Trouble that is not the mix's own stops the search."""
+        key: frozenset[object] = frozenset(mix.items())
+        if key not in self._environments:
+            try:
+                pins = {name: label and self._pin(name, label) for name, label in mix.items()}
+                packages = self.mixer.mix({name: pin or None for name, pin in pins.items()})
+                self._build(packages)
+            except KitError as error:
+                if self._is_outage(error):
+                    raise
+                self._environments[key] = error
+            else:
+                self._environments[key] = packages
+                for name, label in mix.items():
+                    if label and name in packages and packages[name].url:
+                        self._labels[packages[name].identity] = label
+        return self._environments[key]
+
+    def run(self, packages: Packages, repeat: int, pinned: bool = False) -> Ran:
+        key = key_of(sorted(item.identity for item in packages.values()))[:10]
+        name = Path("trials", f"{key}{'-pinned' * pinned}-{repeat + 1}")
+        if name not in self._ran:
+            kept = _finished(self.folder / name)
+            self._ran[name] = Ran(kept or self._run(packages, key, name, pinned), name, bool(kept))
+            self.runs += 1
+        return self._ran[name]
+
+    def pins(self, packages: Packages) -> list[str]:
+        return [*option_lines(self.mixer.options), *map(str, map(exact_pin, packages.values()))]
+
+    def _run(self, packages: Packages, key: str, name: Path, pinned: bool) -> CaseResult:
+        subject, good = self.subject, self.ends.good
+        requirements, overrides = self._file(key, self.pins(packages)), Overrides()
+        if pinned:  # the good end is then the environment before the overrides
+            roots = self.mixer.roots
+            added = [p.name for p in roots if p.name in packages.keys() - good.packages.keys()]
+            overrides = Overrides(tuple(packages[n].requirement for n in added), requirements)
+            before = self._file("good", self.pins(good.packages)).absolute().as_uri()
+            wanted = [str(pin) for pin in roots if pin.name in good.packages]
+            requirements = self._file("wanted", [*wanted, f"-c {before}"])
+        environment = replace(
+            subject.options.environment,
+            requirements=requirements,
+            python=good.request.python,
+            overrides=overrides,
+        )
+        options = replace(subject.options, environment=environment, compare_with_pinned=pinned)
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        catalog = on_stack(subject.catalog, good.request.stack)
+        result = run_cases(subject.selection, options, self.folder / name, self.observer, catalog)
+        if result.result.interrupted:
+            raise KeyboardInterrupt
+        return result.result.cases[0]
+
+    def _file(self, name: str, lines: list[str]) -> Path:
+        """Kept for the trial's rerun command, unless it holds a password."""
+        public = lines == list(map(without_credentials, lines))
+        path = (self.folder / "pins" if public else self.private) / f"{name}.txt"
+        path.parent.mkdir(exist_ok=True)
+        write_lines(path.absolute(), lines)
+        return path
+
+    def _pin(self, name: str, label: str) -> Pin:
+        if (name, label) in self._seen:
+            return exact_pin(self._seen[name, label])
+        if self.history and self.history.package == name and (pin := self.history.pin(label)):
+            return self.mixer.solver.named(pin)
+        return Pin(name, f"=={label}")
+
+    def _build(self, packages: Packages) -> stacks.Environment:
+        good = self.ends.good
+        changed = [item for name, item in packages.items() if good.packages.get(name) != item]
+        moved = [MovedPackage(item.name, None, item.version) for item in changed] or good.moved
+        resolution = replace(good, packages=packages, moved=moved, options=self.mixer.options)
+        return stacks.build(resolution, self.observer.preparing)
+
+    def _is_outage(self, error: KitError) -> bool:
+        unreachable = isinstance(error, ToolError) and error.unreachable
+        offline = self.mixer.solver.settings.offline
+        return (unreachable and not offline) or "No space left" in error.cause
+
+    def _dependents_first(self, names: list[str]) -> list[str]:
+        self._build(self.ends.good.packages)  # an end that cannot be built stops the search
+        python = inspect(self._build(self.ends.bad.packages).python)
+        users: dict[str, list[str]] = {name: [] for name in [*names, *python.packages]}
+        for user in python.packages:
+            for pin in declared(python, user):
+                users.setdefault(pin.name, []).append(user)
+        while True:
+            try:
+                order = list(TopologicalSorter(users).static_order())
+            except CycleError as error:
+                user, used, *_ = error.args[1]
+                users[used].remove(user)
+            else:
+                break
+        if isinstance(self.history, Repository) and self.history.package in names:
+            order.insert(0, self.history.package or "")
+        return sorted(names, key=order.index)
+
+
+def _finished(folder: Path) -> CaseResult | None:
+    try:
+        run = read_run(folder)
+    except InputError:
+        return None
+    return run.cases[0] if run.cases and not run.interrupted else None

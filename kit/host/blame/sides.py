@@ -1,0 +1,119 @@
+"""The two ends of a search, from stacks' names, runs' folders and files of pins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kit.errors import InputError
+from kit.host import stacks
+from kit.host.blame.recorded import Recorded, option_lines
+from kit.host.planning.catalog import Catalog
+from kit.host.planning.options import RunOptions
+from kit.host.report import read_run
+from kit.host.report.folder import results_file
+from kit.host.secrets import HIDDEN
+from kit.host.stacks import EnvironmentRequest, Overrides, Resolution, Sources, Stack
+from kit.host.stacks.model import Progress
+from kit.host.stacks.pins import Pin, PinsFile, parse_pin, read_pins
+from kit.host.stacks.tools import scratch, write_lines
+
+Side = Stack | Recorded | PinsFile
+
+
+def read_side(text: str, case_id: str, catalog: Catalog) -> Side:
+    path = Path(text).expanduser()
+    if text in catalog.stacks:
+        return catalog.stacks[text]
+    if not text or not path.exists():
+        raise InputError(
+            f"{text!r} is not a stack, a run's folder or a file of pins.",
+            f"The stacks are {', '.join(catalog.stacks)}. For commits, add --repo PATH.",
+        )
+    if not path.is_dir() and path.suffix.lower() != ".json":
+        if path.suffix == ".whl":
+            return PinsFile([parse_pin(str(path.absolute()), text)])
+        return read_pins(path)
+    run, work = read_run(path), case_id.partition("@")[0]
+    cases = [case for case in run.cases if case.id == case_id]
+    cases = cases or [case for case in run.cases if case.id.partition("@")[0] == work]
+    if len(cases) != 1:
+        held = ", ".join(case.id for case in (cases or run.cases)[:10]) or "none"
+        raise InputError(f"{path} holds {len(cases)} results of {work}.", f"It has: {held}.")
+    return Recorded(run, results_file(path).parent, cases[0])
+
+
+def with_their_options(options: RunOptions, sides: Sequence[Side]) -> RunOptions:
+    """What was typed, over what the runs among the sides bring along."""
+    brought = [side.options() for side in sides if isinstance(side, Recorded)]
+    parameters = {name: text for other in brought for name, text in other.parameters.items()}
+    for name in parameters.keys() - options.parameters.keys():
+        used = {repr(s.case.parameters.get(name)) for s in sides if isinstance(s, Recorded)}
+        if len(used) > 1 or HIDDEN in parameters[name]:
+            why = "differs between the two runs" if len(used) > 1 else "was hidden, as a secret"
+            raise InputError(f"The parameter {name} {why}.", f"Give it with -p {name}=VALUE.")
+    everyone = [options, *reversed(brought)]
+    sources = [other.environment.sources for other in everyone]
+    links = [link for source in sources[1:] for link in source.find_links]
+    links = [link for link in links if "://" in link or Path(link).exists()]
+    environment = replace(
+        options.environment,
+        sources=Sources(
+            next((source.index for source in sources if source.index), None),
+            tuple(dict.fromkeys([*sources[0].find_links, *links])),
+            any(source.offline for source in sources),
+        ),
+    )
+    return replace(
+        options,
+        parameters=parameters | options.parameters,
+        environment=environment,
+        timeout=next((other.timeout for other in everyone if other.timeout), None),
+        ray_address=next((other.ray_address for other in everyone if other.ray_address), None),
+    )
+
+
+def resolve_side(
+    side: Side, request: EnvironmentRequest, catalog: Catalog, progress: Progress
+) -> Resolution:
+    """`request` is the case's own, with the options that were typed."""
+    if isinstance(side, Stack):
+        return stacks.resolve(replace(request, stack=side, requirements=None), progress)
+    if isinstance(side, Recorded):
+        python = request.python or side.options().environment.python
+        stack = side.stack(catalog, request.stack)
+        return side.resolve(replace(request, stack=stack, python=python), progress)
+    return laid_over(request, side, progress)
+
+
+def laid_over(request: EnvironmentRequest, pins: PinsFile, progress: Progress) -> Resolution:
+    """The pins outrank every override, and add the packages that the stack lacks."""
+    given, names = request.overrides, {pin.name for pin in pins.requirements} - {""}
+    typed = [parse_pin(text, "--with") for text in given.with_requirements]
+    added = [pin for pin in typed if pin.name not in names] + pins.requirements
+    lines = [*option_lines(pins.options), *map(_line, pins.constraints)]
+    lines += [f"-c {given.constraints.absolute().as_uri()}"] if given.constraints else []
+    upgrade = tuple(t for t in given.upgrade if parse_pin(t, "--upgrade").name not in names)
+    with scratch() as folder:
+        write_lines(folder / "side.txt", lines)
+        overrides = Overrides(tuple(map(_line, added)), folder / "side.txt", upgrade)
+        return stacks.resolve(replace(request, overrides=overrides), progress)
+
+
+def _line(pin: Pin) -> str:
+    return str(pin) if pin.name else pin.url or ""
+
+
+@dataclass(frozen=True)
+class Ends:
+    good: Resolution
+    bad: Resolution
+
+    def __post_init__(self) -> None:
+        good, bad = self.good.interpreter, self.bad.interpreter
+        if (good.version, good.packages) != (bad.version, bad.packages):
+            raise InputError(
+                f"The sides rest on different Pythons: {good.executable} and {bad.executable}.",
+                "A search moves packages only. Give the sides as files of pins over one stack.",
+            )

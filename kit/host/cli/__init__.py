@@ -1,0 +1,79 @@
+"""The command `kit`. Commands import the runner when called, so that --help answers at once."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from kit import __version__
+from kit.errors import InputError, KitError
+from kit.host.cli import authoring, blaming, environments, listing, running, selftest
+from kit.host.cli.console import complain
+
+EXAMPLES = """\b
+Examples:
+  kit run                          four tiny models on the CPU and on torch_xla
+  kit run bert/xla-cpu -p steps=20
+  kit run llama/cpu --upgrade transformers
+  kit bisect llama/cpu --good runs/monday --bad runs/tuesday
+  kit doctor --device xla-cpu
+
+\b
+Exit codes: 0 passed; 1 a check failed; 2 wrong usage or input;
+3 a case could not complete; 5 nothing was validated; 130 interrupted.
+"""
+
+app = typer.Typer(
+    epilog=EXAMPLES,
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command(epilog=running.EXAMPLES)(running.run)
+app.command("list")(listing.list_catalog)
+app.command()(environments.doctor)
+app.command()(environments.lock)
+app.command(epilog=environments.BUILD_EXAMPLES)(environments.build)
+app.command()(environments.clean)
+app.command(epilog=authoring.LAB_EXAMPLES)(authoring.lab)
+app.command()(authoring.init)
+app.command()(running.report)
+app.command(epilog=blaming.COMPARE_EXAMPLES)(blaming.compare)
+app.command(epilog=blaming.BISECT_EXAMPLES)(blaming.bisect)
+app.command()(selftest.selftest)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"kit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _kit(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Does this set of pinned packages train Hugging Face models correctly on this device?"""
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a terminal that lacks a glyph must not end the run
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="kit")
+    except KitError as error:
+        complain(error)
+        sys.exit(2 if isinstance(error, InputError) else 3)
+    except Exception as error:  # Python's own status would be 1, which says that a check failed
+        complain(error)
+        sys.exit(3)

@@ -1,0 +1,133 @@
+"""`kit doctor`, `kit lock`, `kit build` and `kit clean`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from rich.text import Text
+from typer import Argument, Exit, Option
+
+from kit.host.cli import console
+from kit.host.cli import options as shared
+
+BUILD_EXAMPLES = """\b
+Examples:
+  "$(kit build xla)" my_script.py
+  kit build stock --save wheels                     on a machine with the index
+  kit build stock --find-links wheels --offline     on one without
+"""
+
+
+def doctor(
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="Only this device, building its stack if need be.")
+    ] = None,
+    stack: shared.StackName = None,
+    requirements: shared.Requirements = None,
+    python: shared.Python = None,
+    with_: shared.With = None,
+    constraints: shared.Constraints = None,
+    upgrade: shared.Upgrade = None,
+    index: shared.Index = None,
+    find_links: shared.FindLinks = None,
+    offline: shared.Offline = False,
+    ray_address: shared.RayAddress = None,
+) -> None:
+    """Test each device with a small computation, or say why it is unavailable."""
+    from kit.host.execution.doctor import diagnose
+    from kit.host.planning.catalog import load_catalog
+    from kit.host.stacks import cache_entries
+
+    catalog = load_catalog()
+    options = shared.environment_options(
+        requirements, python, with_, constraints, upgrade, index, find_links, offline
+    )
+    asked = bool(device or options.replaces_stack or options.overrides)
+    built = set() if asked else {entry.label for entry in cache_entries()}
+    healthy = []
+    for name in [device] if device else ["cpu"] if ray_address else catalog.devices:
+        row = catalog.device(name, options.may_bring_plug_ins)
+        request = options.request(catalog.stack(stack or row.stack), row)
+        if not asked and (row.packages or request.stack.name not in built):
+            unbuilt = f"`kit build {request.stack.name}` builds its stack; " * (not row.packages)
+            console.out.print(
+                f"– {name}: not tested. {unbuilt}`kit doctor --device {name}` tests it."
+            )
+            continue
+        for found in diagnose(name, row, request, console.tell, ray_address):
+            mark = ("✓ ", "green") if found.ok else ("✗ ", "red")
+            text = console.safe(f"{found.subject}: {found.detail} {found.remedy}".strip())
+            console.out.print(Text.assemble(mark, text))
+            healthy.append(found.ok)
+    # Few machines have every device, so only one that was named must be there.
+    if (device or ray_address) and not (healthy and all(healthy)):
+        raise Exit(3)
+
+
+def lock(
+    stack: Annotated[str | None, Argument(help="Default: every stack.")] = None,
+    upgrade: shared.Upgrade = None,
+    index: shared.Index = None,
+    find_links: shared.FindLinks = None,
+    offline: shared.Offline = False,
+) -> None:
+    """Pin every package of a stack: NAME.in gives NAME.txt."""
+    from kit.host import stacks
+    from kit.host.planning.catalog import load_catalog
+
+    catalog = load_catalog()
+    sources = stacks.Sources(index, tuple(find_links or ()), offline)
+    for chosen in [catalog.stack(stack)] if stack else catalog.stacks.values():
+        stacks.lock(chosen, sources, console.tell, upgrade=tuple(upgrade or ()))
+        console.out.print(console.safe(str(chosen.lock_file)))
+
+
+def build(
+    stack: Annotated[str, Argument(help="See `kit list`.")],
+    python: shared.Python = None,
+    with_: shared.With = None,
+    constraints: shared.Constraints = None,
+    upgrade: shared.Upgrade = None,
+    index: shared.Index = None,
+    find_links: shared.FindLinks = None,
+    offline: shared.Offline = False,
+    save: Annotated[
+        Path | None, Option(metavar="DIR", help="Also gather the stack's wheels here.")
+    ] = None,
+) -> None:
+    """Build a stack, and print the path of its interpreter."""
+    from kit.host import stacks
+    from kit.host.execution.kernelspec import register_kernel
+    from kit.host.execution.kitcopy import kit_copy
+    from kit.host.planning.catalog import load_catalog
+
+    options = shared.environment_options(
+        None, python, with_, constraints, upgrade, index, find_links, offline
+    )
+    request = options.request(load_catalog().stack(stack))
+    resolution = stacks.resolve(request, console.tell)
+    if save:
+        stacks.save_wheels(resolution, save, console.tell)
+    environment = stacks.build(resolution, console.tell)
+    register_kernel(request, environment.python, kit_copy())
+    print(environment.python)
+
+
+def clean(
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the cache, and keep it.")] = False,
+) -> None:
+    """Show the cache of built stacks, and free it."""
+    from kit.host import stacks
+    from kit.host.report.text import memory
+
+    entries = stacks.cache_entries()
+    console.out.print(console.safe(f"Cache: {stacks.cache_dir()}"))
+    for entry in entries:
+        console.out.print(console.safe(f"{memory(entry.bytes):>12}  {entry.label}"))
+    if not dry_run:
+        stacks.clean_cache()
+        kept = [entry for entry in entries if entry.path.exists()]
+        removed = sum(entry.bytes for entry in entries if entry not in kept)
+        in_use = f" Kept, since a run uses them: {len(kept)}." if kept else ""
+        console.out.print(f"Removed {memory(removed)}.{in_use}")

@@ -1,0 +1,1 @@
+"""From jobs to results: kernels, their supervision, and the verdict."""

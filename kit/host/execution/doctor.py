@@ -1,0 +1,77 @@
+"""Asks a device, inside its stack, for a small verified computation."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kit.errors import InputError, KitError
+from kit.host import stacks
+from kit.host.execution.kitcopy import kit_copy
+from kit.host.execution.schedule import accelerator
+from kit.host.execution.shell import stack_variables
+from kit.host.planning.catalog import Device
+from kit.supervision import Supervised, private_folder
+
+TIMEOUT = 300
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    subject: str  # a device, or a device on a node
+    ok: bool
+    detail: str
+    remedy: str = ""
+
+
+def diagnose(
+    name: str,
+    device: Device,
+    request: stacks.EnvironmentRequest,
+    progress: Callable[[str], None],
+    ray_address: str | None = None,
+) -> list[Diagnosis]:
+    """Builds the stack if need be. With an address, there is a diagnosis for each node."""
+    try:
+        python = stacks.build(stacks.resolve(request, progress), progress).python
+    except InputError:
+        raise
+    except KitError as error:
+        return [Diagnosis(name, False, error.cause, error.remedy)]
+    module = ["kit.launch.ray.doctor", ray_address, name] if ray_address else ["kit.devices", name]
+    return _ask(name, python, module, device.exclusive, progress)
+
+
+def _ask(
+    name: str, python: Path, module: list[str], exclusive: bool, progress: Callable[[str], None]
+) -> list[Diagnosis]:
+    variables = stack_variables(python, kit_copy())
+    with accelerator(exclusive, threading.Event(), progress), private_folder() as scratch:
+        # In an empty folder, since -m would import from the working one.
+        process = Supervised([python, "-m", *module], variables, scratch, TIMEOUT, scratch)
+        try:
+            process.wait()
+        finally:
+            ended = process.stop()
+    answers = []
+    for line in ended.output.splitlines():
+        with suppress(ValueError, KeyError, TypeError):
+            answer = json.loads(line[line.index("{") :])
+            ok = answer["ok"] is True
+            subject = f"{name} on {answer['node']}" if "node" in answer else name
+            facts = ", ".join(
+                f"{k} {v}" for k, v in answer.get("description", {}).items() if k != "name"
+            )
+            detail = (
+                f"{answer.get('detail', '')} {facts and f'({facts})'}" if ok else answer["cause"]
+            )
+            answers.append(Diagnosis(subject, ok, detail.strip(), answer.get("remedy", "")))
+    if answers and (ended.returncode == 0 or not all(answer.ok for answer in answers)):
+        return answers
+    how = f"gave no answer within {TIMEOUT} s" if ended.timed_out else ended.describe()
+    last_words = ended.output.strip().rpartition("\n")[2][:500]
+    return [Diagnosis(name, False, f"The test {how}. {last_words}".strip())]

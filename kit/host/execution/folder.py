@@ -1,0 +1,120 @@
+"""A run's folder: claiming it, keeping each finished case in it, and resuming from it."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from kit.errors import InputError
+from kit.host.report import read_run
+from kit.host.report.files import write_atomically
+from kit.results import FORMAT, CaseResult, Status, from_json, to_json
+
+OUTPUTS = Path("outputs")
+_MARK = ".kit-run"
+_RECORD = "case.json"
+_REPORTS = ("results.json", "index.html", "junit.xml", "summary.md")
+
+
+def case_folder(case_id: str) -> Path:
+    """Relative to the run's folder. No name holds a '@', so different ids stay different."""
+    return Path("cases", case_id.replace("/", "@"))
+
+
+def check_folder(out: Path | None, resume: bool, case_ids: Collection[str]) -> None:
+    """Refuses a folder in which the run would overwrite or drop something."""
+    if out is None:
+        if resume:
+            raise InputError("--resume needs the folder of the earlier run.", "Give it with --out.")
+        return
+    try:
+        if not out.exists() or not any(out.iterdir()):
+            return
+    except OSError as error:
+        raise _unwritable(out, error) from None
+    if not resume:
+        raise InputError(f"{out} is not empty.", "Choose a new folder, or continue with --resume.")
+    if (out / "results.json").exists():
+        read_run(out)  # refuses a later format
+    if not (out / _MARK).exists() and not any(out.glob(f"cases/*/{_RECORD}")):
+        raise InputError(f"{out} holds no run to resume.", "Choose a new folder with --out.")
+    selected = {out / case_folder(case_id) / _RECORD for case_id in case_ids}
+    for record in sorted(set(out.glob(f"cases/*/{_RECORD}")) - selected):
+        raise InputError(
+            f"{out} holds {record.parent.name.replace('@', '/', 1)}, which is not selected now.",
+            "Resume with the same cases, or choose a new folder.",
+        )
+
+
+@contextmanager
+def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
+    """The folder, for this run alone."""
+    try:
+        folder = out or new_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _MARK).touch(exist_ok=resume)
+        (folder / "cases").mkdir(exist_ok=True)
+        lock = FileLock(folder / "cases" / ".lock")
+        lock.acquire(timeout=0)
+    except (Timeout, FileExistsError):
+        raise InputError(f"{out} is in use.", "Choose another folder with --out.") from None
+    except OSError as error:
+        raise _unwritable(out or OUTPUTS, error) from None
+    try:
+        for name in _REPORTS:  # if this run is killed, an earlier verdict must not stand for it
+            (folder / name).unlink(missing_ok=True)
+        yield folder
+    finally:
+        lock.release()
+
+
+def new_folder() -> Path:
+    OUTPUTS.mkdir(exist_ok=True)
+    stamp = datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")
+    for number in count(1):
+        folder = OUTPUTS / (stamp if number == 1 else f"{stamp}-{number}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write to {folder}: {error.strerror}.", "Choose a folder with --out.")
+
+
+def clear_case(folder: Path, case_id: str) -> None:
+    (folder / case_folder(case_id) / _RECORD).unlink(missing_ok=True)
+    shutil.rmtree(folder / case_folder(case_id), ignore_errors=True)
+
+
+def keep_case(folder: Path, result: CaseResult, fingerprint: str) -> None:
+    """Written after the case's other files, so that it vouches for them."""
+    record = {"format": FORMAT, "fingerprint": fingerprint, "case": to_json(result)}
+    write_atomically(folder / case_folder(result.id) / _RECORD, [json.dumps(record)])
+
+
+def holds_verdict(folder: Path, case_id: str) -> bool:
+    return kept_case(folder, case_id, None) is not None
+
+
+def kept_case(folder: Path, case_id: str, fingerprint: str | None) -> CaseResult | None:
+    """The earlier result, if the case finished and nothing that decides it has changed."""
+    try:
+        record = json.loads((folder / case_folder(case_id) / _RECORD).read_bytes())
+        if record["format"] != FORMAT or fingerprint not in (None, record["fingerprint"]):
+            return None
+        result = from_json(CaseResult, record["case"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    whole = all(name and (folder / name).is_file() for name in (result.report, result.notebook))
+    return result if whole and result.status not in (Status.ERROR, Status.SKIPPED) else None

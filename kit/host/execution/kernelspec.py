@@ -1,0 +1,44 @@
+"""Registers a built stack as the kernel `kit-STACK`, for plain papermill and Jupyter."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from kit.host.planning.catalog import SHIPPED
+from kit.host.stacks import EnvironmentRequest
+
+
+def kernelspec(stack: str) -> dict[str, str]:
+    """As a notebook's metadata names it."""
+    return {"display_name": f"kit ({stack})", "language": "python", "name": f"kit-{stack}"}
+
+
+def register_kernel(request: EnvironmentRequest, python: Path, kit_copy: Path) -> None:
+    """Only a shipped stack as it is pinned, and only in the host's own virtual environment."""
+    stack = request.stack
+    changed = request.requirements or request.python or request.device_packages
+    if changed or request.overrides or sys.prefix == sys.base_prefix:
+        return
+    if stack.folder != SHIPPED / "constraints":
+        return
+    with suppress(OSError):  # a read-only installation runs cases all the same
+        write_kernel(Path(sys.prefix, "share", "jupyter"), stack.name, python, kit_copy)
+
+
+def write_kernel(data_folder: Path, stack: str, python: Path, kit_copy: Path) -> None:
+    spec: dict[str, object] = {**kernelspec(stack)}
+    folder = data_folder / "kernels" / str(spec.pop("name"))
+    spec["argv"] = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec["env"] = {
+        "PYTHONPATH": str(kit_copy),
+        "PATH": f"{python.parent}{os.pathsep}${{PATH}}",
+        "PYTHONWARNINGS": "ignore:IProgress not found",  # the kit's progress needs no widget
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"kernel.{os.getpid()}.partial"
+    partial.write_text(json.dumps(spec, indent=1), encoding="utf-8")
+    partial.replace(folder / "kernel.json")

@@ -1,0 +1,87 @@
+"""A case's notebook in JupyterLab, on its pinned kernel."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from itertools import chain, count
+from pathlib import Path
+
+from kit.errors import InputError
+from kit.host import stacks
+from kit.host.execution.kernelspec import write_kernel
+from kit.host.execution.kitcopy import kit_copy
+from kit.host.execution.pairs import filled_in
+from kit.host.execution.shell import is_withheld
+from kit.host.planning.catalog import load_catalog
+from kit.host.planning.options import RunOptions, Selection
+from kit.host.planning.plan import Job, catalog_parameters, plan_jobs
+from kit.host.secrets import hide_named
+from kit.supervision import private_folder
+
+
+def open_lab(
+    selection: Selection, options: RunOptions, jupyter: Sequence[str], tell: Callable[[str], None]
+) -> int:
+    """Returns JupyterLab's exit status. `jupyter` are further arguments for it."""
+    job = _only_job(selection, options)
+    environment = stacks.build(stacks.resolve(job.request, tell), tell)
+    path = _working_copy(job, tell)
+    variables = {
+        k: v for k, v in os.environ.items() if k.startswith("JUPYTER") or not is_withheld(k)
+    }
+    with private_folder() as data:
+        # The kernel lasts as long as this server, so overrides never replace a registered one.
+        write_kernel(data, job.case.stack, environment.python, kit_copy())
+        search = [str(data), *filter(None, [os.environ.get("JUPYTER_PATH")])]
+        variables["JUPYTER_PATH"] = os.pathsep.join(search)
+        return _serve([sys.executable, "-m", "jupyterlab", f"./{path}", *jupyter], variables)
+
+
+def _only_job(selection: Selection, options: RunOptions) -> Job:
+    job, *others = plan_jobs(load_catalog(), selection, options)
+    if others:
+        raise InputError(
+            f"That selects {len(others) + 1} cases.", f"Name one, such as {job.case.id}."
+        )
+    if not job.case.applies:
+        raise InputError(f"{job.case.name} does not apply on {job.case.device}.", "See `kit list`.")
+    if hide_named(job.parameters) != job.parameters:
+        raise InputError(
+            "A secret parameter would be saved in the notebook.",
+            "Have the notebook read it from a variable of the shell.",
+        )
+    return job
+
+
+def _working_copy(job: Job, tell: Callable[[str], None]) -> Path:
+    """In the working folder. The user's edits stay, so other settings get a copy of their own."""
+    case = job.case
+    stack = "" if case.stack == case.device_row.stack else case.stack
+    stem = "-".join(filter(None, [case.name, case.variant, case.device, stack]))
+    text = filled_in(job.notebook, case, job.parameters)
+    path = Path(f"{stem}.ipynb")
+    if path.exists() and job.parameters == catalog_parameters(case, job.notebook):
+        tell(f"Opening your copy, {path}. For a fresh one, move it away.")
+        return path
+    names = (Path(f"{stem}-{number}.ipynb") for number in count(2))
+    path = next(name for name in chain([path], names) if not name.exists())
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path.absolute()}: {error.strerror}.", "Work in another folder."
+        ) from None
+    tell(f"Your working copy is {path}.")
+    return path
+
+
+def _serve(command: list[str], variables: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=variables) as server:
+        # Ctrl-C reaches the server from the terminal, and it asks before it ends the kernels.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+        return server.wait()

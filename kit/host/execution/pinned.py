@@ -1,0 +1,59 @@
+"""The reference for `matches-pinned`: what a notebook computed before the pins were overridden."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from secrets import token_hex
+
+import nbformat
+
+from kit.errors import KitError
+from kit.host.execution.execute import Execution
+from kit.host.execution.shell import describe_shell
+from kit.host.planning.notebook import Notebook
+from kit.host.planning.plan import EXPERIMENT_TAG, Job
+from kit.host.planning.selection import DEFAULT_DEVICE
+from kit.host.stacks import Environment, cache
+
+
+def pinned_reference(
+    job: Job, before: Environment, code: Path, run: Callable[[Job, Environment], Execution]
+) -> Path:
+    """The file, computed once. Raises KitError if the stack before the overrides cannot."""
+    folder = cache.cache_dir() / "references"
+    cache.hold(folder)
+    folder.mkdir(exist_ok=True)
+    packages = [str(before.python), before.python_version, before.packages, before.direct]
+    shell = describe_shell().get("shell variables")
+    work = [job.notebook.digest, code.name, job.parameters, job.input_stamps()]
+    path = folder / f"{cache.key_of(work, packages, shell)}.pt"
+    problem = ""
+    # The device may be what the overrides bring or mend. The reference needs only the CPU.
+    for device in dict.fromkeys([job.case.device, DEFAULT_DEVICE]):
+        if path.exists():
+            return path
+        unfinished = folder / f"{token_hex()}.part"
+        notebook = _saving_notebook(job.notebook, unfinished)
+        parameters = job.parameters | ({"device": device} if "device" in job.parameters else {})
+        ending = run(replace(job, notebook=notebook, parameters=parameters), before).ending
+        problem = (
+            ending.fault or (ending.exception and f"{ending.exception}: {ending.message}") or ""
+        )
+        if problem or not unfinished.exists():
+            unfinished.unlink(missing_ok=True)
+        else:
+            return unfinished.replace(path)
+    raise KitError(problem or "It saved no reference.")
+
+
+def _saving_notebook(notebook: Notebook, path: Path) -> Notebook:
+    """The cells that make the experiment, and then one that saves its reference."""
+    node = copy.deepcopy(notebook.node)
+    last = next(n for n, cell in enumerate(node.cells) if EXPERIMENT_TAG in cell.metadata.tags)
+    saving = nbformat.v4.new_code_cell(f"experiment.save_pinned({str(path)!r})")
+    saving.metadata.tags = []
+    node.cells = [*node.cells[: last + 1], saving]
+    return replace(notebook, node=node)

@@ -1,0 +1,174 @@
+"""The rule that turns what a notebook recorded, and how it ended, into a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from kit.errors import DeviceBrokenError, DeviceUnavailableError, InputError, ValidationFailedError
+from kit.host.planning.known import KnownEntry
+from kit.host.planning.selection import DEFAULT_DEVICE
+from kit.records import Evidence
+from kit.results import Check, KnownFault, Status, worst
+
+_WRONG = (Status.FAILED, Status.ERROR)
+_EXPLAINED = [kind.__name__ for kind in (InputError, DeviceUnavailableError, DeviceBrokenError)]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a notebook ended. With the defaults, every cell ran and the kernel left cleanly."""
+
+    exception: str | None = None  # the name of what a cell raised
+    message: str = ""
+    cells_left: int = 0  # code cells that the exception kept from running
+    fault: str | None = None  # a crash, a hang or a process left behind, in a line
+
+
+@dataclass
+class Verdict:
+    status: Status
+    reason: str
+    checks: list[Check] = field(default_factory=list)
+    known: list[KnownFault] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def not_run(reason: str, *, may_skip: bool, strict: bool) -> Verdict:
+    return Verdict(Status.SKIPPED if may_skip and not strict else Status.ERROR, reason)
+
+
+def judge(
+    evidence: Evidence,
+    ending: Ending,
+    *,
+    device: str,
+    required: bool = True,
+    entries: Sequence[KnownEntry] = (),
+    strict: bool = False,
+) -> Verdict:
+    """`entries` are the known faults that cover this case's workload, device and packages."""
+    absent = ending.exception == DeviceUnavailableError.__name__
+    if absent and not evidence.checks and not ending.fault:
+        return not_run(ending.message, may_skip=not required, strict=strict)
+
+    checks = _worst_of_each([_judge_check(check, entries, strict) for check in evidence.checks])
+    problem = _bad_ending(evidence, ending) or _missing_evidence(evidence, device)
+    failed = [check for check in checks if check.status is Status.FAILED]
+    if failed:
+        verdict = Verdict(Status.FAILED, _summarize(failed), warnings=[problem] if problem else [])
+    elif problem is not None:
+        verdict = Verdict(Status.ERROR, problem)
+    else:
+        verdict = _from_checks(checks, entries, strict)
+
+    verdict.checks = checks
+    used = {finding.known for check in checks for finding in check.findings}
+    verdict.known = [KnownFault(e.id, e.title, e.cause) for e in entries if e.id in used]
+    passed = {check.name for check in checks if check.status is Status.PASSED}
+    verdict.warnings += [
+        f"{entry.check} passed, though the known fault {entry.id} was expected. "
+        "If it is gone, narrow or remove its entry in stacks.toml."
+        for entry in entries
+        if entry.check in passed and not entry.sometimes
+    ]
+    return verdict
+
+
+def _judge_check(check: Check, entries: Sequence[KnownEntry], strict: bool) -> Check:
+    status = check.status
+    beyond = check.measured is not None and check.limit is not None and check.measured > check.limit
+    # Only an entry can excuse a fault, and no record can pass against its own numbers.
+    if status is Status.KNOWN or (status is Status.PASSED and beyond):
+        status = Status.FAILED
+    if status is Status.SKIPPED and strict and check.applicable:
+        return replace(
+            check, status=Status.ERROR, detail=f"Skipped, under --strict: {check.detail}"
+        )
+    candidates = [entry for entry in entries if entry.check == check.name and status in _WRONG]
+    findings = [
+        replace(finding, known=next((e.id for e in candidates if e.explains(finding)), None))
+        for finding in check.findings
+    ]
+    check = replace(check, status=status, findings=findings)
+    unexplained = [finding for finding in findings if finding.known is None]
+    if findings and not unexplained:
+        return replace(check, status=Status.FAILED if strict else Status.KNOWN)
+    if any(finding.known and finding.where == check.where for finding in findings):
+        # The headline must point at the new fault, and not at the known one beside it.
+        new = unexplained[0]
+        detail = new.detail or new.exception or "A fault beyond the known one."
+        return replace(
+            check, measured=new.measured, limit=new.limit, where=new.where, detail=detail
+        )
+    return check
+
+
+def _worst_of_each(checks: list[Check]) -> list[Check]:
+    by_name: dict[str, Check] = {}
+    for check in checks:
+        earlier = by_name.setdefault(check.name, check)
+        if worst([earlier.status, check.status]) is not earlier.status:
+            by_name[check.name] = check
+    return list(by_name.values())
+
+
+def _bad_ending(evidence: Evidence, ending: Ending) -> str | None:
+    if ending.exception is None:
+        return ending.fault
+    if ending.exception == ValidationFailedError.__name__ and any(
+        check.status in _WRONG for check in evidence.checks
+    ):
+        early = f"The notebook stopped at its verdict, with {ending.cells_left} code cells not run."
+        return ending.fault or (early if ending.cells_left else None)
+    if ending.exception in _EXPLAINED:
+        return ending.message or ending.exception
+    if ending.exception == "SystemExit":
+        return f"A cell called sys.exit({ending.message}), which ended the notebook early."
+    if ending.exception == "StdinNotImplementedError":
+        return "A cell asked for input, which an unattended run cannot give. Use a parameter."
+    return f"{ending.exception}: {ending.message}".removesuffix(": ")
+
+
+def _missing_evidence(evidence: Evidence, device: str) -> str | None:
+    opened = evidence.device.get("name")
+    if opened is not None and opened != device:
+        return f"The notebook ran on {opened}, and this case is for {device}."
+    recorded = {check.name for check in evidence.checks}
+    if missing := [name for name in evidence.declared if name not in recorded]:
+        return f"The notebook declared checks that it never recorded: {', '.join(missing)}."
+    if recorded and not evidence.closed:
+        return "The notebook ended without its closing record, so checks may be missing."
+    if recorded and opened is None and device != DEFAULT_DEVICE:
+        return f"The notebook never opened a device, so its checks show nothing about {device}."
+    return None
+
+
+def _from_checks(checks: list[Check], entries: Sequence[KnownEntry], strict: bool) -> Verdict:
+    if not checks:
+        status = Status.ERROR if strict else Status.UNVALIDATED
+        return Verdict(status, "The notebook ran to its end, but recorded no check.")
+    status = worst(check.status for check in checks)
+    deciding = [check for check in checks if check.status is status]
+    if status is Status.SKIPPED:
+        reason = f"Every check was skipped. {_summarize(deciding)}"
+        return not_run(reason, may_skip=True, strict=strict)
+    if status is Status.KNOWN:
+        used = {finding.known for check in deciding for finding in check.findings}
+        return Verdict(status, "; ".join(f"{e.check}: {e.title}" for e in entries if e.id in used))
+    if status is Status.PASSED:
+        skipped = len(checks) - len(deciding)
+        count = f"{len(deciding)} check{'s' * (len(deciding) != 1)} passed"
+        return Verdict(status, f"{count}, {skipped} skipped." if skipped else f"{count}.")
+    return Verdict(status, _summarize(deciding))
+
+
+def _summarize(checks: list[Check]) -> str:
+    first, *others = checks
+    if first.measured is not None and first.limit is not None:
+        what = f"{first.measured:.3g} against a limit of {first.limit:.3g}"
+        what += f" at {first.where}" if first.where else ""
+    else:
+        what = first.detail.rstrip(".") or first.where or str(first.status)
+    also = f" (also {', '.join(check.name for check in others)})" if others else ""
+    return f"{first.name}: {what}{also}."

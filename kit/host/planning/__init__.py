@@ -1,0 +1,1 @@
+"""From catalogs, selectors and options to the jobs of a run."""

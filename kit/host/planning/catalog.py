@@ -1,0 +1,167 @@
+"""What can be run: catalog.toml and stacks.toml, the kit's own and those of a user's project."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+
+from packaging.requirements import Requirement
+from pydantic import AfterValidator, Field, JsonValue
+
+from kit.errors import InputError, unknown_name
+from kit.host.planning.known import KnownEntry
+from kit.host.planning.tomlfile import Table, read_toml
+from kit.host.stacks import Stack
+
+PACKAGE = Path(__file__).resolve().parents[2]
+SHIPPED = PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.parent
+CATALOG_FILE = Path("notebooks/catalog.toml")
+STACKS_FILE = Path("constraints/stacks.toml")
+NAME = re.compile(r"\w[\w.-]{0,63}")
+
+
+def _name(text: str) -> str:
+    if not NAME.fullmatch(text):
+        raise ValueError("a name has at most 64 letters, digits, '.', '_' and '-'")
+    return text
+
+
+def _requirement(text: str) -> str:
+    Requirement(text)
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Requirements = list[Annotated[str, AfterValidator(_requirement)]]
+Seconds = Annotated[float, Field(gt=0, le=1e7)]
+
+
+class Workload(Table):
+    description: str = ""
+    notebook: str  # relative to its file when written, absolute once loaded
+    needs: Requirements = Field(default_factory=list)
+    needs_with: dict[str, Requirements] = Field(default_factory=dict)  # by parameter, if it is set
+    parameters: dict[str, JsonValue] = Field(default_factory=dict)
+    variants: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict)
+    devices: list[str] = Field(default_factory=lambda: ["*"])
+    except_devices: list[str] = Field(default_factory=list)
+    timeout: Seconds | None = None
+    seconds: Seconds = 30
+    seconds_for: dict[str, Seconds] = Field(default_factory=dict)  # by a wildcard on the case's id
+    clean_exit: bool = False  # judge the kernel's teardown as a check
+
+    def applies_on(self, device: str) -> bool:
+        def among(patterns: list[str]) -> bool:
+            return any(fnmatchcase(device, pattern) for pattern in patterns)
+
+        return among(self.devices) and not among(self.except_devices)
+
+    def needs_for(self, parameters: dict[str, Any]) -> list[str]:
+        extra = (more for name, more in self.needs_with.items() if parameters.get(name) is not None)
+        return [*self.needs, *chain.from_iterable(extra)]
+
+    def parameters_of(self, variant: str) -> dict[str, Any]:
+        return self.parameters | (self.variants[variant] if variant else {})
+
+
+class Suite(Table):
+    description: str = ""
+    cases: list[str] = Field(default_factory=list)
+    include: list[str] = Field(default_factory=list)
+    on_device: dict[str, list[str]] = Field(default_factory=dict)
+
+
+class Device(Table):
+    description: str = ""
+    stack: str
+    needs: Requirements = Field(default_factory=list)
+    packages: Requirements = Field(default_factory=list)
+    exclusive: bool = False
+
+
+class StackRow(Table):
+    description: str = ""
+    python: Annotated[str, Field(pattern=r"^3\.\d+(\.\d+)?$")]
+    vendor_packages: list[str] = Field(default_factory=list)
+
+
+class CatalogFile(Table):
+    workloads: dict[Name, Workload] = Field(default_factory=dict)
+    suites: dict[Name, Suite] = Field(default_factory=dict)
+
+
+class StacksFile(Table):
+    stacks: dict[Name, StackRow] = Field(default_factory=dict)
+    devices: dict[Name, Device] = Field(default_factory=dict)
+    known: list[KnownEntry] = Field(default_factory=list)
+
+
+@dataclass
+class Catalog:
+    workloads: dict[str, Workload] = field(default_factory=dict)
+    suites: dict[str, Suite] = field(default_factory=dict)
+    devices: dict[str, Device] = field(default_factory=dict)
+    stacks: dict[str, Stack] = field(default_factory=dict)
+    stack_descriptions: dict[str, str] = field(default_factory=dict)
+    known: dict[str, KnownEntry] = field(default_factory=dict)
+
+    def stack(self, name: str) -> Stack:
+        if name not in self.stacks:
+            raise unknown_name("stack", name, self.stacks)
+        return self.stacks[name]
+
+    def device(self, name: str, plug_ins: bool = False) -> Device:
+        if name in self.devices:
+            return self.devices[name]
+        if plug_ins and NAME.fullmatch(name):
+            # Nothing says what hardware it drives, so it is not shared.
+            return Device(description="A plug-in", stack="stock", exclusive=True)
+        raise unknown_name("device", name, self.devices)
+
+
+def load_catalog(working_folder: Path | None = None) -> Catalog:
+    """The shipped rows, under those of the project that holds the working folder, if any."""
+    start = (working_folder or Path.cwd()).resolve()
+    project = next((f for f in (start, *start.parents) if (f / CATALOG_FILE).is_file()), SHIPPED)
+    catalog = Catalog()
+    for root in dict.fromkeys([SHIPPED, project]):
+        if (root / STACKS_FILE).exists():
+            _add_stacks(catalog, root / STACKS_FILE)
+        _add_workloads(catalog, root / CATALOG_FILE)
+    return catalog
+
+
+def _add_stacks(catalog: Catalog, path: Path) -> None:
+    file = read_toml(path, StacksFile)
+    for name, row in file.stacks.items():
+        catalog.stacks[name] = Stack(name, row.python, path.parent, tuple(row.vendor_packages))
+        catalog.stack_descriptions[name] = row.description
+    for name, device in file.devices.items():
+        if device.stack not in catalog.stacks:
+            raise within(f"{path}: devices.{name}", "stack", device.stack, list(catalog.stacks))
+    ids = [entry.id for entry in file.known]
+    if len(set(ids)) < len(ids):
+        raise InputError(f"{path}: two known entries have the id {max(ids, key=ids.count)!r}.")
+    catalog.devices |= file.devices
+    catalog.known |= dict(zip(ids, file.known, strict=True))
+
+
+def _add_workloads(catalog: Catalog, path: Path) -> None:
+    file = read_toml(path, CatalogFile)
+    for name, workload in file.workloads.items():
+        notebook = path.parent / workload.notebook.replace("\\", "/")
+        catalog.workloads[name] = workload.model_copy(update={"notebook": str(notebook)})
+    catalog.suites |= file.suites
+    for name, suite in file.suites.items():
+        for other in suite.include:
+            if other not in catalog.suites:
+                raise within(f"{path}: suites.{name}", "suite", other, list(catalog.suites))
+
+
+def within(place: str, kind: str, name: str, valid: list[str]) -> InputError:
+    error = unknown_name(kind, name, valid)
+    return InputError(f"{place}: {error.cause}", error.remedy)

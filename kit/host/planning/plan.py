@@ -1,0 +1,131 @@
+"""Checks all input, and settles what each case will run, before anything is built."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kit.errors import InputError, unknown_name
+from kit.host.planning.catalog import SHIPPED, Catalog, within
+from kit.host.planning.known import KnownEntry
+from kit.host.planning.notebook import Notebook, read_notebook
+from kit.host.planning.options import RunOptions, Selection, rerun_command
+from kit.host.planning.selection import Case, select
+from kit.host.secrets import HIDDEN, hide_named
+from kit.host.stacks import EnvironmentRequest, Overrides
+
+DEFAULT_TIMEOUT = 1800.0
+# Marks the cell after which a notebook's `experiment` can save a reference for matches-pinned.
+EXPERIMENT_TAG = "kit-experiment"
+_SET_BY_OPTION = {"device": "--device", "ray_address": "--ray-address"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """A case, with all that it takes to run and judge it."""
+
+    case: Case
+    notebook: Notebook
+    parameters: dict[str, Any]  # passed to the notebook; its defaults fill in the rest
+    request: EnvironmentRequest
+    timeout: float
+    known: tuple[KnownEntry, ...]
+    rerun: str
+    pinned_request: EnvironmentRequest | None = None  # the environment before the overrides
+
+    @property
+    def all_parameters(self) -> dict[str, Any]:
+        return self.notebook.defaults | self.parameters
+
+    def input_stamps(self) -> list[tuple[str, int, int]]:
+        """The size and time of each file under `model` and `data`, which change under one name."""
+        named = (self.all_parameters.get(name) for name in ("model", "data"))
+        roots = [Path(os.path.expanduser(path)) for path in named if path and isinstance(path, str)]
+        paths = (p for root in roots if os.path.exists(root) for p in [root, *root.rglob("*")])
+        return sorted(
+            (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.is_file()
+        )
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.notebook.path.is_relative_to(SHIPPED / "notebooks")
+
+
+def plan_jobs(catalog: Catalog, selection: Selection, options: RunOptions) -> list[Job]:
+    """Of every shard, so that all of them accept and refuse the same input."""
+    cases = select(catalog, selection, options.environment)
+    read = cache(read_notebook)
+    notebooks = {case.id: read(Path(case.workload.notebook)) for case in cases}
+    _check_names(options, list(notebooks.values()))
+    return [_job(catalog, case, notebooks[case.id], options) for case in cases]
+
+
+def _check_names(options: RunOptions, notebooks: list[Notebook]) -> None:
+    declared = {name for notebook in notebooks for name in notebook.parameters}
+    for name in options.parameters:
+        if name in _SET_BY_OPTION:
+            raise InputError(f"{name} cannot be set with -p.", f"Use {_SET_BY_OPTION[name]}.")
+        if not declared and notebooks:
+            raise InputError(
+                f"Cannot set {name}: {notebooks[0].path} declares no parameters.",
+                "Assign their defaults in one code cell, and give that cell the tag `parameters`.",
+            )
+        if name not in declared:
+            raise unknown_name("parameter", name, declared - set(_SET_BY_OPTION))
+    if options.ray_address and "ray_address" not in declared:
+        raise InputError("--ray-address was given, but no selected case uses Ray.")
+
+
+def _job(catalog: Catalog, case: Case, notebook: Notebook, options: RunOptions) -> Job:
+    declared = notebook.parameters
+    parameters = catalog_parameters(case, notebook)
+    typed = {name: text for name, text in options.parameters.items() if name in declared}
+    parameters |= {name: declared[name].parse(text) for name, text in typed.items()}
+    if options.ray_address and "ray_address" in declared:
+        parameters["ray_address"] = options.ray_address
+
+    target = [case.id]
+    if case.from_path:
+        moved = ["--stack", case.stack] if case.stack != case.device_row.stack else []
+        target = [case.workload.notebook, "--device", case.device, *moved]
+    hidden = hide_named(parameters)
+    shown = {
+        name: text if hidden[name] == parameters[name] else HIDDEN for name, text in typed.items()
+    }
+    address = options.ray_address if "ray_address" in declared else None
+    stack = catalog.stack(case.stack)
+    needs = case.workload.needs_for(notebook.defaults | parameters)
+    request = options.environment.request(stack, case.device_row, needs)
+    compares = (
+        options.compare_with_pinned
+        and request.overrides != Overrides()
+        and any(EXPERIMENT_TAG in cell.metadata.tags for cell in notebook.node.cells)
+    )
+    return Job(
+        case=case,
+        notebook=notebook,
+        parameters=parameters,
+        request=request,
+        pinned_request=replace(request, overrides=Overrides()) if compares else None,
+        timeout=options.timeout or case.workload.timeout or DEFAULT_TIMEOUT,
+        known=tuple(catalog.known.values()) if options.excuse_known else (),
+        rerun=rerun_command(target, shown, replace(options, ray_address=address)),
+    )
+
+
+def catalog_parameters(case: Case, notebook: Notebook) -> dict[str, Any]:
+    """The values that the case itself gives: its device, and those of its catalog row."""
+    declared = notebook.parameters
+    parameters: dict[str, Any] = {"device": case.device} if "device" in declared else {}
+    place = f"catalog.toml, workloads.{case.name}"
+    for name, value in case.workload.parameters_of(case.variant).items():
+        if name not in declared or name == "device":
+            raise within(place, "parameter", name, [key for key in declared if key != "device"])
+        try:
+            parameters[name] = declared[name].check(value)
+        except InputError as error:
+            raise InputError(f"{place}: {error.cause}", error.remedy) from None
+    return parameters

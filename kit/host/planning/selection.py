@@ -1,0 +1,227 @@
+"""Turns selectors, suites and notebook paths into cases."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from kit.errors import InputError, unknown_name
+from kit.host.planning.catalog import Catalog, Device, Workload
+from kit.host.planning.options import EnvironmentOptions, Selection
+from kit.textfiles import read_text
+
+DEFAULT_SUITE = "smoke"
+DEFAULT_DEVICE = "cpu"
+_SELECTOR = re.compile(r"([^+/@]+)(?:\+([^+/@]+))?(?:/([^+/@]+))?(?:@([^+/@]+))?")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    variant: str
+    device: str
+    stack: str
+    workload: Workload
+    device_row: Device
+    required: bool  # the user named the device, so its absence is an error
+    from_path: bool = False  # a notebook given by its path, with no catalog row
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}{'+' if self.variant else ''}{self.variant}/{self.device}@{self.stack}"
+
+    @property
+    def applies(self) -> bool:
+        return self.workload.applies_on(self.device)
+
+    @property
+    def seconds(self) -> float:
+        """Its rough cost, for ordering and sharding."""
+        costs = self.workload.seconds_for.items()
+        matching = (cost for pattern, cost in costs if fnmatchcase(self.id, pattern))
+        return max(matching, default=self.workload.seconds)
+
+
+def select(
+    catalog: Catalog, selection: Selection, environment: EnvironmentOptions | None = None
+) -> list[Case]:
+    """The union of all that was selected, in the order given, before any sharding."""
+    environment = environment or EnvironmentOptions()
+    # A vendor's stack is built on an interpreter, which --python may name.
+    on_vendor = (
+        selection.stack in catalog.stacks and catalog.stacks[selection.stack].vendor_packages
+    )
+    if selection.stack and environment.replaces_stack and not on_vendor:
+        raise InputError("--stack, -r and --python each choose the environment.", "Give one.")
+    selector = _Selector(catalog, selection, environment.may_bring_plug_ins)
+    found: list[Case] = []
+    for text in selection.cases:
+        is_path = text.lower().endswith(".ipynb")
+        found += [selector.notebook(Path(text))] if is_path else selector.expand(text, typed=True)
+    for suite in selection.suites or (() if selection.cases else (DEFAULT_SUITE,)):
+        found += selector.suite(suite)
+    cases: dict[str, Case] = {}
+    for case in found:
+        # In the user's own environment, cases that differ only by stack are the same work.
+        key = case.id.partition("@")[0] if environment.replaces_stack else case.id
+        first = cases.setdefault(key, case)
+        cases[key] = replace(first, required=first.required or case.required)
+    return list(cases.values())
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(f"--shard takes I/N with I from 1 to N, not {text!r}.", "Example: 2/4")
+    return int(match[1]), int(match[2])
+
+
+def other_shards(cases: list[Case], index: int, count: int) -> dict[str, str]:
+    """The cases outside shard `index`, each with its own "I/N".
+
+    The parts are of about equal cost, and the same on every machine.
+    """
+    loads = [0.0] * count
+    others = {}
+    for case in sorted(cases, key=lambda c: (not c.applies, -c.seconds, c.id)):
+        lightest = loads.index(min(loads))
+        loads[lightest] += case.seconds
+        if lightest != index - 1:
+            others[case.id] = f"{lightest + 1}/{count}"
+    return others
+
+
+class _Selector:
+    def __init__(self, catalog: Catalog, selection: Selection, plug_ins: bool) -> None:
+        self.catalog = catalog
+        self.plug_ins = plug_ins
+        self.device = selection.device and _spelling(selection.device, catalog.devices)
+        self.stack = selection.stack and _spelling(selection.stack, catalog.stacks)
+        self.notebook_names: dict[Path, str] = {}
+        if self.device is not None:
+            catalog.device(self.device, plug_ins)
+        if self.stack is not None:
+            catalog.stack(self.stack)
+
+    def suite(self, name: str) -> Iterator[Case]:
+        names = [_spelling(name, self.catalog.suites)]
+        for current in names:  # grows as includes are met; each suite comes once
+            if current not in self.catalog.suites:
+                raise unknown_name("suite", current, self.catalog.suites)
+            suite = self.catalog.suites[current]
+            names += [other for other in dict.fromkeys(suite.include) if other not in names]
+            for text in [*suite.cases, *suite.on_device.get(self.device or "", [])]:
+                try:
+                    yield from self.expand(text, typed=False)
+                except InputError as error:
+                    place = f"catalog.toml, suites.{current}"
+                    raise InputError(f"{place}: {error.cause}", error.remedy) from None
+
+    def expand(self, text: str, typed: bool) -> list[Case]:
+        if not (match := _SELECTOR.fullmatch(text.strip())):
+            raise InputError(
+                f"{text!r} is neither a case nor a path that ends in .ipynb.",
+                "A case is NAME[+VARIANT]/DEVICE[@STACK], such as bert/cpu: see `kit list`.",
+            )
+        name, variant, device, stack = match.groups()
+        named = bool(self.device or (typed and device and not _is_wild(device)))
+        cases = [
+            Case(row, kind, on, at, self.catalog.workloads[row], self._row(on), named)
+            for row, kind in self._rows(name, variant)
+            for on in self._devices(device)
+            for at in self._stacks(stack, self._row(on))
+        ]
+        if not cases:
+            raise InputError(f"No case matches {text!r}.", "See `kit list`.")
+        if self.device or (device and not _is_wild(name + device)):
+            return cases
+        return [case for case in cases if case.applies] or cases
+
+    def notebook(self, path: Path) -> Case:
+        from kit.host.planning.notebook import (
+            read_notebook,  # slow to import, and `kit list` needs none
+        )
+
+        notebook = read_notebook(path)
+        default = notebook.defaults.get("device")
+        device = self.device or (default if isinstance(default, str) else DEFAULT_DEVICE)
+        row = self._row(device)
+        source = self.catalog.workloads.get(notebook.workload or "")
+        needs = source.model_dump(include={"needs", "needs_with"}) if source else {}
+        workload = Workload(notebook=str(path), **needs)
+        stack = self.stack or row.stack
+        return Case(self._name_for(path), "", device, stack, workload, row, True, from_path=True)
+
+    def _name_for(self, path: Path) -> str:
+        """The file's stem, unless a workload or another notebook has it: ids must differ."""
+        if path.resolve() not in self.notebook_names:
+            taken = {*self.catalog.workloads, *self.notebook_names.values()}
+            stem = re.sub(r"[^\w.-]+", "-", path.stem)[:60].strip("-.") or "notebook"
+            names = [stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2))]
+            self.notebook_names[path.resolve()] = next(n for n in names if n not in taken)
+        return self.notebook_names[path.resolve()]
+
+    def _row(self, device: str) -> Device:
+        return self.catalog.device(device, self.plug_ins)
+
+    def _rows(self, name: str, variant: str | None) -> list[tuple[str, str]]:
+        workloads = self.catalog.workloads
+        if name in self.catalog.suites and name not in workloads:
+            raise InputError(f"{name!r} is a suite.", f"Use --suite {name}.")
+        names = _matching("workload", name, workloads)
+        if variant is None:
+            return [(row, "") for row in names]
+        rows = [(row, kind) for row in names for kind in ("", *workloads[row].variants)]
+        kinds = _matching("variant", variant, [kind for _, kind in rows if kind or variant == "*"])
+        return [(row, kind) for row, kind in rows if kind in kinds]
+
+    def _devices(self, pattern: str | None) -> list[str]:
+        rows = self.catalog.devices
+        if pattern is None:
+            found = [name for name, row in rows.items() if not row.exclusive]
+        elif self.plug_ins and not _is_wild(pattern):
+            found = [_spelling(pattern, rows)]
+        else:
+            found = _matching("device", pattern, rows)
+        return [self.device] if self.device else found
+
+    def _stacks(self, pattern: str | None, device: Device) -> list[str]:
+        found = _matching("stack", pattern, self.catalog.stacks) if pattern else [device.stack]
+        if self.stack:
+            return [self.stack]
+        if pattern and _is_wild(pattern):
+            return [name for name in found if name == device.stack or self._serves(name, device)]
+        return found
+
+    def _serves(self, name: str, device: Device) -> bool:
+        """Whether a stack that a wildcard swept in pins what the device needs."""
+        stack = self.catalog.stacks[name]
+        lock = stack.lock_file
+        if stack.vendor_packages or not lock.exists():
+            return False
+        pinned = set(map(canonicalize_name, re.findall(r"(?m)^\w[\w.-]*", read_text(lock))))
+        return all(canonicalize_name(Requirement(need).name) in pinned for need in device.needs)
+
+
+def _is_wild(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def _spelling(typed: str, names: Iterable[str]) -> str:
+    """The name as the catalog spells it, whatever the letter case."""
+    alike = [name for name in names if name.lower() == typed.strip().lower()]
+    return alike[0] if len(alike) == 1 else typed
+
+
+def _matching(kind: str, pattern: str, names: Iterable[str]) -> list[str]:
+    names = list(dict.fromkeys(names))
+    spelt = _spelling(pattern, names)
+    if found := [name for name in names if fnmatchcase(name, spelt)]:
+        return found
+    raise unknown_name(kind, pattern, names)

@@ -1,0 +1,255 @@
+"""What every format says about a run: its verdict, and its cases sorted and grouped."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from kit.host.report.text import listing, one_line, plural
+from kit.results import MEASURED, CaseResult, Check, RunResult, Status, worst
+
+PROBLEMS = (Status.FAILED, Status.ERROR, Status.UNVALIDATED)
+# In a merged run, this key of a case's `device` names the run that it came from.
+ORIGIN = "run"
+
+_OUTCOMES = {  # for one case, and for several
+    Status.FAILED: ("failed", "failed"),
+    Status.ERROR: ("could not complete", "could not complete"),
+    Status.UNVALIDATED: ("recorded no check", "recorded no check"),
+    Status.PASSED: ("passed", "passed"),
+    Status.KNOWN: ("has a known fault", "have known faults"),
+    Status.SKIPPED: ("was skipped", "were skipped"),
+}
+
+
+@dataclass
+class Group:
+    """The cases of which one thing is true."""
+
+    title: str
+    cases: list[CaseResult] = field(default_factory=list)
+    detail: str = ""
+
+    def names(self, most: int = 3) -> str:
+        return listing(dict.fromkeys(case.id for case in self.cases), most)
+
+
+class Digest:
+    def __init__(self, run: RunResult) -> None:
+        self.run = run
+        self.cases = sorted(run.cases, key=lambda case: list(Status).index(case.status))
+        self.counts = Counter(case.status for case in self.cases)
+        self._copies = Counter(case.id for case in self.cases)
+        self._anchors = dict(
+            zip(map(id, self.cases), distinct(c.id for c in self.cases), strict=True)
+        )
+        measured = self.having(*MEASURED)
+        self.failures = _failures(self.having(*PROBLEMS))
+        self.known = _known_faults(self.cases)
+        self.coverage = _coverage(measured)
+        self.caveats = _group(measured, caveats)
+        self.skips = _group(self.cases, _skips)
+        self.warnings = _group(self.cases, lambda case: case.warnings)
+        self.workarounds = _group(self.cases, lambda case: case.workarounds)
+        self.moved = _group(self.cases, moves)
+
+    def having(self, *statuses: Status) -> list[CaseResult]:
+        return [case for case in self.cases if case.status in statuses]
+
+    def anchor(self, case: CaseResult) -> str:
+        """The id. Where several runs hold the case, the worst result has the plain id."""
+        return self._anchors[id(case)]
+
+    def origin(self, case: CaseResult) -> str:
+        """The run that a case came from, where its id alone would not tell it apart."""
+        return case.device.get(ORIGIN, "") if self._copies[case.id] > 1 else ""
+
+    def label(self, case: CaseResult) -> str:
+        return f"{case.id} [{origin}]" if (origin := self.origin(case)) else case.id
+
+    @property
+    def status(self) -> Status:
+        """The colour of the whole run: green only when it finished, and something passed."""
+        statuses = set(self.counts) - {Status.SKIPPED}
+        return worst(statuses | {Status.ERROR} if self.run.interrupted else statuses)
+
+    @property
+    def verdict(self) -> str:
+        outcome = self._outcome()
+        if self.run.interrupted:
+            return f"The run did not finish: {outcome}."
+        if not self.having(*MEASURED, Status.ERROR):
+            return f"Nothing was validated: {outcome}."
+        return f"{outcome[0].upper()}{outcome[1:]}."
+
+    @property
+    def headline(self) -> str:
+        return f"{self.verdict} {self.coverage}".strip()
+
+    def _outcome(self) -> str:
+        total = len(self.cases)
+        parts = [
+            (count, words[count > 1])
+            for status, words in _OUTCOMES.items()
+            if (count := self.counts[status])
+        ]
+        if not parts:
+            return "no case ran"
+        (count, words), *others = parts
+        if not others:
+            whole = total > 1 and not self.run.interrupted
+            return f"{'all ' if whole else ''}{plural(total, 'case')} {words}"
+        first = f"{count:,} of {total:,} cases {words}"
+        return listing([first, *(f"{count:,} {words}" for count, words in others)])
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """`a`, `a~2`, `a~3`: each name once."""
+    taken: dict[str, None] = {}
+    copies: Counter[str] = Counter()
+    for name in names:
+        candidate = name
+        while candidate in taken:
+            copies[name] += 1
+            candidate = f"{name}~{copies[name] + 1}"
+        taken[candidate] = None
+    return list(taken)
+
+
+def faulty_checks(case: CaseResult) -> list[Check]:
+    return [check for check in case.checks if check.status in PROBLEMS]
+
+
+def diagnosis(case: CaseResult) -> list[str]:
+    """Where the fault is, and whose, as far as the case found out."""
+    found = [case.location and case.location.detail, case.blame and case.blame.sentence]
+    return [sentence for sentence in found if sentence]
+
+
+def distinct_faults(case: CaseResult) -> list[tuple[str, str]]:
+    """Titles and causes. A fault that shows in several checks has an entry for each."""
+    return list(dict.fromkeys((fault.title, fault.cause) for fault in case.known))
+
+
+def known_checks(case: CaseResult, title: str | None = None) -> list[Check]:
+    """All of them, or those that the known faults with this title explain."""
+    others = {fault.id for fault in case.known if title not in (None, fault.title)}
+    return [
+        check
+        for check in case.checks
+        if check.status is Status.KNOWN
+        and not (check.findings and all(finding.known in others for finding in check.findings))
+    ]
+
+
+def brief(case: CaseResult) -> str:
+    """A few words to go beside a case's status."""
+    if case.status in (Status.FAILED, Status.KNOWN):
+        checks = faulty_checks(case) or known_checks(case)
+        return listing(dict.fromkeys(check.name for check in checks), 2)
+    if case.status is not Status.PASSED:
+        return ""
+    counts = Counter(check.status for check in case.checks if check.applicable)
+    skipped = f", {counts[Status.SKIPPED]} skipped" if counts[Status.SKIPPED] else ""
+    return plural(counts[Status.PASSED], "check") + skipped
+
+
+def case_verdict(case: CaseResult) -> str:
+    outcome = _OUTCOMES[case.status][0]
+    if case.status is Status.PASSED:
+        return f"This case passed {brief(case)}."
+    where = brief(case)
+    return f"This case {outcome}{f' in {where}' if where else ''}."
+
+
+def case_coverage(case: CaseResult) -> str:
+    return _coverage([case] if case.status in MEASURED else [])
+
+
+def caveats(case: CaseResult) -> list[str]:
+    """A pass in bf16 is a weak one, whether or not its notebook says so."""
+    stated = case.scope.caveats if case.scope else []
+    if case.parameters.get("precision") == "bf16" and not any("bf16" in text for text in stated):
+        return [*stated, "bf16 shows only gross faults."]
+    return stated
+
+
+def moves(case: CaseResult) -> list[str]:
+    return [
+        f"{package.name} {package.pinned or 'absent'} → {package.installed or 'absent'}"
+        + (f" ({package.source})" if package.source else "")
+        for package in case.moved
+    ]
+
+
+def _group(cases: list[CaseResult], titles: Callable[[CaseResult], list[str]]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for case in cases:
+        for title in dict.fromkeys(titles(case)):
+            groups.setdefault(title, Group(title)).cases.append(case)
+    return list(groups.values())
+
+
+def _failures(cases: list[CaseResult]) -> list[Group]:
+    """Worst first, and then the cause that explains most."""
+    return [
+        group
+        for status in PROBLEMS
+        for group in sorted(
+            _group([case for case in cases if case.status is status], lambda c: [_cause(c)]),
+            key=lambda group: -len(group.cases),
+        )
+    ]
+
+
+def _cause(case: CaseResult) -> str:
+    """Later checks mostly fail because the first did, so the first stands for the case."""
+    failed = [check for check in case.checks if check.status is Status.FAILED]
+    if case.status is not Status.FAILED or not failed:
+        return one_line(case.reason) or case_verdict(case)
+    check = failed[0]
+    for finding in check.findings:
+        if finding.exception and not finding.known:
+            return one_line(f"{check.name} raised {finding.exception}")
+    return one_line(f"{check.name} failed" + (f" at {check.where}" if check.where else ""))
+
+
+def _known_faults(cases: list[CaseResult]) -> list[Group]:
+    groups: dict[tuple[str, str], Group] = {}
+    for case in cases:
+        faults = distinct_faults(case)
+        if not faults and case.status is Status.KNOWN:
+            faults = [(case.reason or "A known fault", "")]
+        for title, cause in faults:
+            groups.setdefault((title, cause), Group(title, detail=cause)).cases.append(case)
+    return list(groups.values())
+
+
+def _skips(case: CaseResult) -> list[str]:
+    if case.status is Status.SKIPPED:
+        return [case.reason or "No reason was given."]
+    return [
+        f"The check {check.name} was skipped. {check.detail}".strip()
+        for check in case.checks
+        if check.status is Status.SKIPPED and check.applicable
+    ]
+
+
+def _coverage(cases: list[CaseResult]) -> str:
+    weights: dict[str, dict[str, None]] = defaultdict(dict)
+    for case in sorted(cases, key=lambda case: case.id):
+        if case.scope:
+            weights[case.scope.size][case.scope.weights] = None
+    order = {"tiny": 0, "small": 1, "full": 2}
+    sizes = [
+        f"size {size} with {_weights(list(weights[size]))}"
+        for size in sorted(weights, key=lambda size: order.get(size, len(order)))
+    ]
+    return f"Covers {'; '.join(sizes)}." if sizes else ""
+
+
+def _weights(names: list[str]) -> str:
+    pretrained = [name for name in names if name != "random"]
+    kinds = ["random weights"] if "random" in names else []
+    return listing(kinds + ([f"the weights of {listing(pretrained, 4)}"] if pretrained else []))

@@ -1,0 +1,96 @@
+"""JUnit XML: a suite for each case, and a test for each check."""
+
+from __future__ import annotations
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from kit.host.report.digest import Digest, case_verdict, distinct, distinct_faults
+from kit.host.report.margin import measurement
+from kit.host.report.text import one_line, printable
+from kit.results import CaseResult, Check, Status
+
+_TAGS = {
+    Status.FAILED: "failure",
+    Status.ERROR: "error",
+    Status.UNVALIDATED: "skipped",
+    Status.KNOWN: "skipped",
+    Status.SKIPPED: "skipped",
+}
+
+
+def junit_xml(digest: Digest) -> str:
+    root = Element("testsuites", name="kit")
+    for case in digest.run.cases:
+        _add_case(root, case, digest)
+    # CI that reads only this file must not take a cut-off or an empty run for a good one.
+    if digest.run.exit_code in (5, 130):
+        suite = _child(root, "testsuite", name="kit")
+        test = _child(suite, "testcase", classname="kit", name="run")
+        _child(test, "error", message=digest.verdict)
+        _count(suite)
+    _count(root)
+    root.set("time", f"{digest.run.seconds or 0:.3f}")
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _add_case(root: Element, case: CaseResult, digest: Digest) -> None:
+    suite = _child(root, "testsuite", name=digest.label(case), time=f"{case.seconds or 0:.3f}")
+    checks = list(case.checks)
+    if _needs_own_test(case):
+        checks.append(Check("case", case.status, detail=case.reason or case_verdict(case)))
+    # Many CI servers keep one result for each name, which could be the passing one.
+    suffix = f" [{origin}]" if (origin := digest.origin(case)) else ""
+    for check, name in zip(checks, distinct(check.name for check in checks), strict=True):
+        test = _child(suite, "testcase", classname=case.id, name=name + suffix)
+        message = _message(case, check)
+        if check.status is Status.PASSED:
+            _child(test, "system-out").text = printable(message)
+        else:
+            outcome = _child(test, _TAGS[check.status], message=message, type=check.status.value)
+            outcome.text = printable(_explanation(case, check))
+    if case.warnings:
+        _child(suite, "system-err").text = printable("\n".join(case.warnings))
+    _count(suite)
+
+
+def _needs_own_test(case: CaseResult) -> bool:
+    """Whether the checks alone would leave the case's outcome untold."""
+    told = any(check.status is case.status for check in case.checks)
+    return case.status is Status.ERROR or not told
+
+
+def _message(case: CaseResult, check: Check) -> str:
+    parts = [measurement(check), check.detail]
+    if check.status is Status.KNOWN:
+        ids = {finding.known for finding in check.findings}
+        faults = [fault for fault in case.known if fault.id in ids] or case.known
+        parts.insert(0, f"Known fault: {'; '.join(fault.title for fault in faults)}".strip(": "))
+    elif not check.applicable:
+        parts.insert(0, "Does not apply")
+    return ". ".join(filter(None, parts))
+
+
+def _explanation(case: CaseResult, check: Check) -> str:
+    lines = [_message(case, check)]
+    for finding in check.findings:
+        known = f"known: {finding.known}" if finding.known else ""
+        parts = measurement(finding), finding.exception, finding.detail, known
+        lines.append("; ".join(filter(None, parts)))
+    if check.status is Status.KNOWN:
+        lines += [cause for _, cause in distinct_faults(case)]
+    if case.rerun and check.status is not Status.SKIPPED:
+        lines.append(f"Rerun: {case.rerun}")
+    return "\n".join(lines)
+
+
+def _child(parent: Element, tag: str, **attributes: str) -> Element:
+    cleaned = {key: one_line(value, 2000) for key, value in attributes.items()}
+    return ElementTree.SubElement(parent, tag, cleaned)
+
+
+def _count(element: Element) -> None:
+    tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    for attribute, tag in tags.items():
+        element.set(attribute, str(sum(1 for _ in element.iter(tag))))

@@ -1,0 +1,109 @@
+"""The Markdown summary, for a CI job's page or a pull request."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from kit.errors import KitError
+from kit.host.report.digest import Digest, Group, diagnosis, faulty_checks, known_checks
+from kit.host.report.margin import measurement
+from kit.host.report.tables import grid
+from kit.host.report.text import GLYPHS, one_line, printable
+from kit.results import CaseResult, Check, RunResult
+
+# GitHub drops a step's whole summary beyond 1 MiB, and others may write to it too.
+MOST_BYTES = 900_000
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )")
+
+
+def append_step_summary(run: RunResult) -> None:
+    """Add the summary to a GitHub Actions job's page, when there is one."""
+    if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+        return
+    try:
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(f"\n{summary_markdown(Digest(run))}")
+    except OSError as error:
+        raise KitError(
+            f"Cannot write to GITHUB_STEP_SUMMARY ({path}): {error.strerror}.",
+            "Point it at a writable file, or unset it. The run's summary.md has the same text.",
+        ) from error
+
+
+def summary_markdown(digest: Digest) -> str:
+    blocks, size = [], 0
+    for block in _blocks(digest):
+        size += len(block.encode()) + 2
+        if size > MOST_BYTES:
+            blocks.append("The rest is too long for a summary: see `index.html`.")
+            break
+        blocks.append(block)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _blocks(digest: Digest) -> Iterator[str]:
+    yield f"## {GLYPHS[digest.status]} {markdown_text(digest.headline)}"
+    if digest.caveats:
+        yield _bullets(digest.caveats)
+    if digest.cases:
+        yield _grid(digest)
+    if digest.failures:
+        yield "### Failures"
+    for group in digest.failures:
+        yield f"#### {GLYPHS[group.cases[0].status]} {markdown_text(group.title)}"
+        for case in group.cases:
+            yield _case(digest, case, faulty_checks(case))
+            if case.rerun:
+                fence = fence_for(case.rerun, 3)
+                yield f"{fence}sh\n{printable(case.rerun)}\n{fence}"
+    if digest.known:
+        yield "### Known faults"
+    for group in digest.known:
+        yield f"#### {markdown_text(group.title)}\n\n{markdown_text(group.detail)}"
+        yield from (_case(digest, case, known_checks(case, group.title)) for case in group.cases)
+    for title, groups in (
+        ("Warnings", digest.warnings),
+        ("Skipped", digest.skips),
+        ("Workarounds", digest.workarounds),
+        ("Moved off their pins", digest.moved),
+    ):
+        if groups:
+            yield f"### {title}\n\n{_bullets(groups)}"
+
+
+def _grid(digest: Digest) -> str:
+    table = grid(digest)
+    rows = [["Workload", *map(markdown_text, table.columns)], ["---"] * (len(table.columns) + 1)]
+    for workload, cells in table.rows.items():
+        words = [", ".join(f"{GLYPHS[c.status]} {c.status}" for c in cell) for cell in cells]
+        rows.append([markdown_text(workload), *words])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _case(digest: Digest, case: CaseResult, checks: list[Check]) -> str:
+    lines = [f"{markdown_code(digest.label(case))} {GLYPHS[case.status]} {case.status}"]
+    for check in checks:
+        words = ". ".join(filter(None, [measurement(check), check.detail]))
+        lines.append(f"- {markdown_code(check.name)} {markdown_text(words)}")
+    return "\n".join([*lines, *(f"- {markdown_text(sentence)}" for sentence in diagnosis(case))])
+
+
+def _bullets(groups: list[Group]) -> str:
+    return "\n".join(f"- {markdown_text(f'{group.title} ({group.names()})')}" for group in groups)
+
+
+def markdown_text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(text, 2000))
+
+
+def markdown_code(text: str) -> str:
+    fence = fence_for(text, 1)
+    padding = " " if "`" in text else ""
+    return f"{fence}{padding}{one_line(text)}{padding}{fence}"
+
+
+def fence_for(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", printable(text)))])

@@ -1,0 +1,135 @@
+"""The HTML pages. Each is one file that loads nothing else."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from kit.host.report import digest, tables, text
+from kit.host.report.files import file_inside, read_tail, write_atomically
+from kit.host.report.margin import margin, measurement
+from kit.results import CaseResult, Status
+
+TEMPLATES = Path(__file__).with_name("templates")
+
+_BACK_LINK = re.compile(r'(?<=<a class="back" href=")[^"]*')
+
+
+def index_page(run_digest: digest.Digest) -> Iterator[str]:
+    return templates().get_template("index.html.j2").generate(digest=run_digest, run=run_digest.run)
+
+
+def write_case_page(case: CaseResult, run_folder: Path) -> None:
+    """Write the page at `case.report`: the verdict, then as much of the notebook as there is."""
+    if not case.report:
+        return
+    folder = Path(run_folder)
+    notebook, log = file_inside(folder, case.notebook), file_inside(folder, case.log)
+    reproducer = case.location and case.location.reproducer
+    cells, trouble = _cells(notebook, case)
+    page = (
+        templates()
+        .get_template("case.html.j2")
+        .generate(
+            case=case,
+            cells=cells,
+            trouble=trouble,
+            log_tail=_log_tail(log),
+            back=_back_link(case.report, case.id),
+            notebook_link=notebook and _link(case.report, case.notebook),
+            reproducer_link=reproducer and _link(case.report, reproducer),
+            log_link=log and _link(case.report, case.log),
+        )
+    )
+    write_atomically(folder / case.report, page)
+
+
+def copy_case_page(source: Path, run_folder: Path, target: str, anchor: str) -> None:
+    """Only its way back to the index changes, so merging renders no notebook again."""
+    page = source.read_text(encoding="utf-8", errors="replace")
+    link = _back_link(target, anchor)
+    write_atomically(run_folder / target, [_BACK_LINK.sub(lambda _: link, page, count=1)])
+
+
+def _cells(notebook: Path | None, case: CaseResult) -> tuple[Markup | None, str]:
+    """The notebook as HTML, or why there is none."""
+    if notebook is None:
+        return None, "" if case.status is Status.SKIPPED else "There is no notebook to show."
+    from kit.host.report.notebook import render_notebook  # nbconvert is slow to import
+
+    try:
+        return render_notebook(notebook, case.status), ""
+    except Exception as error:  # a killed kernel can leave anything; the verdict must still show
+        return None, text.one_line(f"The notebook cannot be shown. {type(error).__name__}: {error}")
+
+
+def _log_tail(log: Path | None) -> str:
+    try:
+        return text.screen_text(read_tail(log)) if log else ""
+    except OSError as error:
+        return f"The log cannot be read: {error.strerror}."
+
+
+def _link(page: str, target: str | None) -> str:
+    """A URL from one of a run's files to another. Quoting leaves no room for a scheme or host."""
+    relative = posixpath.relpath(f"/{target}", posixpath.dirname(f"/{page}"))
+    return quote(relative, safe="/@+", errors="replace")
+
+
+def _fragment(anchor: str) -> str:
+    return "#" + quote(anchor, safe="/@+", errors="replace")
+
+
+def _back_link(page: str, anchor: str) -> str:
+    return _link(page, "index.html") + _fragment(anchor)
+
+
+def _shown(value: Any) -> Any:
+    return text.printable(value) if type(value) is str else value
+
+
+def _parameter(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+@cache
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    script = (TEMPLATES / "report.js").read_text(encoding="utf-8")
+    environment.globals.update(
+        Status=Status,
+        GLYPHS=text.GLYPHS,
+        PROBLEMS=digest.PROBLEMS,
+        script=Markup(script),
+        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
+    )
+    helpers = (
+        margin, measurement, text.number, text.duration, text.memory, text.plural, text.one_line,
+        digest.brief, digest.case_verdict, digest.case_coverage, digest.known_checks, digest.moves,
+        digest.distinct_faults,
+        digest.caveats, tables.grid, tables.versions, tables.step_bars,
+    )  # fmt: skip
+    environment.filters.update({helper.__name__: helper for helper in helpers})
+    environment.filters.update(
+        fragment=_fragment, parameter=_parameter, link=lambda path: _link("index.html", path)
+    )
+    return environment

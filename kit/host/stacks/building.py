@@ -1,0 +1,168 @@
+"""Builds a resolution's environment once, and checks it before every use."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from kit.host.stacks import cache, contents
+from kit.host.stacks.interpreters import declared, inspect, satisfies
+from kit.host.stacks.model import (
+    BuildError,
+    Environment,
+    Interpreter,
+    Package,
+    Progress,
+    Resolution,
+)
+from kit.host.stacks.settings import load_settings
+from kit.host.stacks.tools import scratch, uv, write_lines
+
+_FILES = "kit-files.json"
+
+
+def build(resolution: Resolution, progress: Progress) -> Environment:
+    base = resolution.interpreter
+    if resolution.existing:
+        python = inspect(base.executable)
+        return Environment(python.executable, python.version, python.packages, [], python.direct)
+    identities = [package.identity for package in resolution.packages.values()]
+    key = cache.key_of(str(base.executable), base.version, base.packages, identities)
+    folder = cache.cache_dir() / "environments" / key
+    with cache.writing():
+        cache.hold(folder)
+        with cache.building(folder, progress):
+            python = _checked_or_built(folder, resolution, progress)
+    direct = {name: url for name, url in base.direct.items() if name not in resolution.packages}
+    direct |= {name: item.source for name, item in resolution.packages.items() if item.source}
+    return Environment(python.executable, python.version, python.packages, resolution.moved, direct)
+
+
+def _checked_or_built(folder: Path, resolution: Resolution, progress: Progress) -> Interpreter:
+    changed: list[str] = []
+    if cache.read_json(folder / cache.RECORD):
+        record = cache.read_json(folder / _FILES)
+        states = record.get("states", {})
+        now = contents.snapshot(folder / record.get("site", ""), states)
+        changed = [path for path in states if now[path] != states[path]]
+        try:
+            if states and not changed:
+                return _verified(folder, resolution)
+            cause = f"{changed[0] if changed else _FILES} has changed."
+        except BuildError as error:
+            cause = error.cause
+        progress(f"The cached environment is damaged, and is built again: {cause}")
+    cache.remove(folder)
+    try:
+        return _build(folder, resolution, set(changed), progress)
+    except Exception:  # after an interrupt, leave at once: the next run clears the folder
+        cache.remove(folder)
+        raise
+
+
+def _build(
+    folder: Path, resolution: Resolution, suspects: Collection[str], progress: Progress
+) -> Interpreter:
+    base, packages, label = resolution.interpreter, resolution.packages, _label(resolution)
+    progress(f"Building {label}: {len(packages)} packages")
+    settings = load_settings(resolution.request.sources, resolution.options)
+
+    def install(wanted: Iterable[Package], *options: str) -> None:
+        with scratch() as temporary:
+            pins = write_lines(temporary / "pins.txt", [package.requirement for package in wanted])
+            command = ["pip", "install", "--no-deps", "--python", str(folder / "bin/python")]
+            uv([*command, *options, "-r", pins], settings, f"install {label}", progress)
+
+    create = ["venv", "--no-project", "--python", str(base.executable), str(folder)]
+    uv(create, settings, "make an environment", progress)
+    install(packages.values())
+    site = contents.site_packages(folder)
+    files = contents.recorded_files(site)
+    paths = [file.path for owned in files.values() for file in owned]
+    states = contents.snapshot(site, paths)
+    if spoiled := contents.spoiled(site, files, states, suspects):
+        progress(f"uv's cached copy of {', '.join(spoiled)} was altered: fetching it again")
+        install((packages[name] for name in spoiled), "--reinstall", "--no-cache")
+        states = contents.snapshot(site, paths)
+    states |= contents.snapshot(site, _connect(site, resolution))
+    python = _verified(folder, resolution)
+    progress("Compiling bytecode")
+    contents.compile_bytecode(python, site, files, _twins(site.relative_to(folder), packages))
+    cache.write_json(folder / _FILES, {"site": str(site.relative_to(folder)), "states": states})
+    identities = [package.identity for package in packages.values()]
+    cache.write_json(folder / cache.RECORD, {"label": label, "packages": identities})
+    return python
+
+
+def _label(resolution: Resolution) -> str:
+    request = resolution.request
+    name = request.requirements.name if request.requirements else request.stack.name
+    moved = [f"{item.name} {item.installed}" for item in resolution.moved if item.installed]
+    more = f" and {len(moved) - 3} more" if len(moved) > 3 else ""
+    return f"{name} with {', '.join(moved[:3])}{more}" if moved else name
+
+
+def _connect(site: Path, resolution: Resolution) -> list[str]:
+    """Adds what the environment takes from its base interpreter, and returns those paths."""
+    base, added = resolution.interpreter, []
+    if resolution.request.stack.vendor_packages:
+        # --system-site-packages would miss a vendor's interpreter that is itself a virtual one.
+        lines = [f"import site; site.addsitedir({path!a})" for path in base.site_packages]
+        write_lines(site / "vendor.pth", lines)
+        added.append("vendor.pth")
+    if base.libpython and (site / "torch_xla/lib").is_dir():
+        # torch_xla links to libpython, which a statically linked Python neither loads nor puts on
+        # the loader's path. This folder is on the extension's own search path.
+        link = site / "torch_xla/lib" / Path(base.libpython).name
+        if not link.exists():
+            link.symlink_to(base.libpython)
+    return added
+
+
+def _verified(folder: Path, resolution: Resolution) -> Interpreter:
+    python, base = inspect(folder / "bin/python"), resolution.interpreter
+    expected = base.packages | {name: item.version for name, item in resolution.packages.items()}
+    for name in sorted(expected.keys() | python.packages.keys()):
+        has, wants = python.packages.get(name, "absent"), expected.get(name, "absent")
+        if not _same(has, wants):
+            raise BuildError(
+                f"{name} is {has} in {folder}, and should be {wants}.",
+                "Check that the package's metadata agrees with its file name.",
+            )
+    if python.version != base.version:
+        raise BuildError(f"{folder} has Python {python.version}, not {base.version}.")
+    if resolution.request.stack.vendor_packages:
+        _require_fit(python, resolution)
+    return python
+
+
+def _require_fit(python: Interpreter, resolution: Resolution) -> None:
+    """The resolver never saw the vendor's packages, so what others ask of them is checked here."""
+    for name in resolution.packages:
+        for pin in declared(python, name):
+            has = python.packages.get(pin.name)
+            if has and pin.name not in resolution.packages and not satisfies(has, pin.specifier):
+                raise BuildError(
+                    f"{name} {python.packages[name]} needs {pin.name}{pin.specifier}, and the "
+                    f"vendor's is {has}.",
+                    f"Choose a release of {name} that fits, with --with.",
+                )
+
+
+def _same(first: str, second: str) -> bool:
+    try:
+        return first == second or Version(first) == Version(second)
+    except InvalidVersion:
+        return False
+
+
+def _twins(site: Path, packages: dict[str, Package]) -> dict[str, Path]:
+    """For each package, a built environment's site-packages that holds the same build."""
+    twins: dict[str, Path] = {}
+    for other in cache.environments():
+        if (other / site).is_dir():
+            holds = set(cache.read_json(other / cache.RECORD).get("packages", ()))
+            twins |= {name: other / site for name in packages if packages[name].identity in holds}
+    return twins

@@ -1,0 +1,156 @@
+"""Fixes a wheel, folder or git URL to a name, a version and a hash or commit."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+
+from kit.errors import InputError
+from kit.host.stacks import cache
+from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.model import Interpreter, Package, Progress
+from kit.host.stacks.pins import Pin
+from kit.host.stacks.settings import Settings, local_path
+from kit.host.stacks.tools import ToolError, scratch, uv, write_lines
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def identify(pin: Pin, python: Interpreter, settings: Settings, progress: Progress) -> Package:
+    url = pin.url or ""
+    path = None if url.startswith("git+") else local_path(url)
+    if path is None:
+        package = _remote(pin, python, settings, progress)
+    elif not os.path.exists(path):
+        raise InputError(f"{pin.where}: {path} does not exist.", "Correct it, or name a version.")
+    else:
+        digest = _folder_digest(path) if path.is_dir() else _file_digest(path)
+        if path.is_dir() and not any((path / n).exists() for n in ("pyproject.toml", "setup.py")):
+            raise InputError(
+                f"{pin.where}: {path} has no pyproject.toml or setup.py.",
+                "Name a project's folder; a folder of wheels goes to --find-links.",
+            )
+        wheel = path if path.suffix == ".whl" else _built(path, digest, python, settings, progress)
+        name, version = _wheel_name(wheel, pin.where)
+        package = Package(name, version, wheel.as_uri(), f"{url}#sha256={digest}")
+    if pin.name and pin.name != package.name:
+        raise InputError(f"{pin.where}: this is {package.name}, not {pin.name}.", "Correct it.")
+    return package
+
+
+def recorded_url(source: str) -> str:
+    """Where to get again exactly what a report names as a package's source."""
+    url, _, digest = source.partition("#sha256=")
+    path = local_path(url) if url.startswith("file:") else None
+    if path is None:
+        return source
+    if path.exists() and (_folder_digest if path.is_dir() else _file_digest)(path) == digest:
+        return url
+    # A folder has usually been edited since, but the wheel that was built from it is kept.
+    kept = (cache.cache_dir() / "wheels").glob(f"{digest[:20]}-*/*.whl")
+    if wheel := next(kept, None):
+        return wheel.as_uri()
+    raise InputError(f"{path} has changed since the run, or is gone.", "Restore it.")
+
+
+def _wheel_name(wheel: Path, where: str) -> tuple[str, str]:
+    try:
+        name, version, _, _ = parse_wheel_filename(wheel.name)
+    except InvalidWheelFilename as error:
+        raise InputError(f"{where}: {error}.", "Keep the name that the wheel came with.") from None
+    if not zipfile.is_zipfile(wheel):
+        raise InputError(f"{where}: {wheel} is not a whole wheel.", "Download or build it again.")
+    return name, str(version)
+
+
+def _built(
+    source: Path, digest: str, python: Interpreter, settings: Settings, progress: Progress
+) -> Path:
+    """A wheel for each state of the source. uv's own cache overlooks edits to a folder's code."""
+    wheels = cache.cache_dir() / "wheels"
+    folder = wheels / f"{digest[:20]}-{cache.key_of(python.markers)}"
+    cache.hold(wheels)
+    with cache.building(folder, progress):
+        if not any(map(zipfile.is_zipfile, folder.glob("*.whl"))):
+            cache.remove(folder)
+            wheels.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=wheels) as partial:
+                out = Path(partial, "out")
+                command = ["build", "--wheel", "--python", str(python.executable)]
+                uv([*command, "--out-dir", out, source], settings, f"build {source}", progress)
+                out.rename(folder)
+    return next(folder.glob("*.whl"))
+
+
+def _remote(pin: Pin, python: Interpreter, settings: Settings, progress: Progress) -> Package:
+    url = pin.url or ""
+    shown = without_credentials(url)
+    command = ["pip", "compile", "--no-deps", "--format", "pylock.toml"]
+    command += ["--python", str(python.executable)]
+    if not settings.offline and not url.startswith("git+"):
+        command.append("--refresh")  # nightly wheels are replaced under one URL
+    with scratch() as folder:
+        line = f"{pin.name} @ {url}" if pin.name else url
+        command.append(write_lines(folder / "wanted.in", [line]))
+        try:
+            (found,) = tomllib.loads(uv(command, settings, f"read {shown}", progress))["packages"]
+        except ToolError as error:
+            wrong = (
+                "failed to find branch",
+                "couldn't find remote ref",
+                "404 Not",
+                "does not match",
+            )
+            if error.no_solution or any(sign in error.output for sign in wrong):
+                raise InputError(f"{pin.where}: {error.cause}", "Check the URL.") from None
+            raise
+    name, version = canonicalize_name(found["name"]), found["version"]
+    if "vcs" in found:
+        url = at_commit(url, found["vcs"]["commit-id"])
+        return Package(name, version, url, without_credentials(url))
+    digest = found["archive"]["hashes"]["sha256"]
+    return Package(name, version, url, f"{shown.partition('#')[0]}#sha256={digest}")
+
+
+def at_commit(url: str, commit: str) -> str:
+    """A git URL with the commit in place of its branch or tag."""
+    address, mark, fragment = url.partition("#")
+    scheme, _, rest = address.partition("://")
+    host, _, path = rest.partition("/")
+    return f"{scheme}://{host}/{path.rsplit('@', 1)[0]}@{commit}{mark}{fragment}"
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _folder_digest(root: Path) -> str:
+    digest = hashlib.sha256()
+    for parent, folders, names in os.walk(root):
+        folders[:] = sorted(name for name in folders if _is_source(Path(parent, name), root))
+        for path in sorted(Path(parent, name) for name in names):
+            if path.is_file():
+                digest.update(os.fsencode(f"{path.relative_to(root)}\0{_file_digest(path)}"))
+    return digest.hexdigest()
+
+
+def _is_source(folder: Path, root: Path) -> bool:
+    return not (
+        folder.name.startswith(".")
+        or folder.name.endswith(("__pycache__", ".egg-info"))
+        or folder in (root / "build", root / "dist", cache.cache_dir())
+        or (folder / "pyvenv.cfg").exists()
+    )

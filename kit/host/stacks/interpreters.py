@@ -1,0 +1,173 @@
+"""Finds the Python that an environment rests on, and asks it what it holds."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from kit.errors import DeviceUnavailableError, InputError
+from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.model import BuildError, Interpreter, Progress, Stack
+from kit.host.stacks.pins import Pin, parse_pin
+from kit.host.stacks.settings import Settings, clean_environment
+from kit.host.stacks.tools import ToolError, uv
+
+_PROBE_SECONDS = 120
+
+
+def inspect(executable: Path, packages: bool = True) -> Interpreter:
+    """Imports none of the packages, so it never opens a device."""
+    probe = Path(__file__).with_name("probe.py").read_text(encoding="utf-8")
+    probe = f"import sys; sys.path[:] = filter(None, sys.path)\n{probe}"  # not the working folder
+    try:
+        done = subprocess.run(
+            [str(executable), "-E", "-c", probe] + ["packages"] * packages,
+            env=clean_environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+            check=True,
+        )
+        said = json.loads(done.stdout.strip().rpartition("\n")[2])
+        markers = said["markers"]
+    except (OSError, ValueError, TypeError, KeyError, subprocess.SubprocessError) as error:
+        cause = getattr(error, "strerror", None) or "it does not answer as Python 3 does"
+        raise BuildError(f"Cannot run {executable}: {cause}.", "Name a working Python.") from None
+    # The first on the path is the one that gets imported.
+    found = {str(canonicalize_name(item["name"])): item for item in reversed(said["distributions"])}
+    return Interpreter(
+        executable=executable,
+        version=markers["python_full_version"],
+        markers=markers,
+        site_packages=said["site_packages"],
+        libpython=said["libpython"],
+        packages={name: found[name]["version"] for name in sorted(found)},
+        requires={name: item["requires"] for name, item in found.items()},
+        direct={name: _origin(item["origin"]) for name, item in found.items() if item["origin"]},
+    )
+
+
+def _origin(record: dict[str, Any]) -> str:
+    url = without_credentials(record.get("url", "an unknown URL"))
+    if commit := record.get("vcs_info", {}).get("commit_id"):
+        return f"{url}@{commit}"
+    digest = record.get("archive_info", {}).get("hash")
+    return f"{url}#{digest}" if digest else url
+
+
+def named_python(python: Path) -> Interpreter:
+    """The interpreter of --python: an executable, a command, or an environment's folder."""
+    path = Path(python).expanduser()
+    executable = shutil.which(path / "bin/python" if path.is_dir() else path)
+    if executable is None:
+        raise InputError(f"--python {python} is not an executable.", "Name a Python interpreter.")
+    try:  # links are not followed: a virtual environment's python is one
+        interpreter = inspect(Path(os.path.abspath(executable)))
+    except BuildError as error:
+        raise InputError(error.cause, error.remedy) from None
+    if not satisfies(interpreter.version, ">=3.10"):
+        raise InputError(f"{python} is Python {interpreter.version}.", "The kit needs 3.10+.")
+    return interpreter
+
+
+def stack_python(stack: Stack, settings: Settings, progress: Progress) -> Interpreter:
+    """The stack's version of Python: the kit's own if it fits, or one that uv finds or fetches."""
+    own = Path(sys.executable).resolve()
+    if ".".join(map(str, sys.version_info[:3])).startswith(f"{stack.python}."):
+        return inspect(own, packages=False)
+    find = ["python", "find", "--system", "--no-project", stack.python]
+    try:
+        found = uv(find, settings, "find Python", progress)
+    except ToolError:
+        try:
+            progress(f"Fetching Python {stack.python}")
+            uv(["python", "install", "--no-bin", stack.python], settings, "fetch it", progress)
+            found = uv(find, settings, "find it", progress)
+        except ToolError as error:
+            raise BuildError(
+                f"The stack {stack.name} needs Python {stack.python}, which is not on PATH. "
+                f"{error.cause}",
+                f"Install Python {stack.python} and put it on PATH, or give an environment of "
+                "your own with --python.",
+            ) from None
+    return inspect(Path(found.strip()).resolve(), packages=False)
+
+
+def vendor_python(stack: Stack, python: Path | None) -> Interpreter:
+    """The first interpreter that has all of the vendor's packages."""
+    wanted = [canonicalize_name(name) for name in stack.vendor_packages]
+    for interpreter in [named_python(python)] if python else _on_path(stack.python):
+        missing = [name for name in wanted if name not in interpreter.packages]
+        if not missing:
+            return interpreter
+    lack = (
+        f"{python} lacks {', '.join(missing)}"
+        if python
+        else f"no Python on PATH has {' and '.join(wanted)}"
+    )
+    raise DeviceUnavailableError(
+        f"The stack {stack.name} builds on the vendor's own software, and {lack}.",
+        "Run in the vendor's image or install its software, then put that Python on PATH or "
+        "name it with --python.",
+    )
+
+
+def _on_path(version: str) -> Iterator[Interpreter]:
+    seen = set()
+    for folder in os.get_exec_path():
+        for name in ("python3", "python", f"python{version}"):
+            executable = shutil.which(name, path=folder)
+            place = (os.path.realpath(folder), os.path.realpath(executable or ""))
+            if executable and place not in seen:
+                seen.add(place)
+                try:
+                    yield named_python(Path(executable))
+                except InputError:  # a version manager's shim, or too old a Python
+                    continue
+
+
+def satisfies(version: str, specifier: str) -> bool:
+    return not specifier or SpecifierSet(specifier).contains(version, prereleases=True)
+
+
+def declared(interpreter: Interpreter, name: str, extra: str = "") -> list[Pin]:
+    """What an installed package says that it depends on."""
+    pins = []
+    for text in interpreter.requires.get(name, []):
+        try:
+            pin = parse_pin(text, name)
+            if pin.applies(interpreter.markers | {"extra": extra}):
+                pins.append(pin)
+        except InputError:  # old packages have metadata that today's rules refuse
+            continue
+    return pins
+
+
+def lacking(interpreter: Interpreter, needs: Iterable[Pin]) -> list[str]:
+    """The needs that the interpreter does not meet, with what their extras stand for."""
+    missing = []
+    for need in needs:
+        version = interpreter.packages.get(need.name)
+        if version is None:
+            missing.append(str(need))
+        elif not satisfies(version, need.specifier):
+            missing.append(f"{need} (it has {version})")
+        else:
+            missing += [
+                f"{pin.name} (for {need})"
+                for extra in sorted(need.extras)
+                for pin in declared(interpreter, need.name, extra)
+                if pin.name not in interpreter.packages
+            ]
+    return list(dict.fromkeys(missing))

@@ -1,0 +1,108 @@
+"""--with and --upgrade outrank --constraints, which outranks the stack's pins."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kit.errors import InputError, unknown_name
+from kit.host.stacks.interpreters import satisfies
+from kit.host.stacks.model import Interpreter, Overrides, Package
+from kit.host.stacks.pairing import TORCH, XLA, solve_paired
+from kit.host.stacks.pins import Pin, PinsFile, parse_pin, read_pins
+from kit.host.stacks.solver import ConflictError, Question, Solver
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The overrides, parsed."""
+
+    added: list[Pin]
+    upgraded: list[Pin]
+    constraints: list[Pin]
+    options: list[tuple[str, str]]
+
+    @property
+    def names(self) -> set[str]:
+        return {pin.name for pin in self.added + self.upgraded + self.constraints}
+
+    def applying(self, solver: Solver) -> Changes:
+        """Those for this platform, each with its name, and none that a higher one outranks."""
+
+        def here(pins: list[Pin]) -> list[Pin]:
+            markers = solver.python.markers
+            return [solver.named(replace(pin, marker="")) for pin in pins if pin.applies(markers)]
+
+        added, upgraded = here(self.added), here(self.upgraded)
+        higher = {pin.name for pin in added + upgraded}
+        if higher & {TORCH, XLA}:  # the two move together
+            higher |= {TORCH, XLA}
+        constraints = [
+            pin
+            for pin in here(self.constraints)
+            if pin.name not in higher and (pin.specifier or pin.url)
+        ]
+        for pin in added + upgraded + constraints:
+            if pin.name in solver.excluded and (
+                pin.url
+                or pin in upgraded
+                or not satisfies(solver.python.packages[pin.name], pin.specifier)
+            ):
+                raise vendor_error(pin.where, pin.name, solver.python)
+        return Changes(added, upgraded, constraints, self.options)
+
+
+def read(overrides: Overrides) -> Changes:
+    file = read_pins(overrides.constraints) if overrides.constraints else PinsFile()
+    added = [parse_pin(text, "--with") for text in overrides.with_requirements]
+    upgraded = [parse_pin(text, "--upgrade") for text in overrides.upgrade]
+    if any(pin.url for pin in upgraded):
+        raise InputError("--upgrade takes a package's name.", "Give a path or URL to --with.")
+    return Changes(added, upgraded, file.requirements + file.constraints, file.options)
+
+
+def vendor_error(where: str, name: str, python: Interpreter) -> InputError:
+    return InputError(
+        f"{where}: {name} {python.packages[name]} is the vendor's, and is never replaced.",
+        "Name another of the vendor's interpreters with --python.",
+    )
+
+
+def solve(
+    solver: Solver, base: Question, before: dict[str, Package], changes: Changes, own_file: bool
+) -> dict[str, Package]:
+    """Everything keeps its version from `before`, unless an override needs it to move."""
+    present = {*before, *(pin.name for pin in base.requirements + changes.added)}
+    upgrade = tuple(pin.name for pin in changes.upgraded)
+    for name in upgrade:
+        if name not in present:
+            raise unknown_name("package to upgrade", name, present)
+
+    def lowered(pin: Pin) -> Pin:
+        # A stack's .in file fixes what defines it. The pins of a user's file are like a lock's.
+        gives_way = pin.name in changes.names or (own_file and pin.version)
+        return pin.unpinned() if gives_way else pin
+
+    while True:
+        urls = [pin for pin in changes.constraints if pin.url and pin.name in present]
+        requirements = [*changes.upgraded, *changes.added, *urls, *map(lowered, base.requirements)]
+        question = Question(
+            [pin for pin in requirements if pin.name not in solver.excluded],
+            [pin for pin in changes.constraints if not pin.url]
+            + [pin for pin in base.constraints if not pin.version and lowered(pin) == pin],
+            {name: package.version for name, package in before.items() if not package.url},
+            upgrade,
+            floating=any(not pin.version and not pin.url for pin in changes.added),
+        )
+        try:
+            after = solve_paired(solver, question, changes.names)
+        except ConflictError as error:
+            raise InputError(f"The overrides cannot be met: {error.cause}", error.remedy) from None
+        # A constraint's URL counts only once something needs its package.
+        late = {pin.name for pin in changes.constraints if pin.url} & (after.keys() - present)
+        if not late:
+            break
+        present |= late
+    for name in upgrade:
+        if name in before and before[name].version == after[name].version:
+            solver.progress(f"{name} stays at {after[name].version}: no newer release fits")
+    return after

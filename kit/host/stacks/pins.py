@@ -1,0 +1,208 @@
+"""Reads requirements and pins files, in pip's format."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.markers import InvalidMarker, Marker
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from kit.errors import InputError
+from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.settings import local_path
+from kit.textfiles import read_text
+
+MAX_DEPTH = 20
+MAX_FILES = 200
+MAX_REQUIREMENTS = 10_000
+MAX_LINE = 4096  # without its hashes
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+_HASH = re.compile(r"\s--hash[=\s]\s*\w+:\w+")
+_OPTION = re.compile(r"(--[a-z-]+|-[a-z])[=\s]*(.*)")
+_NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[([^\]]*)\])?\s*@\s*(.+)")
+_EXTRAS = re.compile(r"(.+)\[([\w\s,.-]*)\]")
+_EGG = re.compile(r"[#&]egg=([A-Za-z0-9][\w.-]*)(?:\[([^\]]*)\])?")
+_FROZEN_EDITABLE = re.compile(r"# Editable .*\(([\w.-]+)==")
+_ARCHIVES = (".whl", ".tar.gz", ".tgz", ".zip", ".tar.bz2")
+_LONG_NAMES = {
+    "-r": "requirement", "-c": "constraint", "-e": "editable", "-i": "index-url", "-f": "find-links"
+}  # fmt: skip
+_INDEX_OPTIONS = {"index-url", "extra-index-url", "find-links", "no-index", "trusted-host"}
+_PASSED_OVER = {"require-hashes", "prefer-binary", "only-binary", "no-binary", "use-feature"}
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One requirement. An unnamed wheel, folder or URL has the name ""."""
+
+    name: str
+    specifier: str = ""
+    extras: frozenset[str] = frozenset()
+    marker: str = ""
+    url: str | None = field(default=None, repr=False)
+    where: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        extras = f"[{','.join(sorted(self.extras))}]" if self.extras else ""
+        text = self.name + extras + (f" @ {self.url}" if self.url else self.specifier)
+        return f"{text} ; {self.marker}" if self.marker else text
+
+    @property
+    def version(self) -> str | None:
+        """The one version that this allows, if it is exact."""
+        exact = re.fullmatch(r"===?([^,*]+)", self.specifier)
+        return exact[1] if exact else None
+
+    def applies(self, markers: dict[str, str]) -> bool:
+        try:
+            return not self.marker or Marker(self.marker).evaluate({"extra": ""} | markers)
+        except (ValueError, KeyError) as error:
+            raise InputError(f"{self.where}: {error}", "Correct the marker.") from None
+
+    def unpinned(self) -> Pin:
+        return replace(self, specifier="", url=None)
+
+
+@dataclass
+class PinsFile:
+    """A file with all that it includes."""
+
+    requirements: list[Pin] = field(default_factory=list)
+    constraints: list[Pin] = field(default_factory=list)
+    options: list[tuple[str, str]] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+
+
+def read_pins(path: Path) -> PinsFile:
+    result = PinsFile()
+    _read(Path(path), result, result.requirements, ())
+    return result
+
+
+def parse_pin(text: str, where: str, folder: Path | None = None) -> Pin:
+    """A requirement, wheel, folder or URL. A path is relative to `folder`, or else to here."""
+    text = text.strip()
+    if len(text) > MAX_LINE:
+        raise InputError(f"{where}: longer than {MAX_LINE} characters.", "Is it the right file?")
+    try:
+        if _is_location(text):
+            return _parse_location(text, where, folder)
+        parsed = Requirement(text)
+    except (InvalidRequirement, InvalidMarker, RecursionError, ValueError):
+        raise InputError(
+            f"{where}: {without_credentials(text)[:200]!r} is not a requirement.",
+            "Write NAME==VERSION as `pip freeze` does, a path such as ./folder, or a URL; "
+            "start a comment with #.",
+        ) from None
+    extras = frozenset(map(canonicalize_name, parsed.extras))
+    name, marker = canonicalize_name(parsed.name), str(parsed.marker or "")
+    return Pin(name, str(parsed.specifier), extras, marker, where=where)
+
+
+def _is_location(text: str) -> bool:
+    head = text.partition(";")[0].strip()
+    archive = head.partition("[")[0].lower().endswith(_ARCHIVES)
+    return archive or head.startswith((".", "~")) or "/" in head or bool(_NAMED.fullmatch(head))
+
+
+def _parse_location(text: str, where: str, folder: Path | None) -> Pin:
+    location, *marker = re.split(r"\s;\s*|;\s+", text, maxsplit=1)
+    name = extras = ""
+    location = location.strip().strip("\"'")
+    if named := _NAMED.fullmatch(location):
+        name, extras, location = named[1], named[2] or "", named[3]
+    elif egg := _EGG.search(location):
+        name, extras = egg[1], egg[2] or ""
+        rest = location[egg.end() :]
+        rest = rest.replace("&", "#", 1) if egg[0].startswith("#") else rest
+        location = location[: egg.start()] + rest
+    elif (split := _EXTRAS.fullmatch(location)) and not os.path.exists(location):
+        location, extras = split[1], split[2]
+    if not location.startswith("git+") and (path := local_path(location)):
+        location = _locate(path, folder).as_uri()
+    if not name and location.endswith(".whl"):
+        name = location.rpartition("/")[2].partition("-")[0]
+    return Pin(
+        canonicalize_name(name),
+        extras=frozenset(canonicalize_name(extra) for extra in re.findall(r"[\w.-]+", extras)),
+        marker=str(Marker(marker[0])) if marker else "",
+        url=location.replace(" ", "%20"),
+        where=where,
+    )
+
+
+def _locate(path: Path, folder: Path | None) -> Path:
+    beside = folder is not None and os.path.exists(folder / path)
+    return Path(os.path.abspath(folder / path if folder and beside else path))
+
+
+def _read(path: Path, result: PinsFile, into: list[Pin], parents: tuple[Path, ...]) -> None:
+    result.files.append(path)
+    parents = (*parents, Path(os.path.realpath(path)))
+    for number, line, frozen_name in _logical_lines(read_text(path)):
+        where = f"{path}, line {number}"
+        option = _OPTION.fullmatch(line)
+        name = _LONG_NAMES.get(option[1], option[1][2:]) if option else None
+        value = option[2].strip("\"'") if option else line
+        if name is None:
+            into.append(parse_pin(line, where, path.parent))
+        elif name == "editable":  # built like any folder: a cached environment must not change
+            pin = parse_pin(value if _is_location(value) else f"./{value}", where, path.parent)
+            into.append(replace(pin, name=pin.name or canonicalize_name(frozen_name)))
+        elif name in ("requirement", "constraint"):
+            nested = _nested(value, path, where, parents, len(result.files))
+            _read(nested, result, into if name == "requirement" else result.constraints, parents)
+        elif name in _INDEX_OPTIONS or name == "pre":
+            if name == "find-links" and (folder := local_path(value)):
+                value = str(_locate(folder, path.parent))
+            result.options.append((name, value))
+        elif name not in _PASSED_OVER:
+            raise InputError(f"{where}: unknown option {line.split()[0][:20]!r}.", "Remove it.")
+        if len(result.requirements) + len(result.constraints) > MAX_REQUIREMENTS:
+            raise InputError(
+                f"{where}: more than {MAX_REQUIREMENTS:,} requirements.", "Is it the right file?"
+            )
+
+
+def _nested(name: str, parent: Path, where: str, parents: tuple[Path, ...], count: int) -> Path:
+    relative = local_path(name)
+    if relative is None:
+        raise InputError(f"{where}: includes a URL.", "Download that file and name its path.")
+    path = parent.parent / relative
+    if not os.path.isfile(path):  # as written on Windows
+        path = parent.parent / str(relative).replace("\\", "/")
+    if not os.path.isfile(path):
+        raise InputError(f"{where}: there is no file {path}.", "Paths are relative to their file.")
+    if path.resolve() in parents:
+        raise InputError(f"{where}: {path} includes itself.", "Break the cycle.")
+    if len(parents) >= MAX_DEPTH or count >= MAX_FILES:
+        raise InputError(
+            f"{where}: includes go past {MAX_DEPTH} levels or {MAX_FILES} files.", "Merge some."
+        )
+    return path
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str, str]]:
+    """Each line's number and text, and the name that `pip freeze` put above an editable."""
+    parts: list[str] = []
+    frozen_name = ""
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
+        if frozen := _FROZEN_EDITABLE.match(raw[:MAX_LINE]):
+            frozen_name = frozen[1]
+        # Files that were joined keep a mark in the middle; web pages bring odd spaces.
+        part = raw.replace("\ufeff", "").replace("\u200b", "").replace("\xa0", " ")
+        part = _COMMENT.sub("", part).rstrip()
+        parts.append(part.removesuffix("\\"))
+        if part.endswith("\\"):
+            continue
+        if line := _HASH.sub("", "".join(parts)).strip():
+            line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda match: os.getenv(match[1], match[0]), line)
+            yield number - len(parts) + 1, line, frozen_name
+            frozen_name = ""
+        parts = []

@@ -1,0 +1,214 @@
+"""Turns a request into the exact packages of its environment."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from packaging.utils import canonicalize_name
+
+from kit.errors import InputError, KitError
+from kit.host.stacks import cache, interpreters, overriding
+from kit.host.stacks.direct import at_commit
+from kit.host.stacks.model import (
+    BuildError,
+    EnvironmentRequest,
+    Interpreter,
+    Package,
+    Progress,
+    Resolution,
+    UnsupportedPlatformError,
+)
+from kit.host.stacks.pairing import solve_paired
+from kit.host.stacks.pins import Pin, PinsFile, parse_pin, read_pins
+from kit.host.stacks.settings import load_settings
+from kit.host.stacks.solver import ConflictError, Question, Solver
+from kit.results import MovedPackage
+
+# What the kit's own code imports inside every environment.
+BASE_NEEDS = ("torch", "ipykernel", "numpy", "matplotlib", "safetensors", "cloudpickle", "psutil")
+_NO_WHEEL = re.compile(r"([\w.-]+)\S* ha(?:s|ve) no wheels with a matching platform tag")
+
+
+def resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
+    """Installs nothing, and needs no index for a request that it has seen."""
+    with cache.writing():
+        if request.python and not request.stack.vendor_packages:
+            return _existing(request, interpreters.named_python(request.python))
+        return _resolve(request, progress)
+
+
+def needs_of(request: EnvironmentRequest, python: Interpreter) -> list[Pin]:
+    texts = sorted({*BASE_NEEDS, *request.needs, *request.device_packages})
+    return _applying((parse_pin(text, "needs") for text in texts), python)
+
+
+def _applying(pins: Iterable[Pin], python: Interpreter) -> list[Pin]:
+    return [replace(pin, marker="") for pin in pins if pin.applies(python.markers)]
+
+
+def _existing(request: EnvironmentRequest, python: Interpreter) -> Resolution:
+    if request.overrides or request.requirements:
+        raise InputError(
+            "The kit installs nothing in the interpreter of --python.",
+            "Drop -r, --with, --constraints and --upgrade, or drop --python.",
+        )
+    if missing := interpreters.lacking(python, needs_of(request, python)):
+        raise BuildError(
+            f"{python.executable} lacks {', '.join(missing)}.",
+            "Install what is missing there, or drop --python to use a pinned stack.",
+        )
+    return Resolution(request, python)
+
+
+def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
+    stack = request.stack
+    if not request.requirements and not stack.lock_file.exists():
+        raise InputError(f"There is no {stack.lock_file}.", f"Run `kit lock {stack.name}`.")
+    wanted = read_pins(request.requirements or stack.wanted_file)
+    lock = read_pins(stack.lock_file) if stack.lock_file.exists() else PinsFile()
+    overrides = overriding.read(request.overrides)
+    options = (*wanted.options, *overrides.options)
+    solver = solver_for(request, options, progress)
+    python = solver.python
+    overrides = overrides.applying(solver)
+    locked = _applying(lock.requirements, python)
+    needs = needs_of(request, python)
+    if not request.requirements:
+        _require_platform(wanted.requirements, needs, overrides.names, python)
+    base = _base_question(request, wanted, locked, needs, solver)
+    fixed = {pin.name for pin in base.requirements if pin.specifier or pin.url}
+    fixed |= {pin.name for pin in wanted.constraints}
+    before: dict[str, Package] | None = None
+    try:
+        before = solve_paired(solver, base, fixed)
+    except KitError as error:
+        # An override may be the very thing that mends it, such as a wheel for this platform.
+        if not request.overrides:
+            raise _explained(error, request, needs) from None
+    if before is not None and not request.overrides:
+        return Resolution(request, python, before, options=options)
+    if before is None:
+        exact = {pin.name: pin.version for pin in base.requirements if pin.version}
+        pins = base.preferences | exact
+        before = {name: Package(name, version) for name, version in pins.items()}
+    after = overriding.solve(solver, base, before, overrides, bool(request.requirements))
+    return Resolution(request, python, after, _moved(before, after), options)
+
+
+def solver_for(
+    request: EnvironmentRequest, options: tuple[tuple[str, str], ...], progress: Progress
+) -> Solver:
+    stack = request.stack
+    settings = load_settings(request.sources, options)
+    if stack.vendor_packages:
+        python = interpreters.vendor_python(stack, request.python)
+    else:
+        python = interpreters.stack_python(stack, settings, progress)
+    vendor = [str(canonicalize_name(name)) for name in stack.vendor_packages]
+    # What the kit installs comes first on the path, so it must suit the vendor's packages.
+    always = [pin for name in vendor for pin in interpreters.declared(python, name)]
+    for file in map(read_pins, settings.constraints):
+        always += _applying(file.requirements + file.constraints, python)
+    always = [pin for pin in always if pin.specifier]
+    return Solver(python, settings, progress, always, vendor, "pre" in dict(options))
+
+
+def _base_question(
+    request: EnvironmentRequest,
+    wanted: PinsFile,
+    locked: list[Pin],
+    needs: list[Pin],
+    solver: Solver,
+) -> Question:
+    """The environment before any override."""
+    python, stack = solver.python, request.stack
+    requirements = [solver.named(pin) for pin in _applying(wanted.requirements, python)]
+    constraints = _applying(wanted.constraints, python)
+    if not request.requirements:
+        requirements = [_as_locked(pin, locked, request, solver) for pin in requirements]
+        if not stack.vendor_packages:  # a vendor's torch brings pins of its own
+            constraints += [pin for pin in locked if pin.version]
+    urls = {pin.name: pin.url for pin in constraints if pin.url}
+    # A need that the stack already states is left out, so that all workloads ask the same.
+    lacking = [need for need in needs if not any(_covers(pin, need) for pin in requirements)]
+    requirements = [
+        replace(pin, url=urls[pin.name]) if pin.name in urls else pin
+        for pin in requirements + lacking
+    ]
+    for pin in requirements:
+        has = python.packages.get(pin.name, "")
+        if pin.name in solver.excluded and (
+            pin.url or not interpreters.satisfies(has, pin.specifier)
+        ):
+            raise overriding.vendor_error(pin.where, pin.name, python)
+    return Question(
+        [pin for pin in requirements if pin.name not in solver.excluded],
+        [pin for pin in constraints if pin.specifier],
+        {pin.name: pin.version for pin in locked if pin.version},
+    )
+
+
+def _covers(pin: Pin, need: Pin) -> bool:
+    return pin.name == need.name and need.extras <= pin.extras and not need.specifier
+
+
+def _as_locked(pin: Pin, locked: list[Pin], request: EnvironmentRequest, solver: Solver) -> Pin:
+    stack = request.stack
+    entry = next((entry for entry in locked if entry.name == pin.name), None)
+    if pin.name in solver.excluded or (pin.url and not pin.url.startswith("git+")):
+        return pin
+    if entry and entry.url and pin.url:
+        return replace(pin, url=at_commit(pin.url, entry.url.partition("#")[0].rpartition("@")[2]))
+    if entry and entry.version and interpreters.satisfies(entry.version, pin.specifier):
+        return pin
+    raise InputError(
+        f"{pin.where}: {stack.lock_file.name} does not pin {pin.name}{pin.specifier}.",
+        f"Run `kit lock {stack.name}`.",
+    )
+
+
+def _require_platform(
+    wanted: list[Pin], needs: list[Pin], overridden: set[str], python: Interpreter
+) -> None:
+    """A stack marks a package with the platforms that it has wheels for."""
+    elsewhere = {pin.name for pin in wanted} - {pin.name for pin in _applying(wanted, python)}
+    for need in needs:
+        if need.name in elsewhere - overridden:
+            platform = "{platform_system} on {platform_machine}".format_map(python.markers)
+            raise _unsupported(need.name, platform)
+
+
+def _unsupported(name: str, platform: str) -> UnsupportedPlatformError:
+    return UnsupportedPlatformError(
+        f"{name} has no wheel for {platform}.",
+        "Run on a platform that has one, or give your own build with --with.",
+    )
+
+
+def _explained(error: KitError, request: EnvironmentRequest, needs: list[Pin]) -> KitError:
+    if not isinstance(error, ConflictError):
+        return error
+    for name in _NO_WHEEL.findall(error.cause):
+        if name in {need.name for need in needs}:
+            return _unsupported(name, "this platform")
+    if request.requirements:
+        return InputError(f"{request.requirements}: {error.cause}", error.remedy)
+    absent = re.search(r"was not found in|there is no version of", error.cause)
+    if absent and "torch-xla" not in error.cause.partition(". ")[0].partition(" needs ")[2]:
+        return BuildError(  # the request is sound, and the sources fall short
+            f"The sources lack a package of the stack {request.stack.name}: {error.cause}",
+            "Check --index, --find-links and pip's settings.",
+        )
+    return InputError(f"The stack {request.stack.name}: {error.cause}", error.remedy)
+
+
+def _moved(before: dict[str, Package], after: dict[str, Package]) -> list[MovedPackage]:
+    moved = []
+    for name in sorted(before.keys() | after.keys()):
+        old, new = before.get(name), after.get(name)
+        if not old or not new or (old.version, old.source) != (new.version, new.source):
+            pinned, installed = old.version if old else None, new.version if new else None
+            moved.append(MovedPackage(name, pinned, installed, new.source if new else None))
+    return moved

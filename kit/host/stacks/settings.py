@@ -1,0 +1,204 @@
+"""Where packages come from. uv ignores pip's settings, so they are read here and handed on."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from kit.errors import InputError
+from kit.host.stacks.model import Sources
+from kit.textfiles import read_text
+
+_TRUE = {"1", "true", "yes", "on", "y", "t"}
+# These would send an install elsewhere, or change a resolution behind the pins' back.
+_DROPPED = {
+    "CONDA_PREFIX", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHONPYCACHEPREFIX",
+    "UV_COMPILE_BYTECODE", "UV_EXCLUDE", "UV_OVERRIDE", "UV_PYTHON", "UV_REQUIRE_HASHES",
+    "UV_SYSTEM_PYTHON", "UV_VENV_SEED", "VIRTUAL_ENV",
+}  # fmt: skip
+_UV_DEFAULT_INDEX = re.compile(r"^\s*(index-url\s*=|default\s*=\s*true)", re.MULTILINE)
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    index: str | None = None
+    extra_indexes: list[str] = field(default_factory=list)
+    find_links: list[str] = field(default_factory=list)
+    trusted_hosts: list[str] = field(default_factory=list)
+    constraints: list[Path] = field(default_factory=list)
+    no_index: bool = False
+    offline: bool = False
+    variables: dict[str, str] = field(default_factory=dict)  # certificates, proxy, timeout
+
+    def uv_environment(self) -> dict[str, str]:
+        """Indexes go by variable: any user of the machine can read a command line."""
+        environment = clean_environment() | self.variables
+        if self.index:
+            environment.pop("UV_INDEX_URL", None)
+            environment["UV_DEFAULT_INDEX"] = self.index
+        if self.extra_indexes:  # pip takes the best match across indexes; uv, the first index
+            environment.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
+        if self.offline:
+            environment["UV_OFFLINE"] = "1"
+        for name, separator, values in (
+            ("UV_EXTRA_INDEX_URL", " ", self.extra_indexes),
+            ("UV_FIND_LINKS", ",", self.find_links),
+            ("UV_INSECURE_HOST", " ", self.trusted_hosts),
+        ):
+            if values:
+                environment[name] = separator.join(filter(None, [environment.get(name), *values]))
+        return environment
+
+    def wheel_files(self) -> list[Path]:
+        """What the local --find-links folders hold."""
+        links = self.uv_environment().get("UV_FIND_LINKS", "").split(",")
+        folders = filter(None, map(local_path, filter(None, links)))
+        return [file for folder in folders for file in sorted(folder.glob("*")) if file.is_file()]
+
+    def fingerprint(self) -> list[object]:
+        """Everything here that can change a resolution. It holds passwords: store only a hash."""
+        uv = sorted(item for item in self.uv_environment().items() if item[0].startswith("UV_"))
+        files = [(file.name, stamp(file)) for file in self.wheel_files()]
+        return [uv, files, self.no_index, _uv_configuration()]
+
+
+def stamp(file: Path) -> str:
+    status = file.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def clean_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _DROPPED}
+
+
+def local_path(location: str) -> Path | None:
+    """The path that a location names, or None for a remote URL."""
+    if location.startswith("file:"):
+        return Path(url2pathname(urlsplit(location).path))
+    return None if "://" in location else Path(os.path.expanduser(location))
+
+
+def load_settings(
+    sources: Sources, options: Iterable[tuple[str, str]] = (), pip_links: bool = True
+) -> Settings:
+    """The command line outranks the user's files (`options`), then uv's settings, then pip's."""
+    pip = _pip_configuration()
+    given: dict[str, list[str]] = {}
+    for name, value in options:
+        given.setdefault(name, []).append(value)
+
+    def listed(name: str) -> list[str]:
+        return pip.get(name, "").split()
+
+    links = [*sources.find_links, *given.get("find-links", [])]
+    for link in links:
+        if not _exists(link):
+            raise InputError(f"The --find-links folder {link} does not exist.", "Check the path.")
+    if pip_links:  # pip passes over a configured place that is absent; uv would stop
+        links += filter(_exists, listed("find-links"))
+    extras = [*given.get("extra-index-url", []), *filter(_exists, listed("extra-index-url"))]
+    index = sources.index or given.get("index-url", [""])[-1]
+    no_index = "no-index" in given or (pip.get("no-index", "").lower() in _TRUE and not index)
+    if not index and not _uv_has_default_index():
+        index = pip.get("index-url", "")
+    return Settings(
+        index=_as_url(index) if index else None,
+        extra_indexes=[_as_url(extra) for extra in extras],
+        find_links=[_as_url(link) for link in links],
+        trusted_hosts=[*given.get("trusted-host", []), *listed("trusted-host")],
+        constraints=[path for name in listed("constraint") if (path := local_path(name))],
+        # Offline, uv may know a release from its cache and yet lack the wheel.
+        no_index=no_index or (sources.offline and bool(sources.find_links)),
+        offline=sources.offline,
+        variables=_connection_variables(pip),
+    )
+
+
+def _connection_variables(pip: dict[str, str]) -> dict[str, str]:
+    seconds = pip.get("timeout", pip.get("default-timeout", "")).partition(".")[0]
+    variables = {
+        "SSL_CERT_FILE": os.path.expanduser(pip.get("cert", os.getenv("REQUESTS_CA_BUNDLE", ""))),
+        "SSL_CLIENT_CERT": os.path.expanduser(pip.get("client-cert", "")),
+        "HTTP_PROXY": pip.get("proxy", ""),
+        "HTTPS_PROXY": pip.get("proxy", ""),
+        "UV_HTTP_TIMEOUT": seconds if seconds.isdigit() and int(seconds) else "",
+        "UV_KEYRING_PROVIDER": "subprocess" if pip.get("keyring-provider") == "subprocess" else "",
+    }
+    return {name: value for name, value in variables.items() if value and name not in os.environ}
+
+
+def _exists(location: str) -> bool:
+    path = local_path(location)
+    return path is None or path.exists()
+
+
+def _as_url(location: str) -> str:
+    path = local_path(location)
+    return path.resolve().as_uri() if path else location
+
+
+def _pip_configuration() -> dict[str, str]:
+    parser = configparser.RawConfigParser(strict=False)
+    parser.optionxform = _option_name  # type: ignore[method-assign,assignment]
+    for file in filter(os.path.isfile, _pip_files()):
+        try:
+            parser.read_string(read_text(file))
+        except configparser.Error:  # its message quotes the line, which may hold a password
+            raise InputError(f"pip's settings in {file} are malformed.", "Correct them.") from None
+    values: dict[str, str] = {}
+    for section in filter(parser.has_section, ("global", "install")):
+        values.update(parser.items(section))
+    for name, value in os.environ.items():
+        if name.startswith("PIP_") and value:
+            values[_option_name(name[4:])] = value
+    return values
+
+
+def _option_name(name: str) -> str:
+    return name.lower().replace("_", "-").removeprefix("--")
+
+
+def _pip_files() -> list[Path]:
+    """In pip's order: later files outrank earlier ones."""
+    named = os.getenv("PIP_CONFIG_FILE")
+    if named == os.devnull:
+        return []
+    home, support = Path.home(), "Library/Application Support/pip/pip.conf"
+    system = [folder / "pip/pip.conf" for folder in _system_folders()]
+    system += [Path("/etc/pip.conf"), Path("/", support)]
+    user = [home / ".pip/pip.conf", _user_folder() / "pip/pip.conf", home / support]
+    if named and os.path.exists(named):
+        return [*system, Path(sys.prefix, "pip.conf"), Path(named)]
+    return [*system, *user, Path(sys.prefix, "pip.conf")]
+
+
+def _system_folders() -> list[Path]:
+    return [Path(name) for name in (os.getenv("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)]
+
+
+def _user_folder() -> Path:
+    return Path(os.getenv("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def _uv_configuration() -> str:
+    if named := os.getenv("UV_CONFIG_FILE"):
+        files = [Path(named)]
+    elif os.getenv("UV_NO_CONFIG", "").lower() in _TRUE:
+        files = []
+    else:
+        files = [place / "uv/uv.toml" for place in (Path("/etc"), *_system_folders())]
+        files += [_user_folder() / "uv/uv.toml"]
+        files += [place / "uv.toml" for place in (Path.cwd(), *Path.cwd().parents)]
+    return "\n".join(read_text(file) for file in files if os.path.isfile(file))
+
+
+def _uv_has_default_index() -> bool:
+    named = os.getenv("UV_DEFAULT_INDEX") or os.getenv("UV_INDEX_URL")
+    return bool(named or _UV_DEFAULT_INDEX.search(_uv_configuration()))

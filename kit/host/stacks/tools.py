@@ -1,0 +1,135 @@
+"""Runs uv and pip, and turns their failures into errors with a cause and a remedy."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from uv import find_uv_bin
+
+from kit.errors import InputError
+from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.model import BuildError, Progress
+from kit.host.stacks.settings import Settings
+
+_WORTH_SHOWING = re.compile(r"\s*(Downloading|Building|Updating|Prepared|Installed|Saved) ")
+_UNREACHABLE = re.compile(
+    r"Failed to fetch|error sending request|Request failed after|network was disabled"
+    r"|Network connectivity is disabled|could not be queried|lack of valid authentication"
+    r"|40[13] (Unauthorized|Forbidden)|not found in the cache",
+)
+_MAX_MESSAGE = 2000
+
+
+class ToolError(BuildError):
+    """uv or pip exited with an error."""
+
+    def __init__(self, doing: str, output: str) -> None:
+        lines = [line for line in output.splitlines() if not line.startswith("warning:")]
+        text = " ".join(re.sub("[×╰├─▶│]", "", " ".join(lines)).split())
+        self.unreachable = bool(_UNREACHABLE.search(text))
+        self.no_solution = "No solution found" in text or "conflicting URLs" in text
+        self.output = text
+        if len(text) > _MAX_MESSAGE:
+            self.output = f"{text[: _MAX_MESSAGE // 2]} … {text[-_MAX_MESSAGE // 2 :]}"
+        if "No space left" in text:
+            remedy = "Free some space (`kit clean`), or move the cache with KIT_CACHE_DIR."
+        elif self.unreachable:
+            remedy = (
+                "The package index is out of reach: check the network, the credentials and "
+                "--index, or build from saved wheels with --find-links DIR --offline."
+            )
+        else:
+            remedy = "Mend that cause and run again."
+        super().__init__(f"Could not {doing}: {self.output.rstrip('.')}.", remedy)
+
+
+def uv(arguments: Sequence[str | Path], settings: Settings, doing: str, progress: Progress) -> str:
+    """Runs uv and returns its standard output. `doing` completes "Could not …"."""
+    command = [find_uv_bin(), "--color", "never", *arguments]
+    if settings.no_index and arguments[0] in ("pip", "build"):
+        command.append("--no-index")
+    return run(command, settings.uv_environment() | {"UV_NO_WRAP": "1"}, doing, progress)
+
+
+def run(
+    command: Sequence[str | Path], environment: dict[str, str], doing: str, progress: Progress
+) -> str:
+    lines, started = [], time.monotonic()
+    seconds = build_seconds()
+    with (
+        tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output,
+        subprocess.Popen(
+            command,
+            env=environment | {"GIT_TERMINAL_PROMPT": "0"},  # nobody is there to answer
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        ) as process,
+    ):
+        deadline = threading.Timer(seconds, _end_with_children, [process.pid])
+        deadline.start()
+        try:
+            for line in map(without_credentials, process.stderr or ()):
+                if _WORTH_SHOWING.match(line):
+                    progress(line.strip())
+                else:
+                    lines.append(line)
+            process.wait()
+        except BaseException:
+            _end_with_children(process.pid)
+            raise
+        finally:
+            timed_out = time.monotonic() - started >= seconds
+            deadline.cancel()
+        if process.returncode and timed_out:
+            raise timeout_error(doing)
+        if process.returncode:
+            raise ToolError(doing, "".join(lines) or f"exit status {process.returncode}")
+        output.seek(0)
+        return output.read()
+
+
+def build_seconds() -> float:
+    """The deadline of one install or build. The default leaves time to compile a back end."""
+    text = os.environ.get("KIT_BUILD_TIMEOUT") or "10800"
+    if not re.fullmatch(r"[1-9]\d{0,6}", text):
+        raise InputError(f"KIT_BUILD_TIMEOUT is {text!r}.", "Give whole seconds, above 0.")
+    return float(text)
+
+
+def timeout_error(doing: str) -> BuildError:
+    return BuildError(
+        f"Could not {doing} within {build_seconds():g} s.", "KIT_BUILD_TIMEOUT sets the deadline."
+    )
+
+
+def _end_with_children(pid: int) -> None:
+    """A build back end or compiler would otherwise run on, and keep the output open."""
+    with suppress(psutil.Error):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder that only this user can read, since requirements may hold passwords."""
+    with tempfile.TemporaryDirectory(prefix="kit-") as folder:
+        yield Path(folder)
+
+
+def write_lines(path: Path, lines: Sequence[str]) -> str:
+    """Writes a file for uv. The result is a URL, since uv splits some paths at spaces."""
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path.as_uri()

@@ -1,0 +1,1 @@
+"""Ray Train, on a private Ray or on the user's cluster."""

@@ -1,0 +1,103 @@
+"""Telling from the ranks' messages which of them is to blame, when a job dies or stands still."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kit.errors import KitError
+from kit.launch.ray.worker import Beat, Outcome
+
+# Loading torch and the vendor's software on a cold node takes what it takes.
+LEAST_START_SECONDS = 300
+SILENT_SECONDS = 5
+
+
+@dataclass
+class Watch:
+    ranks: int
+    stall_timeout: float
+    last_progress: float
+    beats: dict[int, Beat] = field(default_factory=dict)
+    heard: dict[int, float] = field(default_factory=dict)
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    errors: dict[int, KitError] = field(default_factory=dict)  # in the order that they came
+
+    def hear(self, rank: int, message: Beat | Outcome | KitError, now: float) -> None:
+        self.heard[rank] = now
+        if isinstance(message, Beat):
+            earlier, self.beats[rank] = self.beats.get(rank), message
+            if earlier and _position(earlier) == _position(message):
+                return
+        elif isinstance(message, Outcome):
+            self.outcomes[rank] = message
+        else:
+            self.errors.setdefault(rank, message)
+        self.last_progress = now
+
+    @property
+    def running(self) -> list[int]:
+        return [r for r in range(self.ranks) if r not in self.outcomes and r not in self.errors]
+
+    def progress(self) -> str:
+        return f"Rank 0: {self.beats[0].progress}" if 0 in self.beats else "Starting the ranks"
+
+    def stall(self, now: float) -> KitError | None:
+        begun = all(rank in self.beats and self.beats[rank].reports for rank in self.running)
+        patience = self.stall_timeout if begun else max(self.stall_timeout, LEAST_START_SECONDS)
+        if now - self.last_progress <= patience:
+            return None
+        places = " ".join(self._place(rank) for rank in range(self.ranks))
+        return KitError(
+            f"{self._culprits(now)}; no rank has made progress for {patience:g} s. {places}",
+            "Every rank must make the same collective calls. If a step is only slow, raise "
+            "stall_timeout.",
+        )
+
+    def death(self, causes: dict[int, str]) -> KitError:
+        return KitError(
+            " ".join(f"Rank {r}{self._on(r)} died. {self._place(r)} {causes[r]}" for r in causes),
+            "Look for a crash in the log, a lost node, or a host that ran out of memory.",
+        )
+
+    def first_error(self, now: float) -> KitError:
+        """Later errors are mostly echoes, and so is the first if a rank vanished before it."""
+        error = next(iter(self.errors.values()))
+        if silent := self._silent(now):
+            return type(error)(f"{_name(silent)} stopped answering. {error.cause}", error.remedy)
+        return error
+
+    def _silent(self, now: float) -> list[int]:
+        begun = [r for r in self.running if r in self.beats and self.beats[r].reports]
+        return [rank for rank in begun if now - self.heard[rank] > SILENT_SECONDS]
+
+    def _culprits(self, now: float) -> str:
+        if absent := [rank for rank in self.running if rank not in self.beats]:
+            return f"{_name(absent)} never started"
+        if silent := self._silent(now):
+            return f"{_name(silent)} stopped answering"
+        counts = {rank: self.beats[rank].collectives or 0 for rank in self.running}
+        ahead = [rank for rank in counts if counts[rank] == max(counts.values())]
+        if behind := [rank for rank in counts if rank not in ahead]:
+            return f"{_name(behind)} never joined the collective of {_name(ahead).lower()}"
+        if self.outcomes:
+            return f"{_name(ahead)} got stuck, and {_name(self.outcomes).lower()} finished"
+        return f"{_name(ahead)} got stuck"
+
+    def _on(self, rank: int) -> str:
+        return f" on {self.beats[rank].host}" if rank in self.beats else ""
+
+    def _place(self, rank: int) -> str:
+        if rank in self.outcomes or rank not in self.beats:
+            return f"Rank {rank} {'finished' if rank in self.outcomes else 'never reported'}."
+        beat = self.beats[rank]
+        return f"Rank {rank} was last at {beat.progress}{f', in {beat.code}' if beat.code else ''}."
+
+
+def _position(beat: Beat) -> tuple[int, int | None]:
+    return beat.reports, beat.collectives
+
+
+def _name(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    return f"Rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -1,0 +1,208 @@
+"""The child's side of `kit.launch.xla.launcher`: what torch_xla's launcher runs on each device.
+
+On a TPU a replica is a process. On the CPU runtime it is a thread, beside the others.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime
+
+from kit.checks.ranks.replicas import Replica
+from kit.checks.ranks.training import RankReport, RankStep
+from kit.checks.step.evaluation import evaluate
+from kit.checks.step.observed import steps_to_check
+from kit.checks.step.reference import set_learning_rate
+from kit.devices import open_device
+from kit.errors import InputError
+from kit.launch.xla.launcher import WORK_DONE, Job
+from kit.records import write_record
+from kit.replay import limits, state
+from kit.replay.observer import Observer, to_host
+from kit.replay.state import Tensors
+
+# Hugging Face imports its modules on first use, which is not safe from several threads at once.
+_LOADING = threading.Lock()
+_HOST_GRADIENTS: dict[int, list[torch.Tensor]] = {}  # by rank
+_STUCK_SECONDS = 20
+
+
+def run_replica(rank: int, folder: Path) -> None:
+    try:
+        with _LOADING:
+            worker = Worker(rank, pickle.loads((folder / "job").read_bytes()))
+        result = pickle.dumps(worker.work(folder))
+        print(WORK_DONE)
+        (folder / f"{rank}.part").write_bytes(result)
+        (folder / f"{rank}.part").rename(folder / f"{rank}.replica")
+    except BaseException as error:
+        traceback.print_exc()
+        sentence = f"Replica {rank} raised {type(error).__name__}: {error}"
+        (folder / f"{rank}.error").write_text(sentence, encoding="utf-8")
+        # The launcher would wait for the others, and they for this one in their next collective.
+        os._exit(1)
+
+
+class Worker:
+    def __init__(self, rank: int, job: Job) -> None:
+        self.rank = rank
+        self.job = job
+        self.recipe = job.recipe
+        self.device = open_device(job.device)
+        self.names = [name for name, _ in job.recipe.initial_model.named_parameters()]
+        self.report = RankReport(rank, torch_xla.runtime.world_size(), socket.gethostname())
+        self.threads = _threads_of_this_process()
+        if self.threads.parties > 1:
+            self.device.report_workaround(
+                "Replicas that are threads wait while one of them compiles each step: XLA's CPU "
+                "runtime aborts if they reach a collective many seconds apart."
+            )
+
+    def work(self, folder: Path) -> Replica:
+        rank_sum = None if self.job.reduce_on_host else self._sum_ranks(folder / "stuck")
+        replica = self._train_unobserved()
+        replica.rank_sum = rank_sum
+        self._train_observed()
+        replica.workarounds = self.device.workarounds
+        return replica
+
+    def _sum_ranks(self, stuck: Path) -> float:
+        """A collective that hangs cannot be cancelled, so a timer ends the whole process."""
+
+        def give_up() -> None:
+            stuck.touch()
+            os._exit(1)
+
+        timer = threading.Timer(_STUCK_SECONDS, give_up)
+        own = torch.tensor([self.rank + 1.0]).to(self.device.torch_device)
+        total = xm.all_reduce(xm.REDUCE_SUM, own)
+        self.threads.wait()
+        # Processes start at their own pace, and could not share gradients on the host anyway.
+        if self.threads.parties == self.report.world_size:
+            timer.start()
+        self._run_step()
+        result = float(total.cpu())
+        timer.cancel()
+        return result
+
+    def _step_with_host_mean(self, optimizer: torch.optim.Optimizer) -> None:
+        groups = optimizer.param_groups
+        weights = [w for group in groups for w in group["params"] if w.grad is not None]
+        self._run_step()
+        _HOST_GRADIENTS[self.rank] = [weight.grad.cpu() for weight in weights]
+        self.threads.wait()
+        by_weight = zip(*(_HOST_GRADIENTS[rank] for rank in sorted(_HOST_GRADIENTS)), strict=True)
+        for weight, gradients in zip(weights, by_weight, strict=True):
+            weight.grad = torch.stack(gradients).mean(0).to(weight.device)
+        optimizer.step()
+
+    def _train_unobserved(self) -> Replica:
+        """As a user runs it, with dropout and no hooks."""
+        model, optimizer = self._prepare(dropout=True)
+        self.device.seed(self.recipe.seed + self.rank)
+        before = self._held_out_outputs(model)
+        compiling, started = self.device.compile_seconds() or 0, time.perf_counter()
+        for loss in self._steps("Training", model, optimizer):
+            self.report.seconds.append(time.perf_counter() - started)
+            self.report.losses.append(loss)
+            started = time.perf_counter()
+        compiling = (self.device.compile_seconds() or 0) - compiling
+        self.report.peak_memory = self.device.peak_memory()
+        final = state.read_state(model, self.names)
+        self.report.weights = final.weights
+        for name, start in self.recipe.initial_model.named_parameters():
+            self.report.moved[name] = limits.distance(final.weights[name], start.detach())
+        return Replica(self.report, final.buffers, before, self._held_out_outputs(model), compiling)
+
+    def _train_observed(self) -> None:
+        """Without dropout. Every step is observed, so that XLA keeps one graph."""
+        model, optimizer = self._prepare(dropout=False)
+        # Near the end of a decay, an update is smaller than the rounding of a float32 weight.
+        rate = optimizer.param_groups[0]["lr"]
+        optimizer.register_step_pre_hook(lambda *_: set_learning_rate(optimizer, rate))
+        checked = steps_to_check(len(self.job.batches), self.job.checked_steps)
+        steps = self._steps("Comparing", model, optimizer)
+        for number, batch in enumerate(self.job.batches, 1):
+            # The share that this replica should take, so that taking another shows.
+            share = {k: v.chunk(self.report.world_size)[self._place] for k, v in batch.items()}
+            step = RankStep(share, len(next(iter(share.values()))), {})
+            keeps_state = number in checked and self.rank == 0
+            if keeps_state:
+                step.before = state.read_state(model, self.names, optimizer)
+            with Observer(model, optimizer) as seen:
+                next(steps)
+            if number in checked:
+                step.branches = to_host(seen.branches.recorded)
+                self.report.checked[number] = step
+            if keeps_state:
+                gradients = to_host(seen.gradients)
+                step.gradients = {name: gradients[name] for name in self.names if name in gradients}
+                step.after = state.read_state(model, self.names).weights
+        next(steps, None)
+
+    @property
+    def _place(self) -> int:
+        return self.rank % self.report.world_size
+
+    def _prepare(self, dropout: bool) -> tuple[Any, Any]:
+        model = self.device.prepare_model(self.recipe.new_model(dropout))
+        _run_pending()
+        return model, self.recipe.make_optimizer(model)
+
+    def _steps(self, activity: str, model: Any, optimizer: Any) -> Iterator[float]:
+        step, expected = 0, len(self.job.batches)
+        update = self._step_with_host_mean if self.job.reduce_on_host else xm.optimizer_step
+        for loss in self.job.train(model, optimizer, self.job.batches, self.device, update):
+            self._run_step()
+            step += 1
+            if self.rank == 0:
+                write_record("progress", f"{activity}: step {step} of {expected}")
+            yield float(loss.detach().cpu())
+        if step != expected:
+            raise InputError(f"train yielded {step} losses for {expected} batches.")
+
+    def _run_step(self) -> None:
+        """One thread compiles and starts the step; the others then find it in XLA's cache."""
+        if self.threads.wait() == 0:
+            torch_xla.sync()
+        self.threads.wait()
+        _run_pending()
+
+    def _held_out_outputs(self, model: Any) -> dict[int, Tensors]:
+        """For this replica's share of the held-out batches, by their place."""
+        outputs = {}
+        for place in range(self._place, len(self.job.held_out), self.report.world_size):
+            batch = self.device.prepare_batch(self.job.held_out[place])
+            on_device = evaluate(self.recipe, model, batch, self.device)
+            _run_pending()
+            outputs[place] = to_host(on_device)
+        return outputs
+
+
+@cache
+def _threads_of_this_process() -> threading.Barrier:
+    return threading.Barrier(torch_xla.runtime.addressable_device_count())
+
+
+def _run_pending() -> None:
+    # Not Device.synchronize, which waits for every device of the process: another thread's may
+    # already be in the next step's collective, waiting for this one.
+    torch_xla.sync(wait=True)
+
+
+if __name__ == "__main__":
+    torch_xla.launch(run_replica, args=(Path(sys.argv[1]),))
