@@ -33,6 +33,8 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy kit --exclude '^kit/(host/|__main__)' --cache-dir .mypy_cache/stack \
+		--python-executable $(call stack_python,stock)
 	$(BIN)/lint-imports
 
 bench: .venv/ready

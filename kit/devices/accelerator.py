@@ -95,7 +95,8 @@ class Accelerator(Device):
             return int(self.module.device_count())
         if not torch.accelerator.is_available():
             return 0
-        if (other := torch.accelerator.current_accelerator().type) != self.device_type:
+        current = torch.accelerator.current_accelerator()
+        if current and (other := current.type) != self.device_type:
             raise DeviceUnavailableError(
                 f"torch drives one kind of accelerator, and here that is {other}.",
                 f"Use a stack without the software for {other}.",

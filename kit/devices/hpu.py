@@ -72,14 +72,14 @@ class Hpu(Device):
                 f"A process holds one Gaudi card, and this needs {count}.",
                 "The Ray workloads run a process on each card.",
             )
-        if not torch.hpu.is_available():
+        if not _hpu().is_available():
             raise DeviceUnavailableError(
                 "The Gaudi bridge finds no card.",
                 "See whether hl-smi lists one. A container needs --runtime=habana and "
                 "HABANA_VISIBLE_DEVICES.",
             )
         try:
-            torch.hpu.init()
+            _hpu().init()
         except RuntimeError as error:
             raise DeviceUnavailableError(
                 f"No Gaudi card could be taken: {explain(error)}",
@@ -89,10 +89,8 @@ class Hpu(Device):
         return torch.device("hpu")
 
     def describe(self) -> dict[str, str]:
-        import torch
-
         return super().describe() | {
-            "hardware": torch.hpu.get_device_name(),
+            "hardware": _hpu().get_device_name(),
             "mode": _MODE_NAMES[_loaded_mode() or self._wanted_mode()],
         }
 
@@ -105,10 +103,8 @@ class Hpu(Device):
         _mark_step()
 
     def synchronize(self) -> None:
-        import torch
-
         _mark_step()
-        torch.hpu.synchronize()
+        _hpu().synchronize()
 
     def compilations(self) -> int:
         return int(_metric("graph_compilation")["TotalNumber"])
@@ -121,14 +117,10 @@ class Hpu(Device):
         return dict(_metric("cpu_fallback")["FallbackOps"])
 
     def peak_memory(self) -> int:
-        import torch
-
-        return int(torch.hpu.max_memory_allocated())
+        return int(_hpu().max_memory_allocated())
 
     def own_memory(self) -> float:
-        import torch
-
-        return float(torch.hpu.memory_stats()["Limit"])
+        return float(_hpu().memory_stats()["Limit"])
 
 
 class HpuLazy(Hpu):
@@ -139,6 +131,12 @@ class HpuLazy(Hpu):
     @classmethod
     def _wanted_mode(cls) -> str:
         return "1"
+
+
+def _hpu() -> Any:
+    import torch
+
+    return torch.hpu  # type: ignore[attr-defined]  # the bridge adds it
 
 
 def _mark_step() -> None:

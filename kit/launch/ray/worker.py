@@ -130,7 +130,8 @@ def _send_beats(mailbox: Any, rank: int, beat: Beat, thread: int, done: threadin
 
     while not done.wait(BEAT_SECONDS):
         with suppress(AttributeError, RuntimeError):
-            beat.collectives = distributed.group.WORLD._get_sequence_number_for_group()
+            world: Any = distributed.group.WORLD  # None until it starts; the counter is private
+            beat.collectives = world._get_sequence_number_for_group()
         frame = sys._current_frames().get(thread)
         beat.code = " < ".join(
             f"{entry.f_code.co_name} ({Path(entry.f_code.co_filename).name}:{line})"
