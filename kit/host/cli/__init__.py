@@ -64,6 +64,9 @@ def _kit(
 
 
 def main() -> None:
+    # nbformat imports jsonschema, which loads this if it can. That builds a parser for 2 s, to
+    # check a format that no notebook has.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
