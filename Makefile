@@ -2,32 +2,60 @@ PYTHON ?= python3
 BIN := .venv/bin
 KIT := $(BIN)/kit
 
+# Without cached bytecode, each of the tests' many interpreters takes twice as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Builds a stack, and gives its interpreter.
 stack_python = "$$($(KIT) build $(1))"
 
-.PHONY: run test test-host test-stacks test-all lint pairs bench
+# What `make test-all` runs. tests/conftest.py reads this line, and sorts the tests by it.
+PARTS := quick e2e xla-2.5 released ray gaudi offline nightly selftest releases bisect models weights rest
+TIER := quick
+WORKERS := 3
+# A tier may have no test for one of the interpreters, which pytest reports with 5.
+in_tier = --tier $(TIER) || [ $$? = 5 ]
+# The stacks have no pytest-xdist, so they start first, and the host's workers fill what is left.
+ON_TWO_CORES := --jobs=2 --keep-going --output-sync=target --no-print-directory
+CODE := Makefile pyproject.toml README.md benchmarks constraints docs examples kit notebooks tests
+PASSED := outputs/passed/$(firstword $(shell \
+	find $(CODE) -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum))
+
+.PHONY: run test test-e2e test-all test-host test-stock test-xla lint pairs bench
 
 run: .venv/ready
 	$(KIT) run
 
-# Two lanes, one for each core.
-test: lint
-	$(MAKE) --jobs=2 --keep-going test-host test-stacks
+test: .venv/ready
+	$(MAKE) $(ON_TWO_CORES) test-stock test-xla lint test-host
 
+test-e2e: .venv/ready
+	$(MAKE) $(ON_TWO_CORES) TIER=e2e test-stock test-xla test-host
+
+test-all:
+	$(MAKE) --keep-going $(addprefix $(PASSED)/,$(PARTS))
+
+$(PASSED)/%:
+	$(MAKE) part-$*
+	mkdir -p $(@D) && touch $@
+
+part-quick: test ;
+part-e2e: test-e2e ;
+part-xla-2.5: .venv/ready
+	OMP_NUM_THREADS=1 $(call stack_python,xla-2.5) -m pytest tests/stack -m xla --tier quick,e2e
+
+# One test at a time: a suite takes every core by itself, and real weights most of the memory.
+part-%:
+	$(MAKE) --keep-going TIER=$* WORKERS=0 test-host test-stock test-xla
+
+# An idle thread of torch would otherwise spin on the core that another test needs.
 test-host: .venv/ready
-	$(BIN)/pytest tests/host -m "not slow" > outputs/test-host.log; \
-	status=$$?; cat outputs/test-host.log; exit $$status
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest tests/host -n $(WORKERS) --dist loadfile $(in_tier)
 
-test-stacks: export OMP_NUM_THREADS = 1
-test-stacks: .venv/ready
-	$(call stack_python,stock) -m pytest tests/stack -m "not slow and not xla"
-	$(call stack_python,xla) -m pytest tests/stack -m "not slow and xla"
+test-stock: .venv/ready
+	OMP_NUM_THREADS=1 $(call stack_python,stock) -m pytest tests/stack -m "not xla" $(in_tier)
 
-test-all: test
-	$(BIN)/pytest tests/host -m slow
-	$(call stack_python,stock) -m pytest tests/stack -m "slow and not xla"
-	$(call stack_python,xla) -m pytest tests/stack -m "slow and xla"
-	$(call stack_python,xla-2.5) -m pytest tests/stack -m "not slow and xla"
+test-xla: .venv/ready
+	OMP_NUM_THREADS=1 $(call stack_python,xla) -m pytest tests/stack -m xla $(in_tier)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -17,8 +17,10 @@ def kernel_python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernel") / "env"
     python = folder / "bin" / "python"
     subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, folder], check=True)
-    install = ["pip", "install", "--compile-bytecode", "--python", str(python), "ipykernel"]
+    install = ["pip", "install", "--python", str(python), "ipykernel"]
     uv(install, load_settings(Sources(), ()), "install ipykernel", print)
+    # Caches the bytecode that a kernel needs, and no more.
+    subprocess.run([python, "-E", "-c", "import ipykernel.kernelapp"], check=True)
     (site,) = folder.glob("lib/*/site-packages")
     for name in BASE_NEEDS:
         if not any(site.glob(f"{name}-*.dist-info")):

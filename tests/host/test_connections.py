@@ -53,7 +53,7 @@ def test_the_trace_sees_a_child_that_listens_to_the_outside(tmp_path):
     assert status == 0 and call.startswith("bind(")
 
 
-@pytest.mark.slow
+@pytest.mark.slow("offline")
 @pytest.mark.parametrize("suite", ["smoke", "ray"])
 def test_a_suite_stays_on_loopback(tmp_path, suite):
     kit = [sys.executable, "-m", "kit"]

@@ -68,6 +68,7 @@ def test_the_readmes_make_targets_exist():
     subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
 
 
+@pytest.mark.e2e
 def test_plain_papermill_and_nbconvert_as_the_manual_shows(tmp_path):
     [block] = [block for block in shell_blocks(ROOT / "docs/jupyter.md") if "papermill" in block]
     (tmp_path / "notebooks").symlink_to(ROOT / "notebooks")
@@ -75,7 +76,7 @@ def test_plain_papermill_and_nbconvert_as_the_manual_shows(tmp_path):
     assert "Passed: 8 checks on cpu" in (tmp_path / "llama.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.slow("models")
 def test_the_readmes_kit_commands_run(tmp_path):
     blocks = [block for block in shell_blocks(README) if block.startswith("kit ")]
     assert blocks

@@ -17,6 +17,8 @@ from tests.standins.support import (
     without_gaudi_settings,
 )
 
+pytestmark = pytest.mark.slow("gaudi")
+
 ON_STANDIN = ("--stack", "stock", "--with", GAUDI)
 
 
@@ -41,17 +43,13 @@ def assert_trained(events, mode):
         assert unmarked_steps(events) == []
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("workload", "device", "mode"),
     [
-        ("bert", "hpu-lazy", "lazy"),
-        slow("bert+bf16", "hpu", "eager"),
-        slow("resnet", "hpu", "eager"),
-        slow("resnet+bf16", "hpu-lazy", "lazy"),
+        pytest.param("bert", "hpu-lazy", "lazy", marks=pytest.mark.e2e),
+        ("bert+bf16", "hpu", "eager"),
+        ("resnet", "hpu", "eager"),
+        ("resnet+bf16", "hpu-lazy", "lazy"),
     ],
 )
 def test_a_model_passes_alone(tmp_path, workload, device, mode):
@@ -63,7 +61,6 @@ def test_a_model_passes_alone(tmp_path, workload, device, mode):
     assert_trained(events, mode)
 
 
-@pytest.mark.slow
 def test_a_fallback_to_the_cpu_fails_the_run(tmp_path):
     arguments = ("bert", "--device", "hpu", *ON_STANDIN)
     case, _ = kit_run(tmp_path, *arguments, exit_code=1, PT_HPU_PLACE_ON_CPU="gelu")
@@ -71,7 +68,6 @@ def test_a_fallback_to_the_cpu_fails_the_run(tmp_path):
     assert (failed["name"], failed["where"]) == ("fallbacks", "aten::gelu")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("workload", "lazy"), [("bert-ray", "1"), ("resnet-ray", "0")])
 def test_under_ray_only_the_ranks_take_cards(tmp_path, workload, lazy):
     arguments = (workload, "--device", "hpu", *ON_STANDIN)
@@ -85,7 +81,6 @@ def test_under_ray_only_the_ranks_take_cards(tmp_path, workload, lazy):
         assert_trained([e for e in events if "hccl" not in e], "lazy" if lazy == "1" else "eager")
 
 
-@pytest.mark.slow
 def test_the_stack_hpu_builds_on_the_vendors_interpreter(tmp_path):
     python = tmp_path / "vendor/bin/python"
     settings = load_settings(Sources(), ())
@@ -102,6 +97,7 @@ def test_the_stack_hpu_builds_on_the_vendors_interpreter(tmp_path):
     assert_trained(events, "lazy")
 
 
+@pytest.mark.e2e
 def test_the_standin_is_never_offered(tmp_path):
     case, processes = kit_run(tmp_path, "bert/hpu@stock", exit_code=3)
     assert case["status"] == "error" and "habana_frameworks is not installed" in case["reason"]

@@ -14,6 +14,8 @@ from kit.host.stacks.model import Sources
 from kit.host.stacks.settings import load_settings
 from kit.host.stacks.tools import uv
 
+pytestmark = pytest.mark.e2e
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -71,6 +73,7 @@ def test_init_overwrites_nothing(kit, tmp_path):
     assert [path.name for path in tmp_path.rglob("*.*")] == ["my-model.ipynb"]
 
 
+@pytest.mark.slow
 def test_an_install_from_a_git_url_runs_a_notebook(tmp_path):
     origin = tmp_path / "origin"
     for name in ("kit", "notebooks", "constraints"):

@@ -81,6 +81,7 @@ def lab(tmp_path):
     lab.close()
 
 
+@pytest.mark.e2e
 def test_a_working_copy_runs_by_hand_and_never_shows_a_stale_pass(lab, tmp_path):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         lab.ask("kernels", token="wrong")

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PLUGIN = Path(__file__).with_name("plugin_device")
 
 
@@ -13,6 +15,7 @@ def kit_run(folder, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.e2e
 def test_with_brings_a_device_in(tmp_path):
     done = kit_run(tmp_path, "bert", "--device", "one-thread", "--with", PLUGIN)
     assert done.returncode == 0, done.stdout + done.stderr

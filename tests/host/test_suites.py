@@ -36,6 +36,7 @@ def check_of(case, name):
     return next(check for check in case["checks"] if check["name"] == name)
 
 
+@pytest.mark.e2e
 def test_smoke(tmp_path):
     code, cases = kit(tmp_path, "run")
     assert code == 0
@@ -66,7 +67,7 @@ def test_smoke(tmp_path):
     assert classes == set(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.slow("nightly")
 @pytest.mark.parametrize("stack", ["xla", "xla-2.5"])
 def test_nightly(tmp_path, stack):
     code, cases = kit(tmp_path, "run", "--suite", "nightly", "--stack", stack)
@@ -81,7 +82,7 @@ def test_nightly(tmp_path, stack):
     assert having("known", {sharded: cases[sharded]}) == {f"{sharded}: recompiles"}
 
 
-@pytest.mark.slow
+@pytest.mark.slow("nightly")
 def test_bf16_and_the_velocity_target(tmp_path):
     models = [f"{name}+bf16" for name in ("bert", "resnet", "llama", "sd2")]
     selection = [f"{model}/{device}" for model in models for device in ("cpu", "xla-cpu")]
@@ -90,7 +91,7 @@ def test_bf16_and_the_velocity_target(tmp_path):
     assert [case["status"] for case in cases.values()] == ["passed"] * 10
 
 
-@pytest.mark.slow
+@pytest.mark.slow("weights")
 def test_real_weights(tmp_path):
     code, cases = kit(tmp_path, "run", "--suite", "small")
     assert code == 0
@@ -104,7 +105,7 @@ def test_real_weights(tmp_path):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.slow("releases")
 def test_the_six_pins_go_red_on_what_torch_xla_has_removed(tmp_path):
     selection = "accelerate/xla-cpu@xla-2.5", "bert-trainer/xla-cpu@xla-2.5"
     code, cases = kit(tmp_path, "run", *selection, "--with", "torch_xla==2.9.0")
@@ -116,7 +117,7 @@ def test_the_six_pins_go_red_on_what_torch_xla_has_removed(tmp_path):
         assert "has no attribute" in json.dumps(case["checks"])
 
 
-@pytest.mark.slow
+@pytest.mark.slow("releases")
 def test_the_newest_transformers_refuses_the_old_torch_xlas_torch(tmp_path):
     upgrades = "--upgrade", "transformers", "--upgrade", "accelerate"
     code, cases = kit(tmp_path, "run", "llama/xla-cpu@xla-2.5", *upgrades)
@@ -126,7 +127,7 @@ def test_the_newest_transformers_refuses_the_old_torch_xlas_torch(tmp_path):
     assert code == 3 and "requires PyTorch >=" in case["reason"]
 
 
-@pytest.mark.slow
+@pytest.mark.slow("releases")
 def test_an_upgrade_of_ones_own_pins_leaves_training_as_it_was(tmp_path):
     (pins := tmp_path / "requirements.txt").write_text(
         "torch==2.9.0\ntorch_xla==2.9.0\ntransformers==4.57.6\n"
@@ -139,7 +140,7 @@ def test_an_upgrade_of_ones_own_pins_leaves_training_as_it_was(tmp_path):
     assert code == 0 and check_of(case, "matches-pinned")["status"] == "passed"
 
 
-@pytest.mark.slow
+@pytest.mark.slow("selftest")
 @pytest.mark.parametrize("device", ["cpu", "xla-cpu"])
 def test_selftest(tmp_path, device):
     code, cases = kit(tmp_path, "selftest", "--device", device)
@@ -147,7 +148,7 @@ def test_selftest(tmp_path, device):
     assert len(having("passed", cases)) == 5
 
 
-@pytest.mark.slow
+@pytest.mark.slow("models")
 @pytest.mark.parametrize(
     ("workload", "model"),
     [
@@ -164,7 +165,7 @@ def test_other_architectures_with_their_real_weights(tmp_path, workload, model):
     assert model in summary and "cut to a depth of 2" in summary
 
 
-@pytest.mark.slow
+@pytest.mark.slow("models")
 def test_their_model_and_data_through_the_trainer_and_ray(tmp_path):
     rows = [f"review number {n} is here;{'good' if n % 3 else 'bad'}" for n in range(120)]
     (tmp_path / "my rows.csv").write_text("\n".join(["Text;Label", *rows]), encoding="utf-16")

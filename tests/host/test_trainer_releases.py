@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slow("releases")
 
 ROOT = Path(__file__).parents[2]
 PINNED = "matches-pinned"

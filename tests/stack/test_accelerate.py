@@ -32,6 +32,7 @@ def plant(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.e2e
 def test_every_stage_passes_on_the_cpu_whatever_job_surrounds_it(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")

@@ -1,4 +1,5 @@
 import os
+from multiprocessing import forkserver
 
 import psutil
 import pytest
@@ -40,6 +41,16 @@ def signed(count):
 def by_forkserver(makers):
     parents = {psutil.Process(parent) for _, parent in makers}
     return len(parents) == 1 and "forkserver" in " ".join(parents.pop().cmdline())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm_forkserver():
+    """Or each of the Trainer's workers would import transformers for itself, for seconds."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["kit.data", "transformers.trainer_utils"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forkserver, "connect_to_new_process", server.connect_to_new_process)
+        yield
 
 
 @pytest.fixture

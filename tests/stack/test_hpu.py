@@ -151,6 +151,7 @@ def load_without_a_card():
     assert open_device("hpu").torch_device.type == "hpu"
 
 
+@pytest.mark.e2e
 def test_two_ranks_share_gradients_over_hccl(on_standin, tmp_path):
     def rank(number):
         # As Ray starts a worker: it sees one card, whatever its local rank.

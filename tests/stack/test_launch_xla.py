@@ -19,7 +19,7 @@ from kit.errors import InputError
 from kit.launch.xla.launcher import XlaLauncher
 from kit.results import Status
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.e2e]
 
 # The child cannot import this module, as it cannot import a notebook.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -97,7 +97,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 ASK = """
-import sys
+import sys, time
+time.sleep = lambda _: None  # the hub's client pauses between its tries
 from kit.data.hub import require_model
 from kit.errors import InputError
 for name in sys.argv[1:]:

@@ -82,6 +82,7 @@ def job():
     )
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("name", MODELS)
 def test_the_notebook_passes(job, name):
     assert not job.failed(name)
@@ -89,10 +90,12 @@ def test_the_notebook_passes(job, name):
     assert first.rows != second.rows
 
 
+@pytest.mark.e2e
 def test_no_ddp_wrapper_is_caught(job):
     assert set(job.failed("no DDP wrapper")) == {"ranks-agree", "matches-single"}
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("fault", "kind"), [("no sampler", "disjoint"), ("no set_epoch", "reshuffled")]
 )
@@ -104,6 +107,7 @@ def test_a_fault_in_sharding_is_caught_in_rows_and_stream(job, fault, kind):
     assert all(place.endswith(kind) for place in places)
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize(
     ("fault", "kind"),
     [
@@ -119,6 +123,7 @@ def test_ranks_that_agree_on_a_wrong_step_are_caught(job, fault, kind):
     assert all(finding.where.endswith(kind) for finding in failed["matches-single"].findings)
 
 
+@pytest.mark.e2e
 def test_batch_norm_over_the_whole_batch_is_another_model(job):
     reports = [
         SimpleNamespace(**vars(report) | {"local_batch_norm": False})
@@ -127,6 +132,7 @@ def test_batch_norm_over_the_whole_batch_is_another_model(job):
     assert ranks.matches_single(reports, job.cases["resnet-ray"]["recipe"]).status is Status.FAILED
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("sharded_by_the_kit", [True, False])
 def test_the_start_method_survives_prepare_data_loader(job, sharded_by_the_kit):
     readings = job.reports[sharded_by_the_kit]
@@ -135,6 +141,7 @@ def test_the_start_method_survives_prepare_data_loader(job, sharded_by_the_kit):
     assert sorted(seen.tolist()) == list(range(8))
 
 
+@pytest.mark.e2e
 def test_the_private_ray_stays_on_loopback_and_is_gone(job):
     ends = {end.ip for pair in job.reports["sockets"][0] for end in pair if end}
     assert ends
@@ -156,11 +163,13 @@ def on_rank_one(action):
     return function
 
 
+@pytest.mark.e2e
 def test_a_dead_worker_is_named():
     with pytest.raises(KitError, match=r"^Rank 1 on .* died\."):
         run_ranks(on_rank_one(lambda: os.kill(os.getpid(), signal.SIGKILL)), "cpu")
 
 
+@pytest.mark.slow("ray")
 def test_a_stuck_collective_names_the_rank_that_never_came():
     def dawdle():
         time.sleep(3600)
@@ -170,13 +179,13 @@ def test_a_stuck_collective_names_the_rank_that_never_came():
         run_ranks(on_rank_one(dawdle), "cpu", stall_timeout=4)
 
 
-@pytest.mark.slow
+@pytest.mark.slow("ray")
 def test_an_exception_names_its_rank():
     with pytest.raises(KitError, match=r"^Rank 1 on .* raised ZeroDivisionError"):
         run_ranks(on_rank_one(lambda: 1 / 0), "cpu")
 
 
-@pytest.mark.slow
+@pytest.mark.slow("ray")
 def test_a_frozen_worker_is_named_and_ended(tmp_path):
     def freeze():
         (tmp_path / "pid").write_text(str(os.getpid()))
@@ -203,7 +212,7 @@ class Broken(Cpu):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.slow("ray")
 @pytest.mark.parametrize(
     ("device", "words"),
     [("unlisted", "No Ray node has the resource CARD"), ("broken", "Rank 0 on .*card is missing")],
@@ -221,7 +230,7 @@ def test_a_device_that_the_workers_lack_is_unavailable(device, words, tmp_path, 
         run_ranks(lambda worker: None, device, ranks=1)
 
 
-@pytest.mark.slow
+@pytest.mark.slow("ray")
 def test_eight_ranks_on_one_node(capsys):
     names = notebook("llama-ray", stop=None, ranks=8, steps=2, batch_size=2)
     assert [report.world_size for report in names["reports"]] == [8] * 8

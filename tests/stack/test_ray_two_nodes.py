@@ -27,7 +27,7 @@ from tests.stack import ray_two_nodes
 from tests.stack.ray_support import ROOT, failures, needs_ray, notebook
 from tests.stack.ray_two_nodes import ADDRESSES, HEAD, UNSHARE
 
-pytestmark = needs_ray
+pytestmark = [needs_ray, pytest.mark.slow("ray")]
 
 CALL = """
 import pickle, sys
@@ -203,13 +203,11 @@ def test_the_doctor_examines_every_node(cluster, other_numpy):
     assert "numpy 1.0 (the stack has" in bad["cause"]
 
 
-@pytest.mark.slow
 def test_a_worker_with_other_packages_is_refused(cluster, other_numpy):
     with pytest.raises(KitError, match=rf"Rank \d on {ADDRESSES[1]} .*numpy 1.0"):
         cluster.run(print)
 
 
-@pytest.mark.slow
 def test_a_stuck_job_gives_the_cluster_back_and_a_cut_cable_is_named(cluster):
     def stick(worker):
         if worker.rank:

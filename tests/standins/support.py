@@ -11,7 +11,8 @@ GAUDI = Path(__file__).with_name("gaudi")
 
 def in_fresh_process(function, *arguments, path=(), **variables):
     """Call a test module's function in a new interpreter, since a device opens once in each."""
-    call = f"from {function.__module__} import {function.__name__} as f; f(*{arguments!r})"
+    call = "import gc; gc.set_threshold(100_000)\n"  # takes a fifth off importing torch
+    call += f"from {function.__module__} import {function.__name__} as f; f(*{arguments!r})"
     inherited = [os.environ["PYTHONPATH"]] if os.environ.get("PYTHONPATH") else []
     variables["PYTHONPATH"] = os.pathsep.join(map(str, [*path, ROOT, *inherited]))
     done = subprocess.run(

@@ -13,7 +13,7 @@ from kit.host.planning.options import Selection
 from tests.host.blame.shop import culprits, kit
 from tests.host.stacks.world import project, wheel
 
-slow = pytest.mark.slow
+slow = pytest.mark.slow("bisect")
 WRONG = "ERROR = 5"
 
 
@@ -62,7 +62,9 @@ def commit(subject, code=None):
 BUILD = f"{shlex.quote(sys.executable)} -c \"import backend; backend.build_wheel('dist')\""
 
 
-@pytest.mark.parametrize("build", [pytest.param([], marks=slow), ["--build", BUILD]])
+@pytest.mark.parametrize(
+    "build", [pytest.param([], marks=slow), pytest.param(["--build", BUILD], marks=pytest.mark.e2e)]
+)
 def test_a_crash_is_traced_to_a_commit_inside_a_merge(shop, build):
     Path("repo").mkdir()
     git("init", "-qb", "main")

@@ -156,6 +156,7 @@ def test_a_slowdown_is_confirmed_in_turns_though_the_folder_was_edited(shop):
     assert speed("new") == "A step takes 30% more time, over 3 runs of each in turns."
 
 
+@pytest.mark.e2e
 def test_a_busy_machine_during_the_old_run_hides_no_slowdown(shop, monkeypatch):
     options = ("work/cpu", "--with", "./source")
     project(Path("source"), "library", "3.0")

@@ -11,7 +11,7 @@ from kit.host.planning.catalog import SHIPPED
 from tests.host.runner.project import write_notebook
 from tests.host.stacks.world import wheel
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slow("bisect")
 
 
 def bisect(folder, *arguments):

@@ -30,7 +30,11 @@ run_ranks(lambda worker: (note_family_and_kill(kernel), time.sleep(900)), "cpu",
 
 
 @pytest.mark.parametrize(
-    "cell", [pytest.param(LOADER, id="loader"), pytest.param(RAY, id="ray", marks=pytest.mark.slow)]
+    "cell",
+    [
+        pytest.param(LOADER, id="loader", marks=pytest.mark.e2e),
+        pytest.param(RAY, id="ray", marks=pytest.mark.slow("ray")),
+    ],
 )
 def test_what_the_kernel_started_is_ended_and_nothing_else(tmp_path, cell):
     write_notebook(tmp_path / "my.ipynb", DIE, cell)

@@ -96,7 +96,7 @@ def test_a_shipped_lock_pins_all_that_is_wanted_and_names_no_index(name):
     assert ("torch" in versions) == (name not in ("hpu", "npu"))
 
 
-@pytest.mark.slow
+@pytest.mark.slow("releases")
 @pytest.mark.parametrize("name", ["stock", "xla", "xla-2.5"])
 def test_a_shipped_lock_resolves_for_macos_on_arm(name, monkeypatch):
     monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", "14.0")

@@ -1,0 +1,40 @@
+"""Puts every test in exactly one tier: `quick`, `e2e`, or a part of `make test-all`."""
+
+import gc
+import re
+from pathlib import Path
+
+import pytest
+
+MAKEFILE = Path(__file__).parents[1] / "Makefile"
+PARTS = re.search(r"(?m)^PARTS := (.*)", MAKEFILE.read_text())[1].split()
+
+# Collecting imports torch and its like, whose million objects are never garbage.
+gc.disable()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", help="run only these tiers or parts, with commas between them")
+
+
+def tier_of(item):
+    """The closest mark decides, so one test can leave the tier of its file."""
+    marks = [mark for mark in item.iter_markers() if mark.name in ("e2e", "slow")]
+    if not marks:
+        return "quick"
+    if marks[0].name == "e2e":
+        return "e2e"
+    return marks[0].args[0] if marks[0].args else marks[0].kwargs.get("part", "rest")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.option.tier.split(",") if config.option.tier else PARTS
+    if unknown := {*wanted, *map(tier_of, items)} - set(PARTS):
+        raise pytest.UsageError(f"The Makefile's PARTS lack {', '.join(sorted(unknown))}.")
+    config.hook.pytest_deselected(items=[item for item in items if tier_of(item) not in wanted])
+    items[:] = [item for item in items if tier_of(item) in wanted]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection takes half a second
+    gc.enable()
