@@ -17,8 +17,10 @@ import nbformat
 
 from kit.host.blame.compare import Comparison, compare
 from kit.host.blame.performance import Measuring
-from kit.host.execution.run import run_cases
-from kit.host.planning.options import RunOptions, Selection
+from kit.host.execution.run import run_plan
+from kit.host.planning.catalog import load_catalog
+from kit.host.planning.options import Selection, Settings
+from kit.host.planning.plan import plan_run
 
 STEPS = """\
 import time
@@ -49,9 +51,9 @@ def main() -> None:
         nbformat.write(nbformat.v4.new_notebook(cells=cells), notebook)
 
         def run(number: int, products: int) -> Path:
-            options = RunOptions({"products": str(products)}, jobs=1)
-            out = Path(folder, f"{number}-{products}")
-            return run_cases(Selection((str(notebook),)), options, out).folder
+            settings = Settings({"products": str(products)})
+            plan = plan_run(load_catalog(), Selection((str(notebook),)), settings)
+            return run_plan(plan, Path(folder, f"{number}-{products}"), width=1).folder
 
         def is_worse(title: str, comparison: Comparison) -> bool:
             (timed,) = comparison.performance

@@ -1,17 +1,21 @@
 """The channel from a notebook to the runner: JSON lines, flushed one by one.
 
 A crash keeps the evidence so far. Outside the runner there is no channel, and nothing is written.
+Anyone's code writes here, so each record is validated as it is read.
 """
 
 from __future__ import annotations
 
 import json
+import math
 import os
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from kit.results import Blame, Check, Location, Scope, Timing, from_json, to_json
+from kit.fields import FieldError, read_as
+from kit.results import Blame, Check, Finding, Location, Scope, Status, Timing, to_json
 
 RECORDS_VARIABLE = "KIT_RECORDS"
 FILES_VARIABLE = "KIT_FILES"  # a folder for the files that a case's report links to
@@ -21,64 +25,123 @@ Kind = Literal[
     "declared", "device", "scope", "parameters", "check", "timing", "workaround", "progress",
     "location", "blame", "closing",
 ]  # fmt: skip
+_LAST_HOLDS = {"scope": Scope, "timing": Timing, "location": Location, "blame": Blame}
 
 
 def write_record(kind: Kind, value: Any = None) -> None:
     if path := os.environ.get(RECORDS_VARIABLE):
-        line = json.dumps({"kind": kind, "value": to_json(value)})
+        # As null, a NaN could not be told from a check that has no measurement, which may pass.
+        line = json.dumps({"kind": kind, "value": to_json(value, keep_nan=True)})
         with open(path, "a", encoding="utf-8") as file:
             file.write(line + "\n")
 
 
 @dataclass
 class Evidence:
-    """All that a notebook has recorded so far."""
+    """All that a notebook has recorded so far. Its numbers are finite or None."""
 
     declared: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)  # in order; a name may come twice
     device: dict[str, str] = field(default_factory=dict)  # "name" is the adapter that was opened
+    checked_on: list[str] = field(default_factory=list)  # that name, as each check came
     scope: Scope | None = None
     parameters: dict[str, Any] = field(default_factory=dict)  # values that the size filled in
     timing: Timing | None = None
     workarounds: list[str] = field(default_factory=list)
     location: Location | None = None
     blame: Blame | None = None
-    progress: str = ""
     closed: bool = False
+    unreadable: list[str] = field(default_factory=list)  # why, for each such record
 
 
 def read_evidence(path: Path) -> Evidence:
+    """A record that cannot be read costs none of the others."""
     evidence = Evidence()
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    # A line with no end is still being written, or was cut off by a crash.
-    for line in text.split("\n")[:-1]:
-        record = json.loads(line)
-        _add(evidence, record["kind"], record["value"])
+    for number, line in enumerate(_lines(path), 1):
+        try:
+            record = json.loads(line)
+            _add(evidence, record["kind"], record["value"])
+        except FieldError as error:
+            evidence.unreadable.append(str(error))
+        except (ValueError, KeyError, TypeError, RecursionError):
+            evidence.unreadable.append(f"Line {number} is not a record.")
     return evidence
 
 
-def _add(evidence: Evidence, kind: Kind, value: Any) -> None:
+def read_progress(path: Path) -> str:
+    """The latest, without the cost of reading every check each second."""
+    for line in reversed(_lines(path)):
+        if line.startswith(b'{"kind": "progress"'):
+            with suppress(ValueError, KeyError, RecursionError):
+                return str(json.loads(line)["value"] or "")
+    return ""
+
+
+def _lines(path: Path) -> list[bytes]:
+    # A line with no end is still being written, or was cut off by a crash.
+    return path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
+
+
+def _add(evidence: Evidence, kind: str, value: Any) -> None:
     match kind:
         case "declared":
-            evidence.declared += [name for name in value if name not in evidence.declared]
+            names = read_as(list[str], value, kind)
+            evidence.declared += [name for name in names if name not in evidence.declared]
             evidence.closed = False
         case "check":
-            evidence.checks.append(from_json(Check, value))
+            evidence.checks.append(read_as(Check, to_json(read_check(value)), kind))
+            evidence.checked_on += filter(None, [evidence.device.get("name")])
         case "device":
-            evidence.device = value
-        case "scope":
-            evidence.scope = from_json(Scope, value)
+            evidence.device = read_as(dict[str, str], value, kind)
         case "parameters":
-            evidence.parameters.update(value)
-        case "timing":
-            evidence.timing = from_json(Timing, value)
-        case "workaround" if value not in evidence.workarounds:
-            evidence.workarounds.append(value)
-        case "location":
-            evidence.location = from_json(Location, value)
-        case "blame":
-            evidence.blame = from_json(Blame, value)
-        case "progress":
-            evidence.progress = value
+            evidence.parameters |= to_json(read_as(dict[str, Any], value, kind))
+        case "workaround":
+            if (sentence := read_as(str, value, kind)) not in evidence.workarounds:
+                evidence.workarounds.append(sentence)
         case "closing":
             evidence.closed = True
+        case _ if kind != "progress":
+            setattr(evidence, kind, read_as(_LAST_HOLDS[kind], to_json(value), kind))
+
+
+def read_check(data: Any) -> Check:
+    """With the status that its own numbers allow. Raises FieldError only if it has no name."""
+    try:
+        check: Check = read_as(Check, data, "check")
+    except FieldError as error:
+        if not isinstance(data, dict) or not isinstance(data.get("name"), str):
+            raise
+        status = Status.FAILED if data.get("status") == Status.FAILED else Status.ERROR
+        check = Check(data["name"], status, detail=f"It cannot be read: {error}")
+    if not check.name:
+        raise FieldError("check.name is missing.")
+    if check.status is Status.KNOWN:  # only an entry in stacks.toml can excuse a fault
+        return replace(check, status=Status.FAILED)
+    return _held_to_its_numbers(check) if check.status is Status.PASSED else check
+
+
+def _held_to_its_numbers(check: Check) -> Check:
+    def failed(why: str, **headline: Any) -> Check:
+        detail = f"It says passed, but {why}. {check.detail}".strip()
+        return replace(check, status=Status.FAILED, detail=detail, **headline)
+
+    if why := _objection(check):
+        return failed(why)
+    # A finding is a place that went wrong, unless its numbers say otherwise.
+    wrong = [f for f in check.findings if f.exception or f.measured is None or _objection(f)]
+    if not wrong:
+        return check
+    first = wrong[0]
+    headline = {"measured": first.measured, "limit": first.limit, "where": first.where}
+    return failed(f"it has a finding at {first.where!r}", findings=wrong, **headline)
+
+
+def _objection(item: Check | Finding) -> str | None:
+    measured, limit = item.measured, item.limit
+    if measured is not None and not math.isfinite(measured):
+        return f"it measured {measured}"
+    if limit is not None and (math.isnan(limit) or limit == -math.inf):
+        return f"its limit is {limit}"
+    if measured is not None and limit is not None and measured > limit:
+        return "its measurement is above its limit"
+    return None

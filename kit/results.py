@@ -5,16 +5,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-import types
-import typing
-from collections.abc import Iterable
+import numbers
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 FORMAT = 1
-
-Record = TypeVar("Record")
 
 
 class Status(str, enum.Enum):
@@ -37,6 +33,7 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 MEASURED = (Status.FAILED, Status.KNOWN, Status.PASSED)
 MATCHES_PINNED = "matches-pinned"
+WARMUP_GRAPHS = "warm-up graphs"
 
 
 @dataclass
@@ -76,6 +73,9 @@ class Check:
     findings: list[Finding] = field(default_factory=list)
     # False for a skip that leaves nothing unmeasured, such as recompiles where nothing compiles.
     applicable: bool = True
+    # What a passing check let through, for a comparison of runs. `fallbacks`: the calls of each
+    # expected operator. `recompiles`: WARMUP_GRAPHS.
+    evidence: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -166,6 +166,8 @@ class CaseResult:
     rerun: str = ""
     seconds: float | None = None
     shared_machine: bool = False  # other cases ran beside it, so its timings are no baseline
+    # Why its notebook gave no complete evidence, whatever the checks said that it did record.
+    crash: str | None = None
 
 
 @dataclass
@@ -193,38 +195,23 @@ class RunResult:
         return 0 if statuses & {Status.PASSED, Status.KNOWN} else 5
 
 
-def to_json(value: Any) -> Any:
-    """Plain data for `json.dumps`. JSON has no NaN or infinity, so those become null."""
-    if dataclasses.is_dataclass(value):
-        return {item.name: to_json(getattr(value, item.name)) for item in dataclasses.fields(value)}
+def to_json(value: Any, keep_nan: bool = False) -> Any:
+    """Plain data for `json.dumps`. Strict JSON has no NaN or infinity, so those become null."""
     if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, dict):
-        return {key: to_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
-
-
-def from_json(record_type: type[Record], data: dict[str, Any]) -> Record:
-    """The inverse of `to_json`. Fields that a later release added are passed over."""
-    hints = _field_types(typing.cast(type, record_type))
-    return record_type(**{key: _read(hints[key], data[key]) for key in data if key in hints})
-
-
-_field_types = cache(typing.get_type_hints)
-
-
-def _read(hint: Any, value: Any) -> Any:
-    if value is None:
-        return None
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
-        return _read(arguments[0], value)
-    if origin is list:
-        return [_read(arguments[0], item) for item in value]
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return from_json(hint, value)
-    return Status(value) if hint is Status else value
+        return to_json(value.value, keep_nan)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, type):
+        return str(value)
+    if dataclasses.is_dataclass(value):
+        value = {item.name: getattr(value, item.name) for item in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item, keep_nan) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_json(item, keep_nan) for item in value]
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if keep_nan or math.isfinite(value) else None
+    # NumPy's and torch's arrays and scalars.
+    return to_json(value.tolist(), keep_nan) if hasattr(value, "tolist") else str(value)

@@ -32,7 +32,7 @@ jobs:
         run: python -m pip install .
       - name: Run the suite
         # The stacks take several gigabytes each, since torch's default build is for CUDA.
-        run: kit run --suite nightly --with "$BUILD_UNDER_TEST" --out outputs/nightly
+        run: kit run --suite nightly --with "$BUILD_UNDER_TEST" --out outputs/nightly --no-skips
       - name: Upload the report
         if: ${{ always() }}
         uses: actions/upload-artifact@v4

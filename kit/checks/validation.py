@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from kit.checks.definitions import Definitions
 from kit.checks.display import Table, check_table
 from kit.errors import InputError, ValidationFailedError
-from kit.records import write_record
-from kit.results import Check, Scope, Status
+from kit.fields import FieldError
+from kit.records import read_check, write_record
+from kit.results import Check, Scope, Status, to_json, worst
 
 
 class Described(Protocol):
@@ -36,8 +38,9 @@ class Validation:
     ) -> None:
         """`parameters` are those whose values the notebook filled in, for the report."""
         self.device = device
-        self.declared = list(declared)
+        self.declared = [declared] if isinstance(declared, str) else list(map(str, declared))
         self.results: dict[str, Check] = {}
+        self._recorded_in: dict[str, int | None] = {}
         self._definitions = Definitions()
         write_record("declared", self.declared)
         write_record("device", device.describe())
@@ -49,14 +52,12 @@ class Validation:
     def record(self, *checks: Check) -> Table:
         """Keep the results, and return them as a table for the cell to show."""
         self._require_current()
-        for check in checks:
-            if check.name not in self.declared:
-                raise InputError(
-                    f"The check {check.name!r} was not declared.", "Name it in Validation(...)."
-                )
-            self.results[check.name] = check
+        results = []
+        for given in checks:
+            results.append(check := self._read(given))
+            self._keep(check)
             write_record("check", check)
-        return check_table(checks)
+        return check_table(results)
 
     def summary(self) -> Table:
         self._require_current()
@@ -66,13 +67,35 @@ class Validation:
         """Write the closing record, then raise unless the checks passed."""
         self._require_current()
         write_record("closing")
-        bad = (Status.FAILED, Status.ERROR)
-        problems = [f"{c.name} {c.status}" for c in self.results.values() if c.status in bad]
+        fine = (Status.PASSED, Status.SKIPPED)
+        problems = [f"{c.name} {c.status}" for c in self.results.values() if c.status not in fine]
         problems += [f"{name} never ran" for name in self.declared if name not in self.results]
         passed = sum(check.status is Status.PASSED for check in self.results.values())
         if problems or not passed:
             raise ValidationFailedError(f"{', '.join(problems) or 'Nothing was checked'}.")
         print(f"Passed: {passed} checks on {self.device.name}.")
+
+    def _read(self, given: Check) -> Check:
+        """As the runner will read it, so that plain papermill comes to the same verdict."""
+        try:
+            check = read_check(to_json(given, keep_nan=True))
+        except FieldError as error:
+            raise InputError(str(error), "Give record() each Check as an argument.") from None
+        if check.name not in self.declared:
+            raise InputError(
+                f"The check {check.name!r} was not declared.", "Name it in Validation(...)."
+            )
+        return check
+
+    def _keep(self, check: Check) -> None:
+        """The worst result of a name holds, until a person runs a cell that records it anew."""
+        cell, earlier = _cell_run_by_hand(), self.results.get(check.name)
+        if (
+            earlier is None
+            or self._recorded_in[check.name] != cell
+            or worst([earlier.status, check.status]) is check.status
+        ):
+            self.results[check.name], self._recorded_in[check.name] = check, cell
 
     def _require_current(self) -> None:
         if changed := self._definitions.changed():
@@ -81,3 +104,12 @@ class Validation:
                 "are out of date.",
                 "Run the notebook again from the cell that you changed.",
             )
+
+
+def _cell_run_by_hand() -> int | None:
+    """Its execution count. Only a front end with a person before it offers to ask for input."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    request = getattr(shell, "parent_header", None) or {}
+    return (
+        shell.execution_count if shell and request.get("content", {}).get("allow_stdin") else None
+    )

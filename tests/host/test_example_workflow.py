@@ -32,6 +32,7 @@ def test_actionlint_would_catch_a_misspelt_input():
 def test_it_runs_the_suite_on_the_build_under_test_and_always_uploads_that_folder():
     steps = yaml.safe_load(WORKFLOW.read_text())["jobs"]["nightly"]["steps"]
     (words,) = [s["run"].split() for s in steps if s.get("run", "").startswith("kit run")]
+    assert words.pop() == "--no-skips"
     options = dict(zip(words[2::2], words[3::2], strict=True))
     (upload,) = [s for s in steps if s.get("uses", "").startswith("actions/upload-artifact")]
     assert options["--suite"] == "nightly"

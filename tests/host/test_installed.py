@@ -53,9 +53,19 @@ def kit(tmp_path_factory):
 
 def test_a_new_project_runs_its_own_cases_and_the_shipped_ones(kit, tmp_path):
     assert kit("--version", cwd=tmp_path).stdout == f"kit {__version__}\n"
-    assert kit("init", "my {project} é", cwd=tmp_path).returncode == 0
+    started = kit("init", "my {project} é", cwd=tmp_path)
+    assert started.returncode == 0 and started.stdout.endswith("--suite project --no-skips\n")
     inside = tmp_path / "my {project} é/notebooks"
-    done = kit("run", "llama/cpu", "--suite", "project", "--out", tmp_path / "run", cwd=inside)
+    done = kit(
+        "run",
+        "llama/cpu",
+        "--suite",
+        "project",
+        "--no-skips",
+        "--out",
+        tmp_path / "run",
+        cwd=inside,
+    )
     assert done.returncode == 0
     assert "\x1b" not in done.stdout + done.stderr
     assert statuses(tmp_path / "run") == {

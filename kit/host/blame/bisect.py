@@ -7,23 +7,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from kit.errors import InputError
 from kit.host.blame import sides
 from kit.host.blame.bisect_report import REPORTS, write_bisection
 from kit.host.blame.conclusion import Bisection, conclude
 from kit.host.blame.histories import Candidates, History, Repository
-from kit.host.blame.lab import Lab, Subject
+from kit.host.blame.lab import Lab
 from kit.host.blame.sides import Ends, Side
+from kit.host.blame.subject import Subject
 from kit.host.blame.trials import Trial, Trials
-from kit.host.execution.folder import new_folder
+from kit.host.execution.folder import locked
 from kit.host.execution.kitcopy import kit_copy
-from kit.host.execution.run import Observer
-from kit.host.execution.shell import describe_shell
-from kit.host.planning.catalog import Catalog, load_catalog
-from kit.host.planning.options import RunOptions, Selection
-from kit.host.planning.plan import Job, plan_jobs
+from kit.host.execution.observer import Observer
+from kit.host.execution.shell import shown_variables
+from kit.host.planning.plan import Job, plan_run
 from kit.host.secrets import Secrets, hide_named
 from kit.host.stacks.cache import key_of, read_json, write_json
 from kit.host.stacks.pins import PinsFile
@@ -57,21 +54,16 @@ class SearchObserver(Observer):
 
 
 def bisect(
-    selection: Selection,
+    subject: Subject,
     question: Question,
-    options: RunOptions | None = None,
     out: Path | None = None,
     observer: SearchObserver | None = None,
+    resume: bool = False,
 ) -> tuple[Bisection, Path]:
     """The result and its folder. After an interrupt, the same call with that folder goes on."""
-    options, observer, catalog = (
-        options or RunOptions(),
-        observer or SearchObserver(),
-        load_catalog(),
-    )
-    resume = options.resume
+    observer, catalog = observer or SearchObserver(), subject.catalog
     _check_folder(out, resume)
-    job = _one_job(catalog, selection, options)
+    job = _one_job(subject)
     candidates = Candidates(question.candidates) if question.candidates else None
     labels = _listed(candidates, question)
     given: list[Side] = []
@@ -79,10 +71,11 @@ def bisect(
         for text, label in zip((question.good, question.bad), labels, strict=True):
             pin = candidates.pin(label) if candidates and label else None
             given += [PinsFile([pin]) if pin else sides.read_side(text or "", job.case.id, catalog)]
-    options = sides.with_their_options(options, given)
-    options = replace(options, excuse_known=False, strict=False, resume=False, jobs=1)
-    job = _one_job(catalog, selection, options)
-    secrets = Secrets([job.all_parameters], [options.command, repr(options)])
+    subject = replace(subject, settings=sides.with_their_settings(subject.settings, given))
+    job = _one_job(subject)
+    # The ends choose the stack, and -r cannot be given beside --stack.
+    subject = replace(subject, selection=replace(job.case.selection, stack=None))
+    secrets = Secrets([job.all_parameters], [subject.command, repr(subject.settings)])
 
     def progress(message: str) -> None:
         observer.preparing(secrets.hide(message))
@@ -107,7 +100,6 @@ def bisect(
             if isinstance(history, Repository):
                 history.wheels = folder / "wheels"
                 given += [PinsFile([history.pin(commit or "")]) for commit in labels]
-            subject = Subject(catalog, _for_trials(job), options)
             lab = Lab(subject, ends or resolved(), folder, private, observer)
             if history:
                 _follow(lab, history, labels)
@@ -117,24 +109,14 @@ def bisect(
     return result, folder
 
 
-def _one_job(catalog: Catalog, selection: Selection, options: RunOptions) -> Job:
-    job, *others = plan_jobs(catalog, selection, options)
-    if others:
-        names = ", ".join(other.case.id for other in [job, *others[:3]])
-        raise InputError(f"A search takes one case, not {len(others) + 1}.", f"Name one: {names}.")
-    if not job.case.applies:
-        raise InputError(f"{job.case.name} does not apply on {job.case.device}.", "See `kit list`.")
+def _one_job(subject: Subject) -> Job:
+    job = plan_run(subject.catalog, subject.selection, subject.settings).only_job()
     if job.request.python and not job.request.stack.vendor_packages:
         raise InputError(
             "A search installs packages, and the kit installs nothing in --python.",
             "Give that environment's `pip freeze` to -r.",
         )
     return job
-
-
-def _for_trials(job: Job) -> Selection:
-    case = job.case
-    return Selection((case.workload.notebook if case.from_path else case.id,), device=case.device)
 
 
 def _listed(candidates: Candidates | None, question: Question) -> list[str | None]:
@@ -158,7 +140,7 @@ def _follow(lab: Lab, history: History, labels: list[str | None]) -> None:
 def _fingerprint(job: Job, identity: object) -> str:
     """Of all that decides a trial's result, apart from its packages."""
     case = [job.case.id, job.notebook.digest, hide_named(job.parameters), job.timeout]
-    return key_of(case, identity, kit_copy().name, describe_shell().get("shell variables"))
+    return key_of(case, identity, kit_copy().name, shown_variables())
 
 
 def _check_folder(out: Path | None, resume: bool) -> None:
@@ -173,16 +155,7 @@ def _check_folder(out: Path | None, resume: bool) -> None:
 
 @contextmanager
 def _claimed(out: Path | None, fingerprint: str) -> Iterator[Path]:
-    try:
-        folder = out or new_folder()
-        (folder / "trials").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / "trials" / ".lock")
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"{out} is in use.", "Choose another folder with --out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {error.filename}: {error.strerror}.") from None
-    try:
+    with locked(out, "trials") as folder:
         earlier = read_json(folder / _MARK).get("fingerprint", fingerprint)
         if earlier != fingerprint and any([*folder.glob("trials/*/*"), *folder.glob("wheels/*")]):
             raise InputError(
@@ -193,5 +166,3 @@ def _claimed(out: Path | None, fingerprint: str) -> Iterator[Path]:
         for name in REPORTS:
             (folder / name).unlink(missing_ok=True)
         yield folder
-    finally:
-        lock.release()

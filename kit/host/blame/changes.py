@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,11 +18,7 @@ from kit.host.blame.faults import (
 )
 from kit.host.report.margin import measurement
 from kit.host.report.text import listing, number, plural
-from kit.results import MATCHES_PINNED, MEASURED, CaseResult, Check, Finding, Status
-
-# What a check that passes lets through is only in its sentence.
-_EXPECTED_FALLBACK = re.compile(r"(?:: |; )(\S+), \d+ times")
-_WARMUP_GRAPHS = re.compile(r"(\d+) graph\(s\) were compiled")
+from kit.results import MATCHES_PINNED, MEASURED, WARMUP_GRAPHS, CaseResult, Check, Finding, Status
 
 
 class Kind(str, enum.Enum):
@@ -149,15 +144,14 @@ def _changed_in_kind(old: Check, new: Check) -> list[str]:
 
 def _let_through(old: Check, new: Check) -> Found:
     if new.name == "fallbacks" and old.status is Status.PASSED:
-        before, now = (set(_EXPECTED_FALLBACK.findall(check.detail)) for check in (old, new))
+        before, now = set(old.evidence), set(new.evidence)
         if now - before:
             yield Kind.WORSE, f"Newly runs on the CPU: {listing(sorted(now - before))}."
         if before - now:
             yield Kind.BETTER, f"No longer runs on the CPU: {listing(sorted(before - now))}."
-    if new.name == "recompiles":
-        was, became = (_WARMUP_GRAPHS.match(check.detail) for check in (old, new))
-        if was and became and was[1] != became[1]:
-            yield Kind.NOTE, f"The warm-up compiles {became[1]} graph(s), and did {was[1]}."
+    was, became = (check.evidence.get(WARMUP_GRAPHS) for check in (old, new))
+    if was is not None and became is not None and was != became:
+        yield Kind.NOTE, f"The warm-up compiles {became:g} graph(s), and did {was:g}."
 
 
 def _words(check: Check) -> str:

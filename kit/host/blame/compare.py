@@ -11,6 +11,7 @@ from pathlib import Path
 from kit.host.blame.changes import Change, Kind, changes
 from kit.host.blame.performance import Measuring, Performance, performance
 from kit.host.blame.recorded import Recorded
+from kit.host.execution.shell import SHELL
 from kit.host.report import read_run
 from kit.host.report.digest import ORIGIN
 from kit.host.report.folder import results_file
@@ -117,7 +118,7 @@ def _other_conditions(old: Recorded, new: Recorded) -> list[Change]:
     texts = [f"Other parameters: {listing(differences)}."] if differences else []
     if old.case.id != new.case.id:
         texts.append(f"Compared with {old.case.id}.")
-    if old.machine.get("shell variables") != new.machine.get("shell variables"):
+    if old.machine.get(SHELL) != new.machine.get(SHELL):
         texts.append("The shell's variables differ: see each run's report.")
     return [Change(Kind.NOTE, new.case.id, "case", text) for text in texts]
 
@@ -144,8 +145,6 @@ def _bisect_command(found: list[Change], old: Recorded, new: Recorded) -> str:
     worse = [c for c in found if c.kind is Kind.WORSE and c.subject != "memory"]
     if not worse:
         return ""
-    selection = new.selection()
-    words = [*selection.cases, *(["--device", selection.device] if selection.device else [])]
-    words += ["--good", str(old.folder), "--bad", str(new.folder)]
+    words = [*new.selection().words(), "--good", str(old.folder), "--bad", str(new.folder)]
     words += ["--check", worse[0].subject] if worse[0].subject != "case" else []
     return shlex.join(["kit", "bisect", *words])

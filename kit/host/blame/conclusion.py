@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import shlex
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 from kit.errors import KitError
@@ -60,7 +59,7 @@ class Bisection:
 
 
 def conclude(trials: Trials, case_id: str, check: str | None) -> Bisection:
-    result = Bisection(case=case_id, command=trials.lab.subject.options.command)
+    result = Bisection(case=case_id, command=trials.lab.subject.command)
     try:
         result.outcome, result.sentence = _search(trials, check, result)
     except FlakyError as error:
@@ -124,23 +123,20 @@ def _culprits(trials: Trials, boundary: Boundary) -> list[Culprit]:
 
 def _add_evidence(result: Bisection, trials: Trials, symptom: Symptom, boundary: Boundary) -> None:
     lab = trials.lab
-    options, selection = lab.subject.options, lab.subject.selection
+    python = lab.subject.settings.environment.python
     good, bad = lab.environment(boundary.good_mix), lab.environment(boundary.bad_mix)
     assert not isinstance(good, KitError) and not isinstance(bad, KitError)
-    is_path = selection.cases[0].lower().endswith(".ipynb")
-    target = [*selection.cases, *(["--device", selection.device or ""] if is_path else [])]
     for name, packages in (("good", good), ("bad", bad)):
         file = lab.folder / f"{name}.txt"
         lines = (without_credentials(line).replace("===", "==") for line in lab.pins(packages))
         write_atomically(file, (f"{line}\n" for line in lines))
-        environment = replace(options.environment, requirements=file, overrides=Overrides())
+        settings = lab.subject.with_pins(file, python).settings
         if symptom.name == MATCHES_PINNED and name == "bad":
-            before = Path(lab.folder, "good.txt")
-            environment = replace(environment, requirements=before, overrides=Overrides((), file))
-        typed = hide_named(options.parameters)
-        result.reproduce += [
-            rerun_command(target, typed, replace(options, environment=environment))
-        ]
+            settings = lab.subject.with_pins(
+                lab.folder / "good.txt", python, Overrides((), file)
+            ).settings
+        shown = replace(settings, parameters=hide_named(settings.parameters))
+        result.reproduce.append(rerun_command(lab.subject.selection, shown))
     ran = trials.ran(bad)
     result.symptom = trials.trial(boundary.bad_mix).detail
     result.failure = next((c for c in ran.case.checks if c.name == symptom.name), None)

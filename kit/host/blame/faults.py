@@ -13,7 +13,6 @@ CLEARLY_LARGER = 1.5
 Place = tuple[str, str]  # where, and the exception if there was one
 
 _VARYING = re.compile(r"(?:/[^\s/'\"():,]+){2,}|\b0x[0-9a-f]+|\b\d[\w.+-]*")
-_CRASH = re.compile(r"[\w.]+(: |$)|Timed out|The kernel (?!did not exit)|The notebook|Processes")
 
 
 def gist(message: str) -> str:
@@ -22,13 +21,11 @@ def gist(message: str) -> str:
 
 
 def crash(case: CaseResult) -> str | None:
-    """Why the notebook did not reach its end. Beside a failed check, that is the first warning."""
-    if case.status is Status.FAILED:
-        return next((text for text in case.warnings[:1] if _CRASH.match(text)), None)
-    errors = tuple(f"{check.name}: " for check in case.checks if check.status is Status.ERROR)
-    return (
-        case.reason if case.status is Status.ERROR and not case.reason.startswith(errors) else None
+    """Why the case did not complete. An error that no check accounts for is such a reason too."""
+    unaccounted = case.status is Status.ERROR and all(
+        c.status is not case.status for c in case.checks
     )
+    return case.crash or (case.reason if unaccounted else None)
 
 
 def places(check: Check | None) -> dict[Place, float]:

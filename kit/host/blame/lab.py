@@ -11,12 +11,11 @@ from pathlib import Path
 from kit.errors import InputError, KitError
 from kit.host import stacks
 from kit.host.blame.histories import History, Repository
-from kit.host.blame.recorded import on_stack, option_lines
+from kit.host.blame.recorded import pin_lines
 from kit.host.blame.search import PAIR, Mix
 from kit.host.blame.sides import Ends
-from kit.host.execution.run import Observer, run_cases
-from kit.host.planning.catalog import Catalog
-from kit.host.planning.options import RunOptions, Selection
+from kit.host.blame.subject import Subject
+from kit.host.execution.observer import Observer
 from kit.host.report import read_run
 from kit.host.stacks import Overrides
 from kit.host.stacks.cache import key_of
@@ -28,15 +27,6 @@ from kit.host.stacks.pins import Pin
 from kit.host.stacks.releases import releases_between
 from kit.host.stacks.tools import ToolError, write_lines
 from kit.results import CaseResult, MovedPackage
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What every trial runs."""
-
-    catalog: Catalog
-    selection: Selection
-    options: RunOptions
 
 
 @dataclass(frozen=True)
@@ -132,10 +122,10 @@ class Lab:
         return self._ran[name]
 
     def pins(self, packages: Packages) -> list[str]:
-        return [*option_lines(self.mixer.options), *map(str, map(exact_pin, packages.values()))]
+        return pin_lines(self.mixer.options, packages)
 
     def _run(self, packages: Packages, key: str, name: Path, pinned: bool) -> CaseResult:
-        subject, good = self.subject, self.ends.good
+        good = self.ends.good
         requirements, overrides = self._file(key, self.pins(packages)), Overrides()
         if pinned:  # the good end is then the environment before the overrides
             roots = self.mixer.roots
@@ -144,19 +134,9 @@ class Lab:
             before = self._file("good", self.pins(good.packages)).absolute().as_uri()
             wanted = [str(pin) for pin in roots if pin.name in good.packages]
             requirements = self._file("wanted", [*wanted, f"-c {before}"])
-        environment = replace(
-            subject.options.environment,
-            requirements=requirements,
-            python=good.request.python,
-            overrides=overrides,
-        )
-        options = replace(subject.options, environment=environment, compare_with_pinned=pinned)
         shutil.rmtree(self.folder / name, ignore_errors=True)
-        catalog = on_stack(subject.catalog, good.request.stack)
-        result = run_cases(subject.selection, options, self.folder / name, self.observer, catalog)
-        if result.result.interrupted:
-            raise KeyboardInterrupt
-        return result.result.cases[0]
+        subject = self.subject.with_pins(requirements, good.request.python, overrides)
+        return subject.on_stack(good.request.stack).run(self.folder / name, self.observer, pinned)
 
     def _file(self, name: str, lines: list[str]) -> Path:
         """Kept for the trial's rerun command, unless it holds a password."""

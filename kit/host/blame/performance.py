@@ -12,7 +12,7 @@ from kit.host.blame.changes import Change, Kind
 from kit.host.blame.recorded import Recorded
 from kit.host.blame.repeat import NotRepeatableError, Repeater, hardware
 from kit.host.blame.speed import SLOWDOWN, Estimate
-from kit.host.execution.run import Observer
+from kit.host.execution.observer import Observer
 from kit.host.report.text import memory, plural
 from kit.host.stacks.tools import scratch
 from kit.results import CaseResult
@@ -177,7 +177,7 @@ def _conditions(side: Recorded) -> object:
 
 def _own_code(side: Recorded) -> object:
     """An interpreter or a file of the user's can hold other code under the same versions."""
-    environment = side.options().environment
+    environment = side.settings().environment
     return environment.python or environment.requirements
 
 

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kit.errors import InputError
 from kit.host import stacks
 from kit.host.planning.catalog import Catalog
-from kit.host.planning.options import EnvironmentOptions, RunOptions, Selection
+from kit.host.planning.options import SWITCHES, EnvironmentOptions, Selection, Settings
 from kit.host.planning.parameters import split_assignments
+from kit.host.planning.selection import is_path
 from kit.host.report.digest import ORIGIN
 from kit.host.secrets import HIDDEN
 from kit.host.stacks import EnvironmentRequest, Overrides, Resolution, Sources, Stack
 from kit.host.stacks.direct import recorded_url
-from kit.host.stacks.model import Progress
+from kit.host.stacks.mixing import exact_pin
+from kit.host.stacks.model import Package, Progress
 from kit.host.stacks.pins import PinsFile, read_pins
 from kit.host.stacks.resolving import solver_for
 from kit.host.stacks.settings import local_path
 from kit.host.stacks.tools import scratch, write_lines
 from kit.results import CaseResult, RunResult
-
-_SWITCHES = ("--offline", "--strict")
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,10 @@ class Recorded:
 
     def selection(self) -> Selection:
         target, values = self._command()
-        is_path = target.lower().endswith(".ipynb")
         device = values.get("--device", [None])[-1]
-        return Selection((str(self._found(target)) if is_path else target,), device=device)
+        return Selection((str(self._found(target)) if is_path(target) else target,), device=device)
 
-    def options(self) -> RunOptions:
+    def settings(self) -> Settings:
         """Without the overrides, since the recorded packages hold their effect."""
         values = self._command()[1]
         last = {flag: given[-1] for flag, given in values.items()}
@@ -68,7 +67,7 @@ class Recorded:
             timeout = float(last["--timeout"]) if "--timeout" in last else None
         except ValueError:
             raise self._damaged() from None
-        return RunOptions(
+        return Settings(
             parameters=split_assignments(values.get("-p", [])),
             environment=EnvironmentOptions(requirements, python, sources=sources),
             timeout=timeout,
@@ -89,7 +88,7 @@ class Recorded:
                 "Name a run in which its environment was built.",
             )
         python = request.python if stack.vendor_packages else None
-        file = self.options().environment.requirements or stack.lock_file
+        file = self.settings().environment.requirements or stack.lock_file
         wanted = read_pins(file) if file.exists() else PinsFile()
         solver = solver_for(replace(request, python=python), tuple(wanted.options), progress)
         moved = {item.name: item.source for item in case.moved}
@@ -123,7 +122,7 @@ class Recorded:
             words = iter(shlex.split(self.case.rerun)[2:])
             target, values = next(words, self.case.id), dict[str, list[str]]()
             for flag in words:
-                values.setdefault(flag, []).append("" if flag in _SWITCHES else next(words))
+                values.setdefault(flag, []).append("" if flag in SWITCHES else next(words))
         except (ValueError, StopIteration):
             raise self._damaged() from None
         return target, values
@@ -142,9 +141,8 @@ def option_lines(options: Iterable[tuple[str, str]]) -> list[str]:
     return [f"--{name} {value}".strip() for name, value in options]
 
 
-def on_stack(catalog: Catalog, stack: Stack) -> Catalog:
-    """With every case in this stack. Beside -r, a stack gives only the Python and the vendor's."""
-    return replace(catalog, stacks=dict.fromkeys(catalog.stacks, stack))
+def pin_lines(options: Iterable[tuple[str, str]], packages: Mapping[str, Package]) -> list[str]:
+    return [*option_lines(options), *(str(exact_pin(item)) for item in packages.values())]
 
 
 def _is_of(key: str, prefix: str) -> bool:

@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from kit.errors import KitError
-from kit.host.blame.recorded import Recorded, on_stack, option_lines
+from kit.host.blame.recorded import Recorded, pin_lines
 from kit.host.blame.speed import step_time
+from kit.host.blame.subject import Subject
 from kit.host.execution.machine import describe_machine
-from kit.host.execution.run import Observer, run_cases
-from kit.host.execution.shell import describe_shell
+from kit.host.execution.observer import Observer
+from kit.host.execution.shell import SHELL, shown_variables
 from kit.host.planning.catalog import load_catalog
-from kit.host.planning.plan import Job, plan_jobs
+from kit.host.planning.plan import Job, plan_run
 from kit.host.report.files import file_inside
 from kit.host.secrets import HIDDEN, Secrets
 from kit.host.stacks.interpreters import named_python
-from kit.host.stacks.mixing import exact_pin
 from kit.host.stacks.tools import write_lines
 from kit.results import CaseResult
 
@@ -41,21 +41,17 @@ class Repeater:
         self.side, self.folder, self.observer = side, folder, observer
         self.results: dict[int, CaseResult] = {}
         try:
-            self._prepare(typed)
+            self.subject = self._prepare(typed)
         except KitError as error:
             raise NotRepeatableError(error.cause) from None
 
     def time(self, number: int) -> float:
         if number not in self.results:
             self.observer.preparing(f"Timing {self.side.case.id} as in {self.side.folder}")
-            out = self.folder / str(number)
             try:
-                run = run_cases(self.selection, self.options, out, self.observer, self.catalog)
+                self.results[number] = self.subject.run(self.folder / str(number), self.observer)
             except KitError as error:
                 raise NotRepeatableError(error.cause) from None
-            if run.result.interrupted:
-                raise KeyboardInterrupt
-            self.results[number] = run.result.cases[0]
         case = self.results[number]
         if case.device.get("hardware") != self.side.case.device.get("hardware"):
             raise NotRepeatableError("This machine has another device.")
@@ -63,37 +59,32 @@ class Repeater:
             raise NotRepeatableError(f"It gave no step time here. {case.reason}")
         return seconds
 
-    def _prepare(self, typed: dict[str, str]) -> None:
+    def _prepare(self, typed: dict[str, str]) -> Subject:
         side, here = self.side, describe_machine()
         if not side.case.rerun or not side.case.packages:
             raise KitError(f"{side.folder} does not say how it was run.")
         if any(side.machine.get(fact) != here[fact] for fact in _HARDWARE):
             raise KitError(f"{side.folder} ran on another kind of machine.")
-        shell = Secrets().hide(describe_shell().get("shell variables", ""))
-        if side.machine.get("shell variables", "") != shell:
+        if side.machine.get(SHELL, "") != Secrets().hide(shown_variables()):
             raise KitError(f"{side.folder} ran with other shell variables.")
-        options = replace(side.options(), jobs=1, compare_with_pinned=False)
-        for name, text in options.parameters.items():
+        catalog, selection, settings = load_catalog(), side.selection(), side.settings()
+        for name, text in settings.parameters.items():
             if HIDDEN in text and name not in typed:
                 raise KitError(f"The parameter {name} is secret.")
-            options.parameters[name] = typed[name] if HIDDEN in text else text
-        catalog, self.selection = load_catalog(), side.selection()
-        job, *others = plan_jobs(catalog, self.selection, options)
+            settings.parameters[name] = typed[name] if HIDDEN in text else text
+        job, *others = plan_run(catalog, selection, settings).jobs
         if others or not _same_code(side, job):
             raise KitError(f"The notebook has changed since {side.folder} ran.")
-        stack = side.stack(catalog, job.request.stack)
-        self.catalog, self.options = on_stack(catalog, stack), options
+        stack, python = side.stack(catalog, job.request.stack), job.request.python
+        subject = Subject(catalog, selection, settings).on_stack(stack)
         self.folder.mkdir(parents=True)
-        if job.request.python and not stack.vendor_packages:
-            if named_python(job.request.python).packages != side.case.packages:
-                raise KitError(f"The packages of {job.request.python} have changed.")
-            return
+        if python and not stack.vendor_packages:
+            if named_python(python).packages != side.case.packages:
+                raise KitError(f"The packages of {python} have changed.")
+            return subject
         resolution = side.resolve(replace(job.request, stack=stack), self.observer.preparing)
-        lines = option_lines(resolution.options)
-        lines += [str(exact_pin(package)) for package in resolution.packages.values()]
-        write_lines(self.folder / "pins.txt", lines)
-        environment = replace(options.environment, requirements=self.folder / "pins.txt")
-        self.options = replace(options, environment=environment)
+        write_lines(self.folder / "pins.txt", pin_lines(resolution.options, resolution.packages))
+        return subject.with_pins(self.folder / "pins.txt", python)
 
 
 def _same_code(side: Recorded, job: Job) -> bool:

@@ -10,7 +10,7 @@ from kit.errors import InputError
 from kit.host import stacks
 from kit.host.blame.recorded import Recorded, option_lines
 from kit.host.planning.catalog import Catalog
-from kit.host.planning.options import RunOptions
+from kit.host.planning.options import Settings
 from kit.host.report import read_run
 from kit.host.report.folder import results_file
 from kit.host.secrets import HIDDEN
@@ -44,21 +44,21 @@ def read_side(text: str, case_id: str, catalog: Catalog) -> Side:
     return Recorded(run, results_file(path).parent, cases[0])
 
 
-def with_their_options(options: RunOptions, sides: Sequence[Side]) -> RunOptions:
+def with_their_settings(typed: Settings, sides: Sequence[Side]) -> Settings:
     """What was typed, over what the runs among the sides bring along."""
-    brought = [side.options() for side in sides if isinstance(side, Recorded)]
+    brought = [side.settings() for side in sides if isinstance(side, Recorded)]
     parameters = {name: text for other in brought for name, text in other.parameters.items()}
-    for name in parameters.keys() - options.parameters.keys():
+    for name in parameters.keys() - typed.parameters.keys():
         used = {repr(s.case.parameters.get(name)) for s in sides if isinstance(s, Recorded)}
         if len(used) > 1 or HIDDEN in parameters[name]:
             why = "differs between the two runs" if len(used) > 1 else "was hidden, as a secret"
             raise InputError(f"The parameter {name} {why}.", f"Give it with -p {name}=VALUE.")
-    everyone = [options, *reversed(brought)]
+    everyone = [typed, *reversed(brought)]
     sources = [other.environment.sources for other in everyone]
     links = [link for source in sources[1:] for link in source.find_links]
     links = [link for link in links if "://" in link or Path(link).exists()]
     environment = replace(
-        options.environment,
+        typed.environment,
         sources=Sources(
             next((source.index for source in sources if source.index), None),
             tuple(dict.fromkeys([*sources[0].find_links, *links])),
@@ -66,8 +66,8 @@ def with_their_options(options: RunOptions, sides: Sequence[Side]) -> RunOptions
         ),
     )
     return replace(
-        options,
-        parameters=parameters | options.parameters,
+        typed,
+        parameters=parameters | typed.parameters,
         environment=environment,
         timeout=next((other.timeout for other in everyone if other.timeout), None),
         ray_address=next((other.ray_address for other in everyone if other.ray_address), None),
@@ -81,7 +81,7 @@ def resolve_side(
     if isinstance(side, Stack):
         return stacks.resolve(replace(request, stack=side, requirements=None), progress)
     if isinstance(side, Recorded):
-        python = request.python or side.options().environment.python
+        python = request.python or side.settings().environment.python
         stack = side.stack(catalog, request.stack)
         return side.resolve(replace(request, stack=stack, python=python), progress)
     return laid_over(request, side, progress)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
 from kit.host.cli import console
 from kit.host.cli import options as shared
+
+if TYPE_CHECKING:
+    from kit.host.planning.options import EnvironmentOptions
 
 LAB_EXAMPLES = """\b
 Examples:
@@ -25,11 +28,11 @@ def init(folder: Annotated[Path, Argument(metavar="DIR", help="Made if need be."
 
     for path in start_project(folder):
         console.out.print(console.safe(str(path)))
-    console.out.print(
-        console.safe(f"\nNext: cd {shlex.quote(str(folder))} && kit run --suite project")
-    )
+    run = "kit run --suite project --no-skips"
+    console.out.print(console.safe(f"\nNext: cd {shlex.quote(str(folder))} && {run}"))
 
 
+@shared.with_environment()
 def lab(
     case: Annotated[str, Argument(help="NAME[+VARIANT]/DEVICE[@STACK], or a notebook's path.")],
     jupyter: Annotated[
@@ -38,25 +41,16 @@ def lab(
     device: shared.DeviceName = None,
     parameters: shared.Parameters = None,
     stack: shared.StackName = None,
-    requirements: shared.Requirements = None,
-    python: shared.Python = None,
-    with_: shared.With = None,
-    constraints: shared.Constraints = None,
-    upgrade: shared.Upgrade = None,
-    index: shared.Index = None,
-    find_links: shared.FindLinks = None,
-    offline: shared.Offline = False,
+    *,
+    environment: EnvironmentOptions,
 ) -> None:
     """Open a working copy of a case's notebook in JupyterLab, on its pinned kernel."""
     from kit.host.execution.lab import open_lab
-    from kit.host.planning.options import RunOptions, Selection
+    from kit.host.planning.catalog import load_catalog
+    from kit.host.planning.options import Selection, Settings
     from kit.host.planning.parameters import split_assignments
+    from kit.host.planning.plan import plan_run
 
-    options = RunOptions(
-        parameters=split_assignments(parameters or ()),
-        environment=shared.environment_options(
-            requirements, python, with_, constraints, upgrade, index, find_links, offline
-        ),
-    )
-    status = open_lab(Selection((case,), (), device, stack), options, jupyter or (), console.tell)
-    raise Exit(3 if status else 0)
+    settings = Settings(split_assignments(parameters or ()), environment)
+    job = plan_run(load_catalog(), Selection((case,), (), device, stack), settings).only_job()
+    raise Exit(3 if open_lab(job, jupyter or (), console.tell) else 0)

@@ -14,6 +14,7 @@ from kit.host.cli import options as shared
 
 if TYPE_CHECKING:
     from kit.host.blame.compare import Comparison
+    from kit.host.planning.options import EnvironmentOptions
 
 COMPARE_EXAMPLES = """\b
 Exit codes: 0 nothing got worse; 1 something did; 5 the runs share no validated case.
@@ -74,6 +75,7 @@ def show(result: Comparison, page: Path) -> None:
             console.out.print(line)
 
 
+@shared.with_environment()
 def bisect(
     case: Annotated[str, Argument(metavar="CASE", help="One case, or a notebook's path.")],
     good: Annotated[str | None, Option(metavar="SIDE", help="Where the case works.")] = None,
@@ -95,44 +97,31 @@ def bisect(
     device: shared.DeviceName = None,
     parameters: shared.Parameters = None,
     stack: shared.StackName = None,
-    requirements: shared.Requirements = None,
-    python: shared.Python = None,
-    with_: shared.With = None,
-    constraints: shared.Constraints = None,
-    upgrade: shared.Upgrade = None,
-    index: shared.Index = None,
-    find_links: shared.FindLinks = None,
-    offline: shared.Offline = False,
+    *,
+    environment: EnvironmentOptions,
     timeout: shared.Timeout = None,
     ray_address: shared.RayAddress = None,
     # Taken so that a run's command line can be pasted. Trials run alone, and excuse nothing.
     jobs: Annotated[int | None, Option("--jobs", "-j", hidden=True)] = None,
-    strict: Annotated[bool, Option("--strict", hidden=True)] = False,
+    strict: Annotated[bool, Option("--strict", "--no-skips", hidden=True)] = False,
 ) -> None:
     """Find the package, and the release or commit, that broke a case."""
     from kit.host.blame import bisect as searching
     from kit.host.blame.bisect_report import notes
+    from kit.host.blame.subject import Subject
     from kit.host.cli.trials import TrialProgress
-    from kit.host.planning.options import RunOptions, Selection
+    from kit.host.planning.catalog import load_catalog
+    from kit.host.planning.options import Selection, Settings
     from kit.host.planning.parameters import split_assignments
     from kit.host.report.text import plural
 
     question = searching.Question(good, bad, check, repo, build, candidates)
-    options = RunOptions(
-        parameters=split_assignments(parameters or ()),
-        environment=shared.environment_options(
-            requirements, python, with_, constraints, upgrade, index, find_links, offline
-        ),
-        jobs=jobs,
-        timeout=timeout,
-        resume=resume,
-        ray_address=ray_address,
-        command=console.command_line(),
-    )
+    selection = Selection((case,), device=device, stack=stack)
+    settings = Settings(split_assignments(parameters or ()), environment, timeout, ray_address)
+    subject = Subject(load_catalog(), selection, settings, console.command_line())
     with TrialProgress() as progress:
         try:
-            selection = Selection((case,), device=device, stack=stack)
-            result, folder = searching.bisect(selection, question, options, out, progress)
+            result, folder = searching.bisect(subject, question, out, progress, resume)
         except KeyboardInterrupt:
             if progress.folder:
                 console.tell(f"Interrupted. To go on, add: --resume --out {progress.folder}")

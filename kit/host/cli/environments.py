@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
 from typer import Argument, Exit, Option
 
 from kit.host.cli import console
 from kit.host.cli import options as shared
+
+if TYPE_CHECKING:
+    from kit.host.planning.options import EnvironmentOptions
 
 BUILD_EXAMPLES = """\b
 Examples:
@@ -19,19 +22,14 @@ Examples:
 """
 
 
+@shared.with_environment()
 def doctor(
     device: Annotated[
         str | None, Option(metavar="NAME", help="Only this device, building its stack if need be.")
     ] = None,
     stack: shared.StackName = None,
-    requirements: shared.Requirements = None,
-    python: shared.Python = None,
-    with_: shared.With = None,
-    constraints: shared.Constraints = None,
-    upgrade: shared.Upgrade = None,
-    index: shared.Index = None,
-    find_links: shared.FindLinks = None,
-    offline: shared.Offline = False,
+    *,
+    environment: EnvironmentOptions,
     ray_address: shared.RayAddress = None,
 ) -> None:
     """Test each device with a small computation, or say why it is unavailable."""
@@ -40,15 +38,12 @@ def doctor(
     from kit.host.stacks import cache_entries
 
     catalog = load_catalog()
-    options = shared.environment_options(
-        requirements, python, with_, constraints, upgrade, index, find_links, offline
-    )
-    asked = bool(device or options.replaces_stack or options.overrides)
+    asked = bool(device or environment.replaces_stack or environment.overrides)
     built = set() if asked else {entry.label for entry in cache_entries()}
     healthy = []
     for name in [device] if device else ["cpu"] if ray_address else catalog.devices:
-        row = catalog.device(name, options.may_bring_plug_ins)
-        request = options.request(catalog.stack(stack or row.stack), row)
+        row = catalog.device(name, environment.may_bring_plug_ins)
+        request = environment.request(catalog.stack(stack or row.stack), row)
         if not asked and (row.packages or request.stack.name not in built):
             unbuilt = f"`kit build {request.stack.name}` builds its stack; " * (not row.packages)
             console.out.print(
@@ -83,15 +78,11 @@ def lock(
         console.out.print(console.safe(str(chosen.lock_file)))
 
 
+@shared.with_environment(without="requirements")
 def build(
     stack: Annotated[str, Argument(help="See `kit list`.")],
-    python: shared.Python = None,
-    with_: shared.With = None,
-    constraints: shared.Constraints = None,
-    upgrade: shared.Upgrade = None,
-    index: shared.Index = None,
-    find_links: shared.FindLinks = None,
-    offline: shared.Offline = False,
+    *,
+    environment: EnvironmentOptions,
     save: Annotated[
         Path | None, Option(metavar="DIR", help="Also gather the stack's wheels here.")
     ] = None,
@@ -102,16 +93,13 @@ def build(
     from kit.host.execution.kitcopy import kit_copy
     from kit.host.planning.catalog import load_catalog
 
-    options = shared.environment_options(
-        None, python, with_, constraints, upgrade, index, find_links, offline
-    )
-    request = options.request(load_catalog().stack(stack))
+    request = environment.request(load_catalog().stack(stack))
     resolution = stacks.resolve(request, console.tell)
     if save:
         stacks.save_wheels(resolution, save, console.tell)
-    environment = stacks.build(resolution, console.tell)
-    register_kernel(request, environment.python, kit_copy())
-    print(environment.python)
+    python = stacks.build(resolution, console.tell).python
+    register_kernel(request, python, kit_copy())
+    print(python)
 
 
 def clean(

@@ -8,8 +8,7 @@ from typing import TypeVar
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
 from kit.host.cli import console
-from kit.host.execution.run import Observer
-from kit.host.planning.plan import Job
+from kit.host.execution.observer import Observer
 from kit.host.report import case_line
 from kit.host.report.text import one_line, plural
 from kit.results import CaseResult
@@ -42,9 +41,9 @@ class LiveProgress(Observer):
         if self._live:
             self._spinners.stop()
 
-    def planned(self, jobs: list[Job]) -> None:
-        self._total = len(jobs)
-        console.out.print(f"Running {plural(len(jobs), 'case')}")
+    def planned(self, cases: int) -> None:
+        self._total = cases
+        console.out.print(f"Running {plural(cases, 'case')}")
 
     def preparing(self, message: str) -> None:
         console.tell(message)

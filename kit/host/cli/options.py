@@ -1,10 +1,13 @@
-"""The options that choose and change an environment, which several commands share."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -60,17 +63,18 @@ Measure = Annotated[
         help="To compare speed, run every case again, or none. Default: those in doubt.",
     ),
 ]
+Command = Callable[..., None]
 
 
-def environment_options(
-    requirements: Path | None,
-    python: Path | None,
-    with_: list[str] | None,
-    constraints: Path | None,
-    upgrade: list[str] | None,
-    index: str | None,
-    find_links: list[str] | None,
-    offline: bool,
+def _environment(
+    requirements: Requirements = None,
+    python: Python = None,
+    with_: With = None,
+    constraints: Constraints = None,
+    upgrade: Upgrade = None,
+    index: Index = None,
+    find_links: FindLinks = None,
+    offline: Offline = False,
 ) -> EnvironmentOptions:
     from kit.host.planning.options import EnvironmentOptions
     from kit.host.stacks import Overrides, Sources
@@ -83,3 +87,32 @@ def environment_options(
         Overrides(tuple(with_ or ()), constraints, tuple(upgrade or ())),
         Sources(index, tuple(find_links or ()), offline),
     )
+
+
+def with_environment(*, without: str = "") -> Callable[[Command], Command]:
+    """Shows typer the options of `_environment` in place of the parameter `environment`."""
+
+    def decorate(command: Command) -> Command:
+        options = [item for item in _parameters(_environment) if item.name != without]
+
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            environment = _environment(**{item.name: given.pop(item.name) for item in options})
+            command(environment=environment, **given)
+
+        shown = [
+            option
+            for item in _parameters(command)
+            for option in (options if item.name == "environment" else [item])
+        ]
+        wrapper.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {item.name: item.annotation for item in shown}
+        return wrapper
+
+    return decorate
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    # That class is imported only once a command runs, so that --help answers at once.
+    signature = inspect.signature(function, eval_str=True, locals={"EnvironmentOptions": object})
+    return [item.replace(kind=item.KEYWORD_ONLY) for item in signature.parameters.values()]

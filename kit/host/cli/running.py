@@ -14,7 +14,8 @@ from kit.results import RunResult, Status
 
 if TYPE_CHECKING:
     from kit.host.execution.run import Run
-    from kit.host.planning.options import RunOptions, Selection
+    from kit.host.planning.options import EnvironmentOptions
+    from kit.host.planning.plan import Plan
 
 EXAMPLES = """\b
 Examples:
@@ -28,6 +29,7 @@ Examples:
 """
 
 
+@shared.with_environment()
 def run(
     cases: Annotated[
         list[str] | None,
@@ -38,21 +40,16 @@ def run(
     parameters: shared.Parameters = None,
     out: shared.Out = None,
     stack: shared.StackName = None,
-    requirements: shared.Requirements = None,
-    python: shared.Python = None,
-    with_: shared.With = None,
-    constraints: shared.Constraints = None,
-    upgrade: shared.Upgrade = None,
-    index: shared.Index = None,
-    find_links: shared.FindLinks = None,
-    offline: shared.Offline = False,
+    *,
+    environment: EnvironmentOptions,
     jobs: Annotated[
         int | None, Option("--jobs", "-j", metavar="N", help="Cases at once. Default: one a core.")
     ] = None,
     timeout: shared.Timeout = None,
-    strict: Annotated[
-        bool, Option("--strict", help="Known faults fail, and skips are errors.")
+    no_skips: Annotated[
+        bool, Option("--no-skips", help="What is skipped or unvalidated is an error.")
     ] = False,
+    strict: Annotated[bool, Option("--strict", help="--no-skips, and known faults fail.")] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the finished cases in --out.")] = False,
     shard: Annotated[str | None, Option(metavar="I/N", help="Run part I of N.")] = None,
     ray_address: shared.RayAddress = None,
@@ -62,33 +59,29 @@ def run(
     measure: shared.Measure = None,
 ) -> None:
     """Run cases, and write a report."""
-    from kit.host.planning.options import RunOptions, Selection
+    from kit.host.planning.catalog import load_catalog
+    from kit.host.planning.options import Selection, Settings, Strictness
     from kit.host.planning.parameters import split_assignments
+    from kit.host.planning.plan import plan_run
     from kit.host.planning.selection import parse_shard
 
     if baseline:
         _check_baseline(baseline, out)
     elif measure is not None:
         raise InputError("--measure and --no-measure belong to --baseline.")
+    if jobs is not None and jobs < 1:
+        raise InputError(f"--jobs must be at least 1, not {jobs}.")
     part = None if shard is None else parse_shard(shard)
     selection = Selection(tuple(cases or ()), tuple(suite or ()), device, stack, part)
-    options = RunOptions(
-        parameters=split_assignments(parameters or ()),
-        environment=shared.environment_options(
-            requirements, python, with_, constraints, upgrade, index, find_links, offline
-        ),
-        jobs=1 if baseline and jobs is None else jobs,
-        timeout=timeout,
-        strict=strict,
-        resume=resume,
-        ray_address=ray_address,
-        command=console.command_line(),
-    )
-    finished = run_and_recap(selection, options, out)
+    typed = split_assignments(parameters or ())
+    strictness = Strictness("--strict" if strict else "--no-skips" if no_skips else "")
+    settings = Settings(typed, environment, timeout, ray_address, strictness)
+    plan = plan_run(load_catalog(), selection, settings)
+    finished = run_and_recap(plan, out, resume, jobs or (1 if baseline else None))
     result = finished.result
     if not baseline or result.interrupted:
         raise Exit(result.exit_code)
-    comparison = blaming.compared(baseline, finished.folder, measure, options.parameters)
+    comparison = blaming.compared(baseline, finished.folder, measure, typed)
     blaming.show(comparison, finished.folder / "comparison.html")
     incomplete = any(case.status is Status.ERROR for case in result.cases)
     raise Exit(3 if incomplete and comparison.exit_code != 1 else comparison.exit_code)
@@ -102,13 +95,16 @@ def _check_baseline(baseline: Path, out: Path | None) -> None:
         raise InputError("--baseline and --out name one folder.", "Give --out a new one.")
 
 
-def run_and_recap(selection: Selection, options: RunOptions, out: Path | None) -> Run:
+def run_and_recap(
+    plan: Plan, out: Path | None, resume: bool = False, width: int | None = None
+) -> Run:
     from kit.host.cli.live import LiveProgress
-    from kit.host.execution.run import ReportError, run_cases
+    from kit.host.execution.run import ReportError, run_plan
 
     try:
         with LiveProgress() as progress:
-            finished = run_cases(selection, options, out, progress)
+            command = console.command_line()
+            finished = run_plan(plan, out, progress, resume=resume, width=width, command=command)
     except ReportError as error:
         console.complain(error)
         raise Exit(error.result.exit_code if error.result.exit_code in (1, 130) else 3) from None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
 from typer import Exit, Option
@@ -12,40 +13,33 @@ from kit.host.cli import options as shared
 from kit.host.cli.running import run_and_recap
 from kit.results import Status
 
+if TYPE_CHECKING:
+    from kit.host.planning.options import EnvironmentOptions
+
 _FIGURES = ("caught", "located", "false-alarms", "sensitivity-float32", "sensitivity-bf16")
 
 
+@shared.with_environment()
 def selftest(
     device: Annotated[str, Option(metavar="NAME", help="Plant the faults in this device.")] = "cpu",
     parameters: shared.Parameters = None,
     out: shared.Out = None,
     stack: shared.StackName = None,
-    requirements: shared.Requirements = None,
-    python: shared.Python = None,
-    with_: shared.With = None,
-    constraints: shared.Constraints = None,
-    upgrade: shared.Upgrade = None,
-    index: shared.Index = None,
-    find_links: shared.FindLinks = None,
-    offline: shared.Offline = False,
+    *,
+    environment: EnvironmentOptions,
     timeout: shared.Timeout = None,
 ) -> None:
     """Plant faults one at a time, and count those that the checks catch."""
-    from kit.host.planning.options import RunOptions, Selection
+    from kit.host.planning.catalog import load_catalog
+    from kit.host.planning.options import Selection, Settings
     from kit.host.planning.parameters import split_assignments
+    from kit.host.planning.plan import plan_run
     from kit.host.report.text import GLYPHS
 
-    options = RunOptions(
-        parameters=split_assignments(parameters or ()),
-        environment=shared.environment_options(
-            requirements, python, with_, constraints, upgrade, index, find_links, offline
-        ),
-        timeout=timeout,
-        excuse_known=False,
-        compare_with_pinned=False,
-        command=console.command_line(),
-    )
-    finished = run_and_recap(Selection(("selftest",), device=device, stack=stack), options, out)
+    catalog = replace(load_catalog(), known={})  # no entry may excuse a planted fault
+    selection = Selection(("selftest",), device=device, stack=stack)
+    settings = Settings(split_assignments(parameters or ()), environment, timeout)
+    finished = run_and_recap(plan_run(catalog, selection, settings, against_pinned=False), out)
     checks = {check.name: check for case in finished.result.cases for check in case.checks}
     if figures := [checks[name] for name in _FIGURES if name in checks]:
         console.out.print(Text(console.safe(f"\nPlanted faults on {device}"), "bold"))

@@ -12,7 +12,6 @@ from kit.host.blame.search import Verdict
 from kit.host.blame.trials import Trial
 from kit.host.cli import console
 from kit.host.cli.live import LiveProgress
-from kit.host.planning.plan import Job
 from kit.host.report import case_line
 from kit.host.report.text import one_line
 from kit.results import CaseResult
@@ -23,7 +22,7 @@ _STYLES = {Verdict.GOOD: "green", Verdict.BAD: "red"}
 class TrialProgress(LiveProgress, SearchObserver):
     folder: Path | None = None
 
-    def planned(self, jobs: list[Job]) -> None: ...
+    def planned(self, cases: int) -> None: ...
 
     def preparing(self, message: str) -> None:
         if not message.startswith(("Resolving", "Compiling", "Prepared", "Installed")):

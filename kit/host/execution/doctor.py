@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from kit.errors import InputError, KitError
 from kit.host import stacks
@@ -15,7 +14,7 @@ from kit.host.execution.kitcopy import kit_copy
 from kit.host.execution.schedule import accelerator
 from kit.host.execution.shell import stack_variables
 from kit.host.planning.catalog import Device
-from kit.supervision import Supervised, private_folder
+from kit.supervision import Exit, Supervised, private_folder
 
 TIMEOUT = 300
 
@@ -43,20 +42,18 @@ def diagnose(
     except KitError as error:
         return [Diagnosis(name, False, error.cause, error.remedy)]
     module = ["kit.launch.ray.doctor", ray_address, name] if ray_address else ["kit.devices", name]
-    return _ask(name, python, module, device.exclusive, progress)
-
-
-def _ask(
-    name: str, python: Path, module: list[str], exclusive: bool, progress: Callable[[str], None]
-) -> list[Diagnosis]:
     variables = stack_variables(python, kit_copy())
-    with accelerator(exclusive, threading.Event(), progress), private_folder() as scratch:
+    with accelerator(device.exclusive, threading.Event(), progress), private_folder() as scratch:
         # In an empty folder, since -m would import from the working one.
         process = Supervised([python, "-m", *module], variables, scratch, TIMEOUT, scratch)
         try:
             process.wait()
         finally:
             ended = process.stop()
+    return _answers(name, ended)
+
+
+def _answers(name: str, ended: Exit) -> list[Diagnosis]:
     answers = []
     for line in ended.output.splitlines():
         with suppress(ValueError, KeyError, TypeError):

@@ -6,7 +6,6 @@ import copy
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
@@ -17,19 +16,17 @@ from papermill.parameterize import parameterize_notebook
 from papermill.translators import translate_parameters
 
 from kit.host.execution.client import Client
-from kit.host.execution.verdict import Ending
+from kit.host.execution.verdict import INTERRUPTED, Ending
 from kit.host.planning.plan import Job
 from kit.host.secrets import hide_named
-from kit.records import RECORDS_VARIABLE, Evidence, read_evidence
+from kit.records import RECORDS_VARIABLE, Evidence, read_evidence, read_progress
 from kit.supervision import Exit, Supervised, private_folder
 from kit.teardown import judge_exit
 
-INTERRUPTED = "The run was interrupted before this case finished."
 _KERNEL_SCRIPT = Path(__file__).with_name("kernel_script.py")
 _TEARDOWN = "[The kernel is shutting down]"  # as that script prints it
 _DUMP_SECONDS = 1.0  # after the deadline, for the kernel to write its Python stacks
 _SHUTDOWN_SECONDS = 30.0
-_BAD_RECORD = (ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass
@@ -50,14 +47,13 @@ def execute(
     node = _parameterized(job)
     with private_folder() as scratch:
         records, dump = scratch / "records.jsonl", scratch / "stacks.txt"
-        kernel = _start_kernel(job, python, variables | {RECORDS_VARIABLE: str(records)}, dump)
 
         def poll() -> bool:
-            with suppress(*_BAD_RECORD):
-                progress(read_evidence(records).progress or _place(client))
+            progress(read_progress(records) or _place(client))
             return not stop.is_set() and not kernel.wait(0)
 
         client = Client(node, poll)
+        kernel = _start_kernel(job, python, variables | {RECORDS_VARIABLE: str(records)}, dump)
         try:
             finished = _run_and_shut_down(client, kernel, scratch / "kernel.json", stop)
         finally:
@@ -66,10 +62,7 @@ def execute(
         fault = _fault(job, ended, _place(client), finished)
         if stop.is_set() and ended.returncode is None:
             fault = INTERRUPTED
-        try:
-            evidence = read_evidence(records)
-        except _BAD_RECORD as error:
-            evidence, fault = Evidence(), fault or f"The notebook's records are damaged: {error!r}."
+        evidence = read_evidence(records)
         if job.case.workload.clean_exit and evidence.closed and finished and fault != INTERRUPTED:
             teardown = ended.output.partition(_TEARDOWN)[2]
             evidence.checks.append(judge_exit(ended.returncode, teardown, ended.left_behind))

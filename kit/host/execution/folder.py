@@ -13,9 +13,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kit.errors import InputError
+from kit.fields import read_as
 from kit.host.report import read_run
 from kit.host.report.files import write_atomically
-from kit.results import FORMAT, CaseResult, Status, from_json, to_json
+from kit.host.report.migration import migrate
+from kit.results import FORMAT, CaseResult, Status, to_json
 
 OUTPUTS = Path("outputs")
 _MARK = ".kit-run"
@@ -56,20 +58,31 @@ def check_folder(out: Path | None, resume: bool, case_ids: Collection[str]) -> N
 @contextmanager
 def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
     """The folder, for this run alone."""
+    with locked(out, "cases") as folder:
+        try:
+            (folder / _MARK).touch(exist_ok=resume)
+        except FileExistsError:
+            raise _in_use(folder) from None
+        except OSError as error:
+            raise _unwritable(folder, error) from None
+        for name in _REPORTS:  # if this run is killed, an earlier verdict must not stand for it
+            (folder / name).unlink(missing_ok=True)
+        yield folder
+
+
+@contextmanager
+def locked(out: Path | None, inner: str) -> Iterator[Path]:
+    """`out` or a new folder, with the folder `inner` in it, which holds the lock."""
     try:
         folder = out or new_folder()
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _MARK).touch(exist_ok=resume)
-        (folder / "cases").mkdir(exist_ok=True)
-        lock = FileLock(folder / "cases" / ".lock")
+        (folder / inner).mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / inner / ".lock")
         lock.acquire(timeout=0)
-    except (Timeout, FileExistsError):
-        raise InputError(f"{out} is in use.", "Choose another folder with --out.") from None
+    except Timeout:
+        raise _in_use(folder) from None
     except OSError as error:
         raise _unwritable(out or OUTPUTS, error) from None
     try:
-        for name in _REPORTS:  # if this run is killed, an earlier verdict must not stand for it
-            (folder / name).unlink(missing_ok=True)
         yield folder
     finally:
         lock.release()
@@ -88,6 +101,10 @@ def new_folder() -> Path:
     return folder
 
 
+def _in_use(folder: Path) -> InputError:
+    return InputError(f"{folder} is in use.", "Choose another folder with --out.")
+
+
 def _unwritable(folder: Path, error: OSError) -> InputError:
     return InputError(f"Cannot write to {folder}: {error.strerror}.", "Choose a folder with --out.")
 
@@ -103,17 +120,13 @@ def keep_case(folder: Path, result: CaseResult, fingerprint: str) -> None:
     write_atomically(folder / case_folder(result.id) / _RECORD, [json.dumps(record)])
 
 
-def holds_verdict(folder: Path, case_id: str) -> bool:
-    return kept_case(folder, case_id, None) is not None
-
-
 def kept_case(folder: Path, case_id: str, fingerprint: str | None) -> CaseResult | None:
-    """The earlier result, if the case finished and nothing that decides it has changed."""
+    """The earlier result, if the case finished, and with this fingerprint if one is given."""
     try:
         record = json.loads((folder / case_folder(case_id) / _RECORD).read_bytes())
         if record["format"] != FORMAT or fingerprint not in (None, record["fingerprint"]):
             return None
-        result = from_json(CaseResult, record["case"])
+        result = migrate(read_as(CaseResult, record["case"], "case"), record["case"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
     whole = all(name and (folder / name).is_file() for name in (result.report, result.notebook))

@@ -16,18 +16,18 @@ from kit.host.execution.kernelspec import write_kernel
 from kit.host.execution.kitcopy import kit_copy
 from kit.host.execution.pairs import filled_in
 from kit.host.execution.shell import is_withheld
-from kit.host.planning.catalog import load_catalog
-from kit.host.planning.options import RunOptions, Selection
-from kit.host.planning.plan import Job, catalog_parameters, plan_jobs
+from kit.host.planning.plan import Job, catalog_parameters
 from kit.host.secrets import hide_named
 from kit.supervision import private_folder
 
 
-def open_lab(
-    selection: Selection, options: RunOptions, jupyter: Sequence[str], tell: Callable[[str], None]
-) -> int:
+def open_lab(job: Job, jupyter: Sequence[str], tell: Callable[[str], None]) -> int:
     """Returns JupyterLab's exit status. `jupyter` are further arguments for it."""
-    job = _only_job(selection, options)
+    if hide_named(job.parameters) != job.parameters:
+        raise InputError(
+            "A secret parameter would be saved in the notebook.",
+            "Have the notebook read it from a variable of the shell.",
+        )
     environment = stacks.build(stacks.resolve(job.request, tell), tell)
     path = _working_copy(job, tell)
     variables = {
@@ -39,22 +39,6 @@ def open_lab(
         search = [str(data), *filter(None, [os.environ.get("JUPYTER_PATH")])]
         variables["JUPYTER_PATH"] = os.pathsep.join(search)
         return _serve([sys.executable, "-m", "jupyterlab", f"./{path}", *jupyter], variables)
-
-
-def _only_job(selection: Selection, options: RunOptions) -> Job:
-    job, *others = plan_jobs(load_catalog(), selection, options)
-    if others:
-        raise InputError(
-            f"That selects {len(others) + 1} cases.", f"Name one, such as {job.case.id}."
-        )
-    if not job.case.applies:
-        raise InputError(f"{job.case.name} does not apply on {job.case.device}.", "See `kit list`.")
-    if hide_named(job.parameters) != job.parameters:
-        raise InputError(
-            "A secret parameter would be saved in the notebook.",
-            "Have the notebook read it from a variable of the shell.",
-        )
-    return job
 
 
 def _working_copy(job: Job, tell: Callable[[str], None]) -> Path:

@@ -40,8 +40,9 @@ def filled_in(notebook: Notebook, case: Case, parameters: dict[str, Any]) -> str
             cell.source = _with_defaults(cell.source, parameters)
         if not cell.metadata.tags:
             del cell.metadata["tags"]
-    workload = (case.from_path and notebook.workload) or case.name
-    node.metadata.update(kernelspec=kernelspec(case.stack), kit={"workload": workload})
+    node.metadata.update(
+        kernelspec=kernelspec(case.stack), kit={"workload": case.workload_of(notebook)}
+    )
     return f"{nbformat.writes(node)}\n"
 
 

@@ -12,7 +12,7 @@ import nbformat
 
 from kit.errors import KitError
 from kit.host.execution.execute import Execution
-from kit.host.execution.shell import describe_shell
+from kit.host.execution.shell import shown_variables
 from kit.host.planning.notebook import Notebook
 from kit.host.planning.plan import EXPERIMENT_TAG, Job
 from kit.host.planning.selection import DEFAULT_DEVICE
@@ -27,9 +27,8 @@ def pinned_reference(
     cache.hold(folder)
     folder.mkdir(exist_ok=True)
     packages = [str(before.python), before.python_version, before.packages, before.direct]
-    shell = describe_shell().get("shell variables")
     work = [job.notebook.digest, code.name, job.parameters, job.input_stamps()]
-    path = folder / f"{cache.key_of(work, packages, shell)}.pt"
+    path = folder / f"{cache.key_of(work, packages, shown_variables())}.pt"
     problem = ""
     # The device may be what the overrides bring or mend. The reference needs only the CPU.
     for device in dict.fromkeys([job.case.device, DEFAULT_DEVICE]):

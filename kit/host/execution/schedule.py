@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
@@ -22,7 +22,7 @@ def run_side_by_side(
     limit: int | None,
     work: Callable[[Job, int], CaseResult],
     stop: threading.Event,
-) -> Iterator[tuple[Job, CaseResult]]:
+) -> Generator[CaseResult, None, None]:
     """Each result as it comes. `work` also gets the number of threads that the job may use."""
     width = limit or max(1, min(machine.cores(), machine.memory() // _BYTES_FOR_A_TINY_CASE))
     waiting = sorted(jobs, key=lambda job: -job.case.seconds)
@@ -61,7 +61,7 @@ def run_side_by_side(
                 fill()  # before the caller takes its time over the pages
                 for job, result in finished:
                     result.shared_machine = job.case.id in shared
-                    yield job, result
+                    yield result
         finally:
             if running:  # left early: the pool would wait for them
                 stop.set()

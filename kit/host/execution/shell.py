@@ -9,6 +9,8 @@ from pathlib import Path
 
 from kit.host.secrets import hide_named
 
+SHELL = "shell variables"  # their key in a run's `machine`
+
 # These would swap the packages, the device, the precision or the cluster that a case names.
 _WITHHELD = """
     PYTHON* IPYTHON* JUPYTER* JPY_* MPLBACKEND VIRTUAL_ENV PYTEST_* RAY_ADDRESS
@@ -47,15 +49,16 @@ def stack_variables(python: Path, kit_copy: Path, threads: int | None = None) ->
     return variables
 
 
+def shown_variables() -> str:
+    """Those that reach the kernels and could change a result."""
+    variables = sorted(hide_named(os.environ).items())
+    return shlex.join(f"{k}={v}" for k, v in variables if _among(k, _SHOWN) and not is_withheld(k))
+
+
 def describe_shell() -> dict[str, str]:
     """For the report: what reached the kernels and could matter, and what was kept from them."""
-    variables = sorted(hide_named(os.environ).items())
-    withheld = [name for name, _ in variables if is_withheld(name)]
-    passed = [f"{k}={v}" for k, v in variables if _among(k, _SHOWN) and k not in withheld]
-    described = {
-        "shell variables": shlex.join(passed),
-        "shell variables ignored": " ".join(
-            n for n in withheld if not _among(n, _NOT_WORTH_SHOWING)
-        ),
-    }
+    ignored = [
+        n for n in sorted(os.environ) if is_withheld(n) and not _among(n, _NOT_WORTH_SHOWING)
+    ]
+    described = {SHELL: shown_variables(), f"{SHELL} ignored": " ".join(ignored)}
     return {title: text for title, text in described.items() if text}

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from kit.errors import DeviceBrokenError, DeviceUnavailableError, InputError, ValidationFailedError
 from kit.host.planning.known import KnownEntry
+from kit.host.planning.options import Strictness
 from kit.host.planning.selection import DEFAULT_DEVICE
 from kit.records import Evidence
 from kit.results import Check, KnownFault, Status, worst
 
+INTERRUPTED = "The run was interrupted before this case finished."
 _WRONG = (Status.FAILED, Status.ERROR)
 _EXPLAINED = [kind.__name__ for kind in (InputError, DeviceUnavailableError, DeviceBrokenError)]
 
@@ -32,10 +34,22 @@ class Verdict:
     checks: list[Check] = field(default_factory=list)
     known: list[KnownFault] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    crash: str | None = None
 
 
-def not_run(reason: str, *, may_skip: bool, strict: bool) -> Verdict:
-    return Verdict(Status.SKIPPED if may_skip and not strict else Status.ERROR, reason)
+def not_run(
+    reason: str, *, may_skip: bool = False, strictness: Strictness = Strictness.LENIENT
+) -> Verdict:
+    if not may_skip:
+        return Verdict(Status.ERROR, reason, crash=reason)
+    return _unmeasured(Status.SKIPPED, reason, strictness)
+
+
+def _unmeasured(status: Status, reason: str, strictness: Strictness) -> Verdict:
+    if strictness is Strictness.LENIENT:
+        return Verdict(status, reason)
+    warning = f"Under {strictness.value}, a case that is {status} is an error."
+    return Verdict(Status.ERROR, reason, warnings=[warning], crash=reason)
 
 
 def judge(
@@ -45,14 +59,14 @@ def judge(
     device: str,
     required: bool = True,
     entries: Sequence[KnownEntry] = (),
-    strict: bool = False,
+    strictness: Strictness = Strictness.LENIENT,
 ) -> Verdict:
     """`entries` are the known faults that cover this case's workload, device and packages."""
     absent = ending.exception == DeviceUnavailableError.__name__
-    if absent and not evidence.checks and not ending.fault:
-        return not_run(ending.message, may_skip=not required, strict=strict)
+    if absent and not (evidence.checks or evidence.unreadable or ending.fault):
+        return not_run(ending.message, may_skip=not required, strictness=strictness)
 
-    checks = _worst_of_each([_judge_check(check, entries, strict) for check in evidence.checks])
+    checks = _worst_of_each([_judge_check(c, entries, strictness) for c in evidence.checks])
     problem = _bad_ending(evidence, ending) or _missing_evidence(evidence, device)
     failed = [check for check in checks if check.status is Status.FAILED]
     if failed:
@@ -60,9 +74,9 @@ def judge(
     elif problem is not None:
         verdict = Verdict(Status.ERROR, problem)
     else:
-        verdict = _from_checks(checks, entries, strict)
+        verdict = _from_checks(checks, entries, strictness)
 
-    verdict.checks = checks
+    verdict.checks, verdict.crash = checks, problem or verdict.crash
     used = {finding.known for check in checks for finding in check.findings}
     verdict.known = [KnownFault(e.id, e.title, e.cause) for e in entries if e.id in used]
     passed = {check.name for check in checks if check.status is Status.PASSED}
@@ -75,25 +89,22 @@ def judge(
     return verdict
 
 
-def _judge_check(check: Check, entries: Sequence[KnownEntry], strict: bool) -> Check:
+def _judge_check(check: Check, entries: Sequence[KnownEntry], strictness: Strictness) -> Check:
     status = check.status
-    beyond = check.measured is not None and check.limit is not None and check.measured > check.limit
-    # Only an entry can excuse a fault, and no record can pass against its own numbers.
-    if status is Status.KNOWN or (status is Status.PASSED and beyond):
-        status = Status.FAILED
-    if status is Status.SKIPPED and strict and check.applicable:
-        return replace(
-            check, status=Status.ERROR, detail=f"Skipped, under --strict: {check.detail}"
-        )
+    unmeasured = status is Status.UNVALIDATED or (status is Status.SKIPPED and check.applicable)
+    if unmeasured and strictness is not Strictness.LENIENT:
+        detail = f"{status.value.capitalize()}, under {strictness.value}: {check.detail}"
+        return replace(check, status=Status.ERROR, detail=detail)
     candidates = [entry for entry in entries if entry.check == check.name and status in _WRONG]
     findings = [
         replace(finding, known=next((e.id for e in candidates if e.explains(finding)), None))
         for finding in check.findings
     ]
-    check = replace(check, status=status, findings=findings)
+    check = replace(check, findings=findings)
     unexplained = [finding for finding in findings if finding.known is None]
     if findings and not unexplained:
-        return replace(check, status=Status.FAILED if strict else Status.KNOWN)
+        excused = strictness is not Strictness.STRICT
+        return replace(check, status=Status.KNOWN if excused else Status.FAILED)
     if any(finding.known and finding.where == check.where for finding in findings):
         # The headline must point at the new fault, and not at the known one beside it.
         new = unexplained[0]
@@ -117,7 +128,7 @@ def _bad_ending(evidence: Evidence, ending: Ending) -> str | None:
     if ending.exception is None:
         return ending.fault
     if ending.exception == ValidationFailedError.__name__ and any(
-        check.status in _WRONG for check in evidence.checks
+        check.status not in (Status.PASSED, Status.SKIPPED) for check in evidence.checks
     ):
         early = f"The notebook stopped at its verdict, with {ending.cells_left} code cells not run."
         return ending.fault or (early if ending.cells_left else None)
@@ -131,9 +142,11 @@ def _bad_ending(evidence: Evidence, ending: Ending) -> str | None:
 
 
 def _missing_evidence(evidence: Evidence, device: str) -> str | None:
+    if evidence.unreadable:  # it may have been a failure
+        return f"The notebook wrote a record that cannot be read: {evidence.unreadable[0]}"
     opened = evidence.device.get("name")
-    if opened is not None and opened != device:
-        return f"The notebook ran on {opened}, and this case is for {device}."
+    if others := [name for name in [*evidence.checked_on, opened] if name not in (None, device)]:
+        return f"The notebook ran on {others[0]}, and this case is for {device}."
     recorded = {check.name for check in evidence.checks}
     if missing := [name for name in evidence.declared if name not in recorded]:
         return f"The notebook declared checks that it never recorded: {', '.join(missing)}."
@@ -144,15 +157,16 @@ def _missing_evidence(evidence: Evidence, device: str) -> str | None:
     return None
 
 
-def _from_checks(checks: list[Check], entries: Sequence[KnownEntry], strict: bool) -> Verdict:
+def _from_checks(
+    checks: list[Check], entries: Sequence[KnownEntry], strictness: Strictness
+) -> Verdict:
     if not checks:
-        status = Status.ERROR if strict else Status.UNVALIDATED
-        return Verdict(status, "The notebook ran to its end, but recorded no check.")
+        reason = "The notebook ran to its end, but recorded no check."
+        return _unmeasured(Status.UNVALIDATED, reason, strictness)
     status = worst(check.status for check in checks)
     deciding = [check for check in checks if check.status is status]
     if status is Status.SKIPPED:
-        reason = f"Every check was skipped. {_summarize(deciding)}"
-        return not_run(reason, may_skip=True, strict=strict)
+        return _unmeasured(status, f"Every check was skipped. {_summarize(deciding)}", strictness)
     if status is Status.KNOWN:
         used = {finding.known for check in deciding for finding in check.findings}
         return Verdict(status, "; ".join(f"{e.check}: {e.title}" for e in entries if e.id in used))

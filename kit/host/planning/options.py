@@ -1,7 +1,8 @@
-"""What a caller asks of a run. The fields mirror the options of `kit run`."""
+"""What a plan is made from: which cases, and the settings that they run with."""
 
 from __future__ import annotations
 
+import enum
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,6 +20,11 @@ class Selection:
     device: str | None = None
     stack: str | None = None
     shard: tuple[int, int] | None = None  # (I, N), counted from 1
+
+    def words(self) -> list[str]:
+        """Of one case, as a command line names it."""
+        flags = {"--device": self.device, "--stack": self.stack}
+        return [*self.cases, *(w for flag, name in flags.items() if name for w in (flag, name))]
 
 
 @dataclass(frozen=True)
@@ -50,31 +56,36 @@ class EnvironmentOptions:
         )
 
 
+class Strictness(enum.Enum):
+    """What a verdict lets pass, with the flag that asks for it."""
+
+    LENIENT = ""
+    NO_SKIPS = "--no-skips"  # what was not measured is an error
+    STRICT = "--strict"  # and known faults fail
+
+
 @dataclass(frozen=True)
-class RunOptions:
+class Settings:
+    """All that a case's rerun command repeats. Planning turns them into jobs."""
+
     parameters: dict[str, str] = field(default_factory=dict)  # as typed; notebooks give the types
     environment: EnvironmentOptions = field(default_factory=EnvironmentOptions)
-    jobs: int | None = None
     timeout: float | None = None
-    strict: bool = False
-    resume: bool = False
     ray_address: str | None = None
-    excuse_known: bool = True  # False sees through known entries
-    compare_with_pinned: bool = True  # False leaves out matches-pinned and its reference
-    command: str = ""  # for the report
+    strictness: Strictness = Strictness.LENIENT
 
     def __post_init__(self) -> None:
-        if self.jobs is not None and self.jobs < 1:
-            raise InputError(f"--jobs must be at least 1, not {self.jobs}.")
         if self.timeout is not None and not 0 < self.timeout <= 1e7:
             raise InputError(f"--timeout must be above 0 and at most 1e7, not {self.timeout:g}.")
 
 
-def rerun_command(target: list[str], parameters: dict[str, str], options: RunOptions) -> str:
-    """The command that runs one case again, as this run did."""
-    environment = options.environment
+SWITCHES = ("--offline", Strictness.NO_SKIPS.value, Strictness.STRICT.value)  # they take no value
+
+
+def rerun_command(selection: Selection, settings: Settings) -> str:
+    environment = settings.environment
     valued: list[tuple[str, object]] = [
-        *(("-p", f"{name}={text}") for name, text in parameters.items()),
+        *(("-p", f"{name}={text}") for name, text in settings.parameters.items()),
         ("-r", environment.requirements),
         ("--python", environment.python),
         *(("--with", item) for item in environment.overrides.with_requirements),
@@ -82,9 +93,9 @@ def rerun_command(target: list[str], parameters: dict[str, str], options: RunOpt
         *(("--upgrade", item) for item in environment.overrides.upgrade),
         ("--index", environment.sources.index),
         *(("--find-links", item) for item in environment.sources.find_links),
-        ("--timeout", options.timeout and f"{options.timeout:g}"),
-        ("--ray-address", options.ray_address),
+        ("--timeout", settings.timeout and f"{settings.timeout:g}"),
+        ("--ray-address", settings.ray_address),
     ]
-    switches = {"--offline": environment.sources.offline, "--strict": options.strict}
     words = [word for flag, value in valued if value for word in (flag, str(value))]
-    return shlex.join(["kit", "run", *target, *words, *(f for f, on in switches.items() if on)])
+    switches = filter(None, ["--offline" * environment.sources.offline, settings.strictness.value])
+    return shlex.join(["kit", "run", *selection.words(), *words, *switches])

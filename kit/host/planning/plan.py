@@ -1,4 +1,4 @@
-"""Checks all input, and settles what each case will run, before anything is built."""
+"""The stage `plan`: checks all input, and settles what each case will run."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from kit.errors import InputError, unknown_name
 from kit.host.planning.catalog import SHIPPED, Catalog, within
 from kit.host.planning.known import KnownEntry
 from kit.host.planning.notebook import Notebook, read_notebook
-from kit.host.planning.options import RunOptions, Selection, rerun_command
-from kit.host.planning.selection import Case, select
-from kit.host.secrets import HIDDEN, hide_named
+from kit.host.planning.options import Selection, Settings, Strictness, rerun_command
+from kit.host.planning.selection import Case, other_shards, select
+from kit.host.secrets import HIDDEN, Secrets, hide_named
 from kit.host.stacks import EnvironmentRequest, Overrides
 
 DEFAULT_TIMEOUT = 1800.0
@@ -33,6 +33,7 @@ class Job:
     request: EnvironmentRequest
     timeout: float
     known: tuple[KnownEntry, ...]
+    strictness: Strictness
     rerun: str
     pinned_request: EnvironmentRequest | None = None  # the environment before the overrides
 
@@ -54,18 +55,42 @@ class Job:
         return self.notebook.path.is_relative_to(SHIPPED / "notebooks")
 
 
-def plan_jobs(catalog: Catalog, selection: Selection, options: RunOptions) -> list[Job]:
-    """Of every shard, so that all of them accept and refuse the same input."""
-    cases = select(catalog, selection, options.environment)
+@dataclass(frozen=True)
+class Plan:
+    jobs: list[Job]
+    other_shards: dict[str, str]  # the "I/N" of each selected case that is left to another
+    secrets: Secrets
+
+    def only_job(self) -> Job:
+        """For a command that takes one case."""
+        job, *others = self.jobs
+        if others:
+            names = ", ".join(other.case.id for other in self.jobs[:4])
+            raise InputError(f"That selects {len(self.jobs)} cases.", f"Name one: {names}.")
+        if not job.case.applies:
+            case = job.case
+            raise InputError(f"{case.name} does not apply on {case.device}.", "See `kit list`.")
+        return job
+
+
+def plan_run(
+    catalog: Catalog, selection: Selection, settings: Settings, against_pinned: bool = True
+) -> Plan:
+    """Without `against_pinned`, matches-pinned gets no reference."""
+    # Of every shard, so that all of them accept and refuse the same input.
+    cases = select(catalog, selection, settings.environment)
     read = cache(read_notebook)
     notebooks = {case.id: read(Path(case.workload.notebook)) for case in cases}
-    _check_names(options, list(notebooks.values()))
-    return [_job(catalog, case, notebooks[case.id], options) for case in cases]
+    _check_names(settings, list(notebooks.values()))
+    jobs = [_job(catalog, case, notebooks[case.id], settings, against_pinned) for case in cases]
+    elsewhere = other_shards(cases, *selection.shard or (1, 1))
+    secrets = Secrets([job.all_parameters for job in jobs], [repr(settings)])
+    return Plan([job for job in jobs if job.case.id not in elsewhere], elsewhere, secrets)
 
 
-def _check_names(options: RunOptions, notebooks: list[Notebook]) -> None:
+def _check_names(settings: Settings, notebooks: list[Notebook]) -> None:
     declared = {name for notebook in notebooks for name in notebook.parameters}
-    for name in options.parameters:
+    for name in settings.parameters:
         if name in _SET_BY_OPTION:
             raise InputError(f"{name} cannot be set with -p.", f"Use {_SET_BY_OPTION[name]}.")
         if not declared and notebooks:
@@ -75,33 +100,30 @@ def _check_names(options: RunOptions, notebooks: list[Notebook]) -> None:
             )
         if name not in declared:
             raise unknown_name("parameter", name, declared - set(_SET_BY_OPTION))
-    if options.ray_address and "ray_address" not in declared:
+    if settings.ray_address and "ray_address" not in declared:
         raise InputError("--ray-address was given, but no selected case uses Ray.")
 
 
-def _job(catalog: Catalog, case: Case, notebook: Notebook, options: RunOptions) -> Job:
+def _job(
+    catalog: Catalog, case: Case, notebook: Notebook, settings: Settings, against_pinned: bool
+) -> Job:
     declared = notebook.parameters
     parameters = catalog_parameters(case, notebook)
-    typed = {name: text for name, text in options.parameters.items() if name in declared}
+    typed = {name: text for name, text in settings.parameters.items() if name in declared}
     parameters |= {name: declared[name].parse(text) for name, text in typed.items()}
-    if options.ray_address and "ray_address" in declared:
-        parameters["ray_address"] = options.ray_address
+    if address := settings.ray_address if "ray_address" in declared else None:
+        parameters["ray_address"] = address
 
-    target = [case.id]
-    if case.from_path:
-        moved = ["--stack", case.stack] if case.stack != case.device_row.stack else []
-        target = [case.workload.notebook, "--device", case.device, *moved]
     hidden = hide_named(parameters)
     shown = {
         name: text if hidden[name] == parameters[name] else HIDDEN for name, text in typed.items()
     }
-    address = options.ray_address if "ray_address" in declared else None
     stack = catalog.stack(case.stack)
     needs = case.workload.needs_for(notebook.defaults | parameters)
-    request = options.environment.request(stack, case.device_row, needs)
+    request = settings.environment.request(stack, case.device_row, needs)
     compares = (
-        options.compare_with_pinned
-        and request.overrides != Overrides()
+        against_pinned
+        and bool(request.overrides)
         and any(EXPERIMENT_TAG in cell.metadata.tags for cell in notebook.node.cells)
     )
     return Job(
@@ -110,9 +132,12 @@ def _job(catalog: Catalog, case: Case, notebook: Notebook, options: RunOptions) 
         parameters=parameters,
         request=request,
         pinned_request=replace(request, overrides=Overrides()) if compares else None,
-        timeout=options.timeout or case.workload.timeout or DEFAULT_TIMEOUT,
-        known=tuple(catalog.known.values()) if options.excuse_known else (),
-        rerun=rerun_command(target, shown, replace(options, ray_address=address)),
+        timeout=settings.timeout or case.workload.timeout or DEFAULT_TIMEOUT,
+        known=tuple(catalog.known.values()),
+        strictness=settings.strictness,
+        rerun=rerun_command(
+            case.selection, replace(settings, parameters=shown, ray_address=address)
+        ),
     )
 
 

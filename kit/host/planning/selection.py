@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from kit.errors import InputError, unknown_name
 from kit.host.planning.catalog import Catalog, Device, Workload
+from kit.host.planning.notebook import Notebook, read_notebook
 from kit.host.planning.options import EnvironmentOptions, Selection
 from kit.textfiles import read_text
 
@@ -47,6 +48,18 @@ class Case:
         matching = (cost for pattern, cost in costs if fnmatchcase(self.id, pattern))
         return max(matching, default=self.workload.seconds)
 
+    @property
+    def selection(self) -> Selection:
+        """What selects this case alone."""
+        if not self.from_path:
+            return Selection((self.id,))
+        moved = self.stack if self.stack != self.device_row.stack else None
+        return Selection((self.workload.notebook,), device=self.device, stack=moved)
+
+    def workload_of(self, notebook: Notebook) -> str:
+        """A copy of a workload's notebook counts as that workload."""
+        return (self.from_path and notebook.workload) or self.name
+
 
 def select(
     catalog: Catalog, selection: Selection, environment: EnvironmentOptions | None = None
@@ -62,8 +75,7 @@ def select(
     selector = _Selector(catalog, selection, environment.may_bring_plug_ins)
     found: list[Case] = []
     for text in selection.cases:
-        is_path = text.lower().endswith(".ipynb")
-        found += [selector.notebook(Path(text))] if is_path else selector.expand(text, typed=True)
+        found += [selector.notebook(Path(text))] if is_path(text) else selector.expand(text, True)
     for suite in selection.suites or (() if selection.cases else (DEFAULT_SUITE,)):
         found += selector.suite(suite)
     cases: dict[str, Case] = {}
@@ -73,6 +85,10 @@ def select(
         first = cases.setdefault(key, case)
         cases[key] = replace(first, required=first.required or case.required)
     return list(cases.values())
+
+
+def is_path(text: str) -> bool:
+    return text.lower().endswith(".ipynb")
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -144,10 +160,6 @@ class _Selector:
         return [case for case in cases if case.applies] or cases
 
     def notebook(self, path: Path) -> Case:
-        from kit.host.planning.notebook import (
-            read_notebook,  # slow to import, and `kit list` needs none
-        )
-
         notebook = read_notebook(path)
         default = notebook.defaults.get("device")
         device = self.device or (default if isinstance(default, str) else DEFAULT_DEVICE)

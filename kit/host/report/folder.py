@@ -12,6 +12,7 @@ from kit.host.report.digest import Digest
 from kit.host.report.files import write_atomically
 from kit.host.report.junit import junit_xml
 from kit.host.report.markdown import summary_markdown
+from kit.host.report.migration import migrate
 from kit.host.report.pages import index_page
 from kit.results import FORMAT, RunResult, to_json
 
@@ -53,7 +54,9 @@ def read_run(folder: Path) -> RunResult:
         raise InputError(
             f'{path} is not a run\'s results: it needs "format": 1 and "cases".', _REMEDY
         )
-    return _validate(data, path)
+    run = _validate(data, path)
+    run.cases = list(map(migrate, run.cases, data["cases"]))
+    return run
 
 
 def _read_json(path: Path) -> Any:

@@ -10,7 +10,7 @@ from kit.host.blame.compare import compare
 from kit.host.blame.search import Verdict
 from kit.host.blame.symptoms import new_failure
 from kit.host.report import write_reports
-from kit.results import CaseResult, Check, Finding, RunResult, Status, Timing, worst
+from kit.results import WARMUP_GRAPHS, CaseResult, Check, Finding, RunResult, Status, Timing, worst
 from tests.host.blame.shop import kit
 from tests.host.stacks.world import project
 
@@ -44,8 +44,11 @@ def variance(status, residue):
 
 
 def fallbacks(*names):
-    listed = "; ".join(f"{name}, 3 times (expected)" for name in names)
-    return case(check(name="fallbacks", detail=f"Only expected ones: {listed}."))
+    return case(Check("fallbacks", PASSED, evidence=dict.fromkeys(names, 3)))
+
+
+def graphs(count):
+    return case(Check("recompiles", PASSED, evidence={WARMUP_GRAPHS: count}))
 
 
 @pytest.fixture
@@ -80,13 +83,19 @@ CHANGES = {
     "hidden behind a known fault": (variance(KNOWN, 0.01), variance(FAILED, 40), ["worse"]),
     "old, and now a crash too": (
         case(check(FAILED, x=2)),
-        case(check(FAILED, x=2), warnings=["OSError: no"]),
+        case(check(FAILED, x=2), crash="A cell asked for input."),
         ["worse", "old"],
+    ),
+    "old, and now a warning": (
+        case(check(FAILED, x=2)),
+        case(check(FAILED, x=2), warnings=["Note: no crash"]),
+        ["old"],
     ),
     "the same crash": (crashed("OSError: /a/b.py 3"), crashed("OSError: /c/d.py 14"), ["old"]),
     "another crash": (crashed("OSError: no"), crashed("KeyError: x"), ["worse"]),
     "an earlier crash": (crashed("OSError: no", check()), crashed("OSError: no"), ["worse"]),
     "a new expected fallback": (fallbacks("aten::a"), fallbacks("aten::a", "aten::b"), ["worse"]),
+    "another warm-up": (graphs(1), graphs(2), ["note"]),
     "slower": (timed(1), timed(1.3), ["worse"]),
     "a little slower": (timed(1), timed(1.08), []),
     "faster": (timed(1.3), timed(1), ["better"]),

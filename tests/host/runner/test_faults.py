@@ -44,6 +44,7 @@ ERRORS = {
     "sys-exit": ([PASS, CLOSE, "sys.exit(0)", FAIL], "sys.exit(0)"),
     "input": (["input()"], "asked for input"),
     "unclosed": ([PASS], "closing record"),
+    "garbage": (["print('x', file=open(os.environ['KIT_RECORDS'], 'a'))", PASS, CLOSE], "Line 3"),
     "absent": (["raise DeviceUnavailableError('No card.', 'Fit one.')"], "No card. Fit one."),
     "broken": (["raise DeviceBrokenError('No such symbol.')"], "No such symbol."),
     "worker": ([FORKED_WORKER, PASS, CLOSE], "had not exited 30 s after its last cell"),
@@ -63,8 +64,9 @@ def faulty(tmp_path_factory, kernel_python):
     project.add("hang", NATIVE_HANG, row="timeout = 20\nseconds = 99")
     project.add("flood", FLOOD, PASS, CLOSE)
     project.add("wrong", FAIL, "os._exit(1)")
+    project.add("odd", PASS.replace('"measured": 0', '"where": 3, "measured": float("nan")'), CLOSE)
     project.add("late", LATE_CONTROL_THREAD, PASS, CLOSE)
-    names = [*ERRORS, "hang", "flood", "wrong", "late"]
+    names = [*ERRORS, "hang", "flood", "wrong", "odd", "late"]
     project.code, project.output = project.run(*(f"{name}/cpu" for name in names), "--jobs", "3")
     return project
 
@@ -106,8 +108,14 @@ def test_a_gigabyte_of_output_is_cut_to_head_and_tail(faulty):
     assert "bytes of output cut" in log
 
 
+def test_a_pass_that_measured_nan_fails(faulty):
+    [check] = faulty.cases()["odd"]["checks"]
+    assert (check["status"], check["measured"], check["where"]) == ("failed", None, "3")
+
+
 def test_a_failed_check_outranks_a_crash(faulty):
     assert faulty.cases()["wrong"]["status"] == "failed"
+    assert "exited with status 1" in faulty.cases()["wrong"]["crash"]
     assert faulty.code == 1
     assert "kit run wrong/cpu@stock --python" in faulty.output
 

@@ -11,9 +11,9 @@ from kit.errors import InputError
 from kit.host.execution.pairs import PAIRS, pair_notebooks
 from kit.host.planning.catalog import SHIPPED, load_catalog
 from kit.host.planning.notebook import read_notebook
-from kit.host.planning.options import RunOptions, Selection
+from kit.host.planning.options import Selection, Settings
 from kit.host.planning.parameters import declared_parameters
-from kit.host.planning.plan import plan_jobs
+from kit.host.planning.plan import plan_run
 from kit.host.planning.selection import other_shards, select
 from tests.host.runner.project import write_notebook
 
@@ -160,11 +160,11 @@ def test_any_text_gives_a_valid_value_or_a_message(name, text):
 def test_a_parameter_that_cannot_be_set(tmp_path, name, message):
     path = write_notebook(tmp_path / "my.ipynb", "a = 1", parameters=None)
     with pytest.raises(InputError, match=message):
-        plan_jobs(KIT, Selection(cases=(str(path),)), RunOptions(parameters={name: "1"}))
+        plan_run(KIT, Selection(cases=(str(path),)), Settings(parameters={name: "1"}))
 
 
 def test_every_shipped_case_can_be_planned():
-    jobs = plan_jobs(KIT, Selection(cases=("*+*/*",), suites=tuple(KIT.suites)), RunOptions())
+    jobs = plan_run(KIT, Selection(cases=("*+*/*",), suites=tuple(KIT.suites)), Settings()).jobs
     assert {job.case.name for job in jobs} == set(KIT.workloads)
 
 

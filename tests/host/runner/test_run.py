@@ -5,8 +5,9 @@ import json
 import pytest
 
 from kit.errors import InputError
+from kit.host.blame.recorded import Recorded
 from kit.host.execution.folder import check_folder, claimed
-from kit.host.report import merge_runs
+from kit.host.report import merge_runs, read_run
 from kit.results import Status
 from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
 
@@ -54,6 +55,21 @@ def test_a_notebook_that_records_no_check_is_unvalidated(project):
     assert code == 5, output
     assert project.cases()["my-x-é"]["status"] == "unvalidated"
     assert project.run(path, "--resume", "--strict")[0] == 3
+
+
+def test_no_skips_lets_no_unmeasured_case_hide_beside_a_passed_one(project):
+    project.add("a", PASS, CLOSE)
+    project.add("elsewhere", PASS, CLOSE, row='devices = ["hpu"]')
+    write_notebook(project.root / "empty.ipynb", "pass")
+    arguments = ["a/cpu", "elsewhere/cpu", "empty.ipynb", "--resume"]
+    assert project.run(*arguments)[0] == 0
+    code, output = project.run(*arguments, "--no-skips")
+    assert code == 3, output
+    assert [case["status"] for case in project.cases().values()] == ["passed", "error", "error"]
+    assert "Under --no-skips, a case that is unvalidated is an error." in output
+    run = read_run(project.out)
+    assert run.cases[1].rerun.endswith(" --no-skips")
+    assert Recorded(run, project.out, run.cases[1]).settings().environment.python == project.python
 
 
 def test_an_accelerator_is_not_shared_and_a_known_fault_is_excused(project):

@@ -4,9 +4,11 @@ from hypothesis import strategies as st
 
 from kit.host.execution.verdict import Ending, judge
 from kit.host.planning.known import KnownEntry
-from kit.records import Evidence
-from kit.results import Check, Finding, Status
+from kit.host.planning.options import Strictness
+from kit.records import Evidence, read_check
+from kit.results import Check, Finding, Status, to_json
 
+LENIENT, NO_SKIPS, STRICT = Strictness
 ENTRY = KnownEntry(
     id="bias",
     title="Biased",
@@ -32,7 +34,7 @@ CHECKS = st.builds(
     status=st.sampled_from([Status.PASSED] * 4 + list(Status)),
     findings=st.lists(st.sampled_from([EXPLAINED] * 4 + BEYOND), max_size=2),
     applicable=st.booleans(),
-)
+).map(lambda check: read_check(to_json(check)))
 ENDINGS = [Ending(), Ending("ValidationFailedError")] * 3 + [
     Ending("ValidationFailedError", cells_left=1),
     Ending("SystemExit", "0"),
@@ -56,10 +58,12 @@ def verdict_of(*checks, **options):
         closed=st.sampled_from([True, True, False]),
     ),
     st.sampled_from(ENDINGS),
-    st.booleans(),
+    st.sampled_from(Strictness),
 )
-def test_nothing_is_green_without_complete_evidence(evidence, ending, strict):
-    status = judge(evidence, ending, device="xla-cpu", entries=[ENTRY], strict=strict).status
+def test_nothing_is_green_without_complete_evidence(evidence, ending, strictness):
+    status = judge(
+        evidence, ending, device="xla-cpu", entries=[ENTRY], strictness=strictness
+    ).status
     wrong = [c for c in evidence.checks if c.status not in (Status.PASSED, Status.SKIPPED)]
     unexcused = [
         c for c in wrong if c.name != "a" or not c.findings or any(f in BEYOND for f in c.findings)
@@ -71,28 +75,52 @@ def test_nothing_is_green_without_complete_evidence(evidence, ending, strict):
         assert set(evidence.declared) <= {check.name for check in evidence.checks}
         assert ending in ENDINGS[:2]
         assert (status is Status.KNOWN) == bool(wrong)
-    assert not (strict and status in (Status.KNOWN, Status.SKIPPED))
+    assert strictness is not STRICT or status is not Status.KNOWN
+    assert strictness is LENIENT or status not in (Status.SKIPPED, Status.UNVALIDATED)
 
 
 def test_a_known_fault_hides_no_other():
     known = Check("a", Status.FAILED, where="bn.var", findings=[EXPLAINED])
     assert verdict_of(known).status is Status.KNOWN
-    assert verdict_of(known, strict=True).status is Status.FAILED
+    assert verdict_of(known, strictness=NO_SKIPS).status is Status.KNOWN
+    assert verdict_of(known, strictness=STRICT).status is Status.FAILED
     both = verdict_of(Check("a", Status.FAILED, where="bn.var", findings=[EXPLAINED, BEYOND[0]]))
     assert (both.status, both.checks[0].where) == (Status.FAILED, "bn.mean")
     assert "bias was expected" in verdict_of(Check("a", Status.PASSED)).warnings[0]
 
 
 def test_skips():
-    passed, moot = Check("b", Status.PASSED), Check("c", Status.SKIPPED, applicable=False)
+    moot = Check("c", Status.SKIPPED, applicable=False)
     assert verdict_of(moot).status is Status.SKIPPED
-    assert verdict_of(passed, moot, strict=True).status is Status.PASSED
-    assert verdict_of(passed, Check("c", Status.SKIPPED), strict=True).status is Status.ERROR
     broken = Ending("DeviceBrokenError", "It does not load.")
     assert judge(Evidence(), broken, device="card", required=False).status is Status.ERROR
     absent = Ending("DeviceUnavailableError", "No card.")
     assert judge(Evidence(), absent, device="hpu", required=False).status is Status.SKIPPED
     assert judge(Evidence(), absent, device="hpu", required=True).status is Status.ERROR
+
+
+@pytest.mark.parametrize("strictness", [NO_SKIPS, STRICT])
+def test_what_was_not_measured_can_be_made_an_error(strictness):
+    passed, moot = Check("b", Status.PASSED), Check("c", Status.SKIPPED, applicable=False)
+    assert verdict_of(passed, moot, strictness=strictness).status is Status.PASSED
+    skipped, unvalidated = Check("c", Status.SKIPPED), Check("c", Status.UNVALIDATED)
+    for checks in ([], [moot], [passed, skipped], [passed, unvalidated]):
+        assert verdict_of(*checks).status is not Status.ERROR
+        verdict = verdict_of(*checks, strictness=strictness)
+        assert verdict.status is Status.ERROR
+        assert strictness.value in " ".join([verdict.reason, *verdict.warnings])
+    absent = Ending("DeviceUnavailableError", "No card.")
+    verdict = judge(Evidence(), absent, device="hpu", required=False, strictness=strictness)
+    assert verdict.status is Status.ERROR
+
+
+@pytest.mark.parametrize("ending", [Ending("SystemExit", "0"), Ending(fault="Any words at all.")])
+def test_a_crash_is_a_field_also_beside_a_failure(ending):
+    failed = Check("b", Status.FAILED)
+    verdict = judge(Evidence(checks=[failed], closed=True), ending, device="cpu")
+    assert (verdict.status, [verdict.crash]) == (Status.FAILED, verdict.warnings)
+    assert verdict_of(failed).crash is None
+    assert verdict_of(Check("b", Status.ERROR)).crash is None
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,15 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from kit.host.blame.changes import Kind
+from kit.host.blame.compare import compare
 from kit.host.cli import app
 from kit.host.execution.folder import kept_case
 from kit.host.planning.catalog import load_catalog
-from kit.host.planning.options import RunOptions, Selection
-from kit.host.planning.plan import plan_jobs
+from kit.host.planning.options import Selection, Settings
+from kit.host.planning.plan import plan_run
 from kit.host.report import read_run
-from kit.results import to_json
+from kit.results import WARMUP_GRAPHS, to_json
 
 
 @pytest.fixture
@@ -48,6 +50,39 @@ def test_the_results_open_whole(stored):
     )
 
 
+def test_what_that_release_only_said_in_words_becomes_fields(stored):
+    _, absent, passed, known = read_run(stored / "run").cases
+    assert (absent.crash, passed.crash) == (absent.reason, None)
+    assert [c.evidence for c in known.checks if c.evidence] == [{WARMUP_GRAPHS: 1}]
+
+
+EXPECTED = "Only expected ones: aten::a, 3 times (slow); aten::b, 40 times (rare)."
+
+
+@pytest.mark.parametrize(
+    ("warning", "is_crash"),
+    [
+        ("OSError: no", True),
+        ("The kernel had not exited 30 s after its last cell.", True),
+        ("A cell called sys.exit(0), which ended the notebook early.", True),
+        ("buffers passed, though the known fault x was expected. If it is gone, narrow it.", False),
+        ("The case's files could not be written: No space left on device.", False),
+        ("The log was not in the folder of the run a.", False),
+    ],
+)
+def test_its_crashes_and_fallbacks_are_compared(stored, warning, is_crash):
+    data = json.loads((stored / "run/results.json").read_text())
+    failed = data["cases"][0]
+    failed["warnings"] = [warning]
+    [check] = [check for check in data["cases"][3]["checks"] if check["name"] == "fallbacks"]
+    check["detail"] = EXPECTED
+    (stored / "later.json").write_text(json.dumps(data))
+    worse = [c.text for c in compare(stored / "run", stored / "later.json").having(Kind.WORSE)]
+    assert worse == [f"Newly cannot complete: {warning}"] * is_crash + [
+        "Newly runs on the CPU: aten::a and aten::b."
+    ]
+
+
 def test_the_run_merges_with_all_its_files_and_compares(stored):
     assert kit("report", stored / "run", "--out", stored / "merged").exit_code == 1
     cases = read_run(stored / "merged").cases
@@ -59,7 +94,7 @@ def test_the_run_merges_with_all_its_files_and_compares(stored):
 
 def test_the_catalog_and_the_stack_open(stored):
     selection = Selection(("my-model+short/cpu@project",))
-    [job] = plan_jobs(load_catalog(stored), selection, RunOptions())
+    [job] = plan_run(load_catalog(stored), selection, Settings()).jobs
     assert job.parameters == {"device": "cpu", "steps": 1}
     assert job.request.stack.lock_file == stored / "constraints/project.txt"
     assert "my-biased-variance" in {entry.id for entry in job.known}

@@ -1,0 +1,47 @@
+"""The one case that a search or a comparison runs again and again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kit.host.execution.observer import Observer
+from kit.host.execution.run import run_plan
+from kit.host.planning.catalog import Catalog
+from kit.host.planning.options import Selection, Settings
+from kit.host.planning.plan import plan_run
+from kit.host.stacks import Overrides, Stack
+from kit.results import CaseResult
+
+
+@dataclass(frozen=True)
+class Subject:
+    catalog: Catalog
+    selection: Selection
+    settings: Settings
+    command: str = ""  # for each run's report
+
+    def on_stack(self, stack: Stack) -> Subject:
+        """Beside -r, a stack gives only the Python and the vendor's packages."""
+        stacks = dict.fromkeys(self.catalog.stacks, stack)
+        return replace(self, catalog=replace(self.catalog, stacks=stacks))
+
+    def with_pins(
+        self, requirements: Path, python: Path | None, overrides: Overrides | None = None
+    ) -> Subject:
+        environment = replace(
+            self.settings.environment,
+            requirements=requirements,
+            python=python,
+            overrides=overrides or Overrides(),
+        )
+        return replace(self, settings=replace(self.settings, environment=environment))
+
+    def run(self, out: Path, observer: Observer, against_pinned: bool = False) -> CaseResult:
+        """Alone on the machine, and with no known entry to excuse a fault."""
+        catalog = replace(self.catalog, known={})
+        plan = plan_run(catalog, self.selection, self.settings, against_pinned)
+        result = run_plan(plan, out, observer, width=1, command=self.command).result
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return result.cases[0]

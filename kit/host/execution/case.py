@@ -1,0 +1,109 @@
+"""Runs one case in its environment, and saves its notebook and log."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kit.errors import InputError, KitError
+from kit.host.execution import outcome
+from kit.host.execution.environments import Built
+from kit.host.execution.execute import Execution, execute
+from kit.host.execution.folder import case_folder, clear_case
+from kit.host.execution.pinned import pinned_reference
+from kit.host.execution.schedule import accelerator
+from kit.host.execution.shell import shown_variables, stack_variables
+from kit.host.planning.plan import Job
+from kit.host.report.files import write_atomically
+from kit.host.secrets import Secrets, hide_named
+from kit.host.stacks import Environment, UnsupportedPlatformError
+from kit.records import FILES_VARIABLE, PINNED_VARIABLE
+from kit.results import MATCHES_PINNED, CaseResult, Status
+
+
+@dataclass(frozen=True)
+class CaseRunner:
+    """What the cases of one run share."""
+
+    folder: Path
+    kit_copy: Path
+    secrets: Secrets
+    stop: threading.Event
+
+    def run(
+        self,
+        job: Job,
+        environment: Environment,
+        before: Built | None,
+        threads: int,
+        tell: Callable[[str], None],
+    ) -> CaseResult:
+        """`before` is the environment before the overrides, where the case compares with it."""
+
+        def run_in(job: Job, where: Environment, extra: dict[str, str] | None = None) -> Execution:
+            variables = stack_variables(where.python, self.kit_copy, threads) | (extra or {})
+            return execute(job, where.python, variables, self.stop, tell)
+
+        clear_case(self.folder, job.case.id)
+        with accelerator(job.case.device_row.exclusive, self.stop, tell):
+            variables = {FILES_VARIABLE: str(self.folder.resolve() / case_folder(job.case.id))}
+            no_reference = before if isinstance(before, KitError) else None
+            if isinstance(before, Environment) and before.python != environment.python:
+                try:
+                    reference = pinned_reference(job, before, self.kit_copy, run_in)
+                    variables[PINNED_VARIABLE] = str(reference)
+                except KitError as error:
+                    no_reference = error
+            if self.stop.is_set():
+                return outcome.interrupted(job, self.secrets, environment)
+            started = time.monotonic()
+            execution = run_in(job, environment, variables)
+        if no_reference:
+            _mark_uncompared(execution, no_reference)
+        result = outcome.judged(
+            job, environment, execution.evidence, execution.ending, self.secrets
+        )
+        result.seconds = round(time.monotonic() - started, 3)
+        self._save(result, execution)
+        return result
+
+    def fingerprint(self, job: Job, environment: Environment, before: Built | None) -> str:
+        """Of all that decides a verdict. Salted and slow, since a parameter may be a password."""
+        parts = [
+            [job.notebook.digest, self.kit_copy.name, job.parameters, job.strictness.value],
+            job.input_stamps(),
+            # A built environment's path changes with any wheel in it, even under one version.
+            [str(e.python) if isinstance(e, Environment) else None for e in (environment, before)],
+            [environment.python_version, environment.packages, environment.direct],
+            [shown_variables(), [entry.model_dump() for entry in job.known]],
+        ]
+        rounds = 1 if hide_named(job.parameters) == job.parameters else 200_000
+        text = json.dumps(parts, sort_keys=True).encode()
+        return hashlib.pbkdf2_hmac("sha256", text, job.case.id.encode(), rounds).hex()
+
+    def _save(self, result: CaseResult, execution: Execution) -> None:
+        log, notebook = (case_folder(result.id) / name for name in ("log.txt", "notebook.ipynb"))
+        try:
+            write_atomically(self.folder / log, [self.secrets.hide(execution.log)])
+            result.log = log.as_posix()
+            node = self.secrets.hide_within(execution.node)
+            write_atomically(self.folder / notebook, [json.dumps(node, indent=1)])
+            result.notebook = notebook.as_posix()
+        except Exception as error:
+            outcome.mark_unsaved(result, error, self.secrets)
+
+
+def _mark_uncompared(execution: Execution, error: KitError) -> None:
+    """The notebook took the missing reference to mean that nothing was overridden."""
+    # Pins that only the overrides make installable never trained anything to compare with.
+    never_installable = isinstance(error, InputError | UnsupportedPlatformError)
+    for check in execution.evidence.checks:
+        if check.name == MATCHES_PINNED:
+            check.status = Status.SKIPPED if never_installable else Status.ERROR
+            check.detail = f"The stack before the overrides gave no reference: {error}"
+            check.applicable = True

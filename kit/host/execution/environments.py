@@ -1,0 +1,41 @@
+"""The stage `build`: each environment that the jobs ask for, or why it cannot be had."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from kit.errors import InputError, KitError
+from kit.host import stacks
+from kit.host.execution.kernelspec import register_kernel
+from kit.host.planning.plan import Job
+from kit.host.stacks import Environment, EnvironmentRequest, Resolution
+from kit.host.stacks.model import Progress
+
+Built = Environment | KitError
+
+
+def resolve_all(jobs: list[Job], tell: Progress) -> dict[EnvironmentRequest, Resolution | KitError]:
+    """All before any is built, so that wrong input costs no download and leaves no folder."""
+    resolutions: dict[EnvironmentRequest, Resolution | KitError] = {}
+    wanted = [job.request for job in jobs if job.case.applies]
+    pinned = [job.pinned_request for job in jobs if job.case.applies and job.pinned_request]
+    for request in dict.fromkeys([*wanted, *pinned]):
+        try:
+            resolutions[request] = stacks.resolve(request, tell)
+        except KitError as error:
+            # The overrides may be the very thing that makes the pins resolve.
+            if isinstance(error, InputError) and request in wanted:
+                raise
+            resolutions[request] = error
+    return resolutions
+
+
+def build(resolution: Resolution | KitError, code: Path, tell: Progress) -> Built:
+    if isinstance(resolution, KitError):
+        return resolution
+    try:
+        environment = stacks.build(resolution, tell)
+    except KitError as error:
+        return error
+    register_kernel(resolution.request, environment.python, code)
+    return environment
