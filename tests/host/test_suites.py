@@ -70,7 +70,7 @@ def test_smoke(tmp_path):
 @pytest.mark.slow("nightly")
 @pytest.mark.parametrize("stack", ["xla", "xla-2.5"])
 def test_nightly(tmp_path, stack):
-    code, cases = kit(tmp_path, "run", "--suite", "nightly", "--stack", stack)
+    code, cases = kit(tmp_path, "run", "--suite", "nightly", "--stack", stack, "--no-skips")
     assert code == 0
     assert len(cases) == 9
     assert not any(case["warnings"] for case in cases.values())
