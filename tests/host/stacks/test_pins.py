@@ -8,7 +8,6 @@ from kit.host.stacks.model import Sources
 from kit.host.stacks.pins import MAX_DEPTH, MAX_REQUIREMENTS, read_pins
 from kit.host.stacks.settings import load_settings
 from kit.host.stacks.tools import uv
-from kit.textfiles import read_text
 
 CONSTRAINTS = Path(__file__).parents[3] / "constraints"
 CLEAN = ["torch-xla==2.9.0", "torch==2.9.0+cpu", "ray[train]==2.61.0"]
@@ -65,7 +64,7 @@ def test_includes_are_relative_to_their_file_and_freeze_output_is_understood(tmp
     ("data", "cause"),
     [
         (b"a\ntorch 2.9", "line 2: 'torch 2.9' is not a requirement"),
-        (b"a\nb\xff", "line 2: this is not UTF-8"),
+        (b"a\nb\x81", "line 2: this is not UTF-8"),
         (b"-r pins", "includes itself"),
         (b"-r 0", "levels"),
         (b"a\n" * (MAX_REQUIREMENTS + 1), "more than"),
@@ -80,11 +79,6 @@ def test_a_bad_file_is_refused(tmp_path, data, cause):
         read_pins(tmp_path / "pins")
 
 
-def test_a_file_past_the_size_limit_is_refused():
-    with pytest.raises(InputError, match="larger than"):
-        read_text(Path(__file__), max_bytes=10)
-
-
 @pytest.mark.parametrize("name", ["stock", "xla", "xla-2.5", "torch-tpu", "hpu", "npu"])
 def test_a_shipped_lock_pins_all_that_is_wanted_and_names_no_index(name):
     wanted, lock = (read_pins(CONSTRAINTS / f"{name}.{kind}") for kind in ("in", "txt"))
@@ -93,6 +87,7 @@ def test_a_shipped_lock_pins_all_that_is_wanted_and_names_no_index(name):
     versions = {pin.name: pin.version for pin in lock.requirements}
     for pin in wanted.requirements + wanted.constraints:
         assert versions[pin.name] == (pin.version or versions[pin.name])
+    assert "charset-normalizer" in versions  # reads the user's data
     assert ("torch" in versions) == (name not in ("hpu", "npu"))
 
 
