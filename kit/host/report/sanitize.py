@@ -7,49 +7,39 @@ from __future__ import annotations
 
 import re
 
-from bs4 import BeautifulSoup, Tag
-from bs4.element import PreformattedString
+import nh3
 from markupsafe import Markup
 
 from kit.host.report.text import printable
 
-_KEPT = re.compile(
-    r"a|b|blockquote|br|caption|code|d[dlt]|del|details|div|em|figcaption|figure|h[1-6]|hr|i|img"
-    r"|kbd|li|[ou]l|p|pre|progress|s|small|span|strong|su[bp]|summary|table|t[dhr]|t(body|foot|head)"
-)
-_DROPPED_WHOLE = ("script", "style", "template", "title")
+_TAGS = {
+    "a", "b", "blockquote", "br", "caption", "code", "dd", "del", "details", "div", "dl", "dt",
+    "em", "figcaption", "figure", "h1", "h2", "h3", "h4", "h5", "h6", "hr", "i", "img", "kbd", "li",
+    "ol", "p", "pre", "progress", "s", "small", "span", "strong", "sub", "summary", "sup", "table",
+    "tbody", "td", "tfoot", "th", "thead", "tr", "ul",
+}  # fmt: skip
 _ATTRIBUTES = {  # and what their values must match
-    "href": re.compile(r"https?://|#"),
-    "src": re.compile(r"data:image/"),
+    "href": r"https?://|#",
+    "src": r"data:image/",
     # The kit's own classes, and Pygments' short ones. Others could pose as a part of the page.
-    "class": re.compile(r"(kit-[\w-]+ ?)+$|highlight$|[a-z][a-z0-9]{0,2}$"),
-    **dict.fromkeys(
-        ("alt", "title", "colspan", "rowspan", "start", "value", "max"), re.compile("")
-    ),
+    "class": r"(kit-[\w-]+ ?)+$|highlight$|[a-z][a-z0-9]{0,2}$",
+    **dict.fromkeys(("alt", "title", "colspan", "rowspan", "start", "value", "max"), ""),
 }
 
 
 def inert_html(html: str) -> Markup:
     """Also closes what was left open, so that one output cannot swallow the page."""
-    soup = BeautifulSoup(
-        f"<div>{printable(html)}</div>", "html.parser", multi_valued_attributes=None
+    cleaned = nh3.clean(
+        printable(html),
+        tags=_TAGS,
+        clean_content_tags={"script", "style", "template", "title"},
+        attributes={"*": set(_ATTRIBUTES)},
+        attribute_filter=_allowed,
+        url_schemes={"http", "https", "data"},
+        link_rel=None,
     )
-    for node in list(soup.descendants):
-        if isinstance(node, PreformattedString):  # comments and declarations
-            node.extract()
-        elif isinstance(node, Tag):
-            _disarm(node)
-    return Markup(soup.decode())
+    return Markup(f"<div>{cleaned}</div>")
 
 
-def _disarm(tag: Tag) -> None:
-    if tag.name in _DROPPED_WHOLE:
-        tag.extract()
-    elif not _KEPT.fullmatch(tag.name):
-        tag.unwrap()
-    else:
-        tag.attrs = {
-            name: value
-            for name, value in tag.attrs.items()
-            if name in _ATTRIBUTES and _ATTRIBUTES[name].match(str(value))
-        }
+def _allowed(tag: str, name: str, value: str) -> str | None:
+    return value if name in _ATTRIBUTES and re.match(_ATTRIBUTES[name], value) else None

@@ -123,6 +123,19 @@ def test_a_notebooks_html_cannot_run_load_or_restyle(tmp_path):
     )
 
 
+def test_links_embedded_pictures_and_table_spans_are_kept(tmp_path):
+    html = (
+        '<a href="https://docs.invalid/a?b=1&c=2">a</a><a href="#end">b</a><a href="data:,x">c</a>'
+        '<img src="data:image/png;base64,AAAA" alt="plot"><img src="https://docs.invalid/a.png">'
+        '<table><tr><th colspan="2">1 < 2</th></tr></table>'
+    )
+    cells = page_for(tmp_path, html_output(html)).select_one("main .notebook")
+    links = [link.get("href") for link in cells.select("a")]
+    assert links == ["https://docs.invalid/a?b=1&c=2", "#end", None]
+    assert [img.get("src") for img in cells.select("img")] == ["data:image/png;base64,AAAA", None]
+    assert cells.select_one("th[colspan='2']").text == "1 < 2"
+
+
 def test_streams_show_a_progress_bars_end_and_a_floods_two_ends(tmp_path):
     bar = [new_output("stream", name="stderr", text=f"\r{n}%") for n in (0, 50, 100)]
     flood = new_output("stream", name="stdout", text=f"<first>\n{'x' * 10**6}\n<last>")
