@@ -1,12 +1,12 @@
-"""Where packages come from. uv ignores pip's settings, so they are read here and handed on."""
+"""Where packages come from. uv ignores pip's settings, so pip is asked for them."""
 
 from __future__ import annotations
 
-import configparser
+import itertools
 import os
 import re
-import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,6 +17,10 @@ from kit.host.stacks.model import Sources
 from kit.textfiles import read_text
 
 _TRUE = {"1", "true", "yes", "on", "y", "t"}
+_PIP_OPTIONS = (
+    "index-url", "extra-index-url", "find-links", "no-index", "constraint", "trusted-host", "cert",
+    "client-cert", "proxy", "timeout", "default-timeout", "keyring-provider",
+)  # fmt: skip
 # These would send an install elsewhere, or change a resolution behind the pins' back.
 _DROPPED = {
     "CONDA_PREFIX", "PYTHONHOME", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHONPYCACHEPREFIX",
@@ -145,46 +149,24 @@ def _as_url(location: str) -> str:
 
 
 def _pip_configuration() -> dict[str, str]:
-    parser = configparser.RawConfigParser(strict=False)
-    parser.optionxform = _option_name  # type: ignore[method-assign,assignment]
-    for file in filter(os.path.isfile, _pip_files()):
-        try:
-            parser.read_string(read_text(file))
-        except configparser.Error:  # its message quotes the line, which may hold a password
-            raise InputError(f"pip's settings in {file} are malformed.", "Correct them.") from None
-    values: dict[str, str] = {}
-    for section in filter(parser.has_section, ("global", "install")):
-        values.update(parser.items(section))
-    for name, value in os.environ.items():
-        if name.startswith("PIP_") and value:
-            values[_option_name(name[4:])] = value
+    """What `pip install` would go by."""
+    # `pip config list` will not do: it orders the files by name, and not by which outranks which.
+    from pip._internal.configuration import Configuration
+    from pip._internal.exceptions import ConfigurationError
+
+    configuration = Configuration(isolated=False)
+    try:
+        configuration.load()
+    except ConfigurationError:  # its message quotes the line, which may hold a password
+        raise InputError(
+            "pip cannot read its own settings.", "Correct them: `pip config list` names the file."
+        ) from None
+    values = {}
+    for section, name in itertools.product(("global", "install", ":env:"), _PIP_OPTIONS):
+        with suppress(ConfigurationError):  # it is not set
+            if value := configuration.get_value(f"{section}.{name}"):
+                values[name] = value
     return values
-
-
-def _option_name(name: str) -> str:
-    return name.lower().replace("_", "-").removeprefix("--")
-
-
-def _pip_files() -> list[Path]:
-    """In pip's order: later files outrank earlier ones."""
-    named = os.getenv("PIP_CONFIG_FILE")
-    if named == os.devnull:
-        return []
-    home, support = Path.home(), "Library/Application Support/pip/pip.conf"
-    system = [folder / "pip/pip.conf" for folder in _system_folders()]
-    system += [Path("/etc/pip.conf"), Path("/", support)]
-    user = [home / ".pip/pip.conf", _user_folder() / "pip/pip.conf", home / support]
-    if named and os.path.exists(named):
-        return [*system, Path(sys.prefix, "pip.conf"), Path(named)]
-    return [*system, *user, Path(sys.prefix, "pip.conf")]
-
-
-def _system_folders() -> list[Path]:
-    return [Path(name) for name in (os.getenv("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)]
-
-
-def _user_folder() -> Path:
-    return Path(os.getenv("XDG_CONFIG_HOME") or Path.home() / ".config")
 
 
 def _uv_configuration() -> str:
@@ -193,8 +175,9 @@ def _uv_configuration() -> str:
     elif os.getenv("UV_NO_CONFIG", "").lower() in _TRUE:
         files = []
     else:
-        files = [place / "uv/uv.toml" for place in (Path("/etc"), *_system_folders())]
-        files += [_user_folder() / "uv/uv.toml"]
+        system = (os.getenv("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+        user = os.getenv("XDG_CONFIG_HOME") or str(Path.home() / ".config")
+        files = [Path(place, "uv/uv.toml") for place in ("/etc", *system, user)]
         files += [place / "uv.toml" for place in (Path.cwd(), *Path.cwd().parents)]
     return "\n".join(read_text(file) for file in files if os.path.isfile(file))
 
