@@ -6,10 +6,14 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, FiniteFloat, TypeAdapter
 
 from kit.errors import InputError, unknown_name
 
@@ -30,8 +34,6 @@ _KINDS: dict[type, str] = {
     str: "text",
 }
 _ANNOTATIONS = {kind.__name__: kind for kind in _KINDS} | {"tuple": list, "sequence": list}
-_TRUTH = dict.fromkeys(["true", "yes", "on", "1"], True)
-_TRUTH |= dict.fromkeys(["false", "no", "off", "0"], False)
 _BAD_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -56,7 +58,7 @@ class Parameter:
                 if spell(str(choice)) == spell(text.strip()):
                     return self.check(choice)
         for kind in (kind for kind in _KINDS if kind in self.kinds):
-            with suppress(*_BAD_LITERAL, KeyError):
+            with suppress(*_BAD_LITERAL):
                 return self.check(_convert(text, kind))
         raise self._refusal(text)
 
@@ -156,31 +158,43 @@ def _options(annotation: ast.expr) -> list[Any]:
 
 
 def _convert(text: str, kind: type) -> Any:
-    word = text.strip().lower()
-    if kind is str:
-        return text
-    if kind is bool:
-        return _TRUTH[word]
-    if kind is _NONE:
-        return {"none": None, "null": None}[word]
-    if kind is int and re.fullmatch(r"\d+e\d{1,2}", word):
-        digits, exponent = word.split("e")
-        return int(digits) * 10 ** int(exponent)
-    if kind in (int, float):
-        return _plain(kind(word))
+    return text if kind is str else _reader(kind).validate_python(text.strip())
+
+
+@cache
+def _reader(kind: type) -> TypeAdapter[Any]:
+    """Patterns keep pydantic from taking 1.000 for 1, 0-1 for -1, or the text y for true."""
+    types: dict[type, Any] = {
+        _NONE: Annotated[None, _spelt("none|null", lambda _: None)],
+        int: Annotated[int, _spelt(r"[+-]?\d+(_\d+)*|\d+e\d\d?", Decimal)],
+        float: FiniteFloat,
+        bool: Annotated[bool, _spelt(r"[01]|\w\w+", str)],
+        list: Annotated[list[Any], BeforeValidator(_literal)],
+        dict: Annotated[dict[str, Any], BeforeValidator(_literal)],
+    }
+    return TypeAdapter(types[kind])
+
+
+def _spelt(pattern: str, convert: Callable[[str], Any]) -> BeforeValidator:
+    def read(text: str) -> Any:
+        if not re.fullmatch(pattern, text, re.IGNORECASE):
+            raise ValueError(text)
+        return convert(text)
+
+    return BeforeValidator(read)
+
+
+def _literal(text: str) -> Any:
     try:
-        value = _plain(json.loads(text))
+        return _plain(json.loads(text))
     except ValueError:
-        value = _plain(ast.literal_eval(text.strip()))
-    if type(value) is not kind:
-        raise ValueError(text)
-    return value
+        return _plain(ast.literal_eval(text))
 
 
 def _guess(text: str) -> Any:
     """With no type to go by, convert only what reads back as typed: 3, but not 2.10 or 007."""
     for kind in _KINDS:
-        with suppress(*_BAD_LITERAL, KeyError):
+        with suppress(*_BAD_LITERAL):
             value = _convert(text, kind)
             if kind in (list, dict) or str(value).lower() == text.lower():
                 return value

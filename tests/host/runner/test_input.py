@@ -38,6 +38,7 @@ rate, flag = 0.1, True
 name = "x"
 anything = None
 layers = [1]
+either: int | float | bool | str = 0
 """)
 KIT = load_catalog(SHIPPED)
 
@@ -126,7 +127,19 @@ def test_any_selector_gives_cases_or_a_message(text):
         ("name", "false", "false"),
         ("flag", "False", False),
         ("steps", " 1_000", 1000),
+        ("steps", "1e3", 1000),
+        ("steps", "007", 7),
         ("steps", "None", None),
+        ("flag", " OFF", False),
+        ("rate", ".5e-3", 0.0005),
+        ("either", "1", 1),
+        ("either", "1.0", 1.0),
+        ("either", "yes", True),
+        ("either", "y", "y"),
+        ("either", "0-1", "0-1"),
+        ("anything", "007", "007"),
+        ("anything", '{"a": [null]}', {"a": [None]}),
+        ("layers", "(2, 3)", [2, 3]),
         ("rate", "1", 1.0),
         ("size", "Small", "small"),
         ("anything", "3", 3),
@@ -139,7 +152,11 @@ def test_a_value_means_what_was_typed(name, text, value):
 
 
 @pytest.mark.parametrize(
-    "typed", ["steps=0", "steps=2.5", "rate=0,1", "rate=nan", "flag=maybe", "size=smal", "layers=3"]
+    "typed",
+    [
+        *("steps=0", "steps=2.5", "steps=1.000", "rate=0,1", "rate=nan", "rate=1e999"),
+        *("flag=maybe", "size=smal", "layers=3", "layers={1}", "layers=[NaN]"),
+    ],
 )
 def test_a_wrong_value_is_refused(typed):
     name, text = typed.split("=")
