@@ -1,6 +1,7 @@
 """Rows from CSV, JSON Lines and text files, as people really save them.
 
-`datasets`' own readers take only clean UTF-8 with the header first, and turn "NA" into no value.
+`csv` and `json` do the parsing. pandas, which `datasets` reads CSV with, drops the quotes from
+`"Three" four`, refuses a spreadsheet's empty last cells, and cannot name the line of an error.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from kit.textfiles import read_text
 MAX_BYTES = 512 * 2**20
 HEADER_WITHIN = 50  # lines
 
-# Each row's place in its file, and its value for each role.
+# Each row's file and place in it, and its value for each role.
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
 _SEPARATORS = ",;\t|"
@@ -45,7 +46,7 @@ def read_csv(path: Path, wanted: Wanted) -> Rows:
             )
         if fields != header:  # files that were joined repeat it
             row = dict(zip(header, fields, strict=False))
-            yield f"line {number}", {role: row.get(name) for role, name in columns.items()}
+            yield f"{path}, line {number}", {role: row.get(name) for role, name in columns.items()}
 
 
 def _find_header(lines: list[str], wanted: Wanted) -> tuple[int, str, list[str]]:
@@ -95,7 +96,7 @@ def read_json(path: Path, wanted: Wanted) -> Rows:
     objects = list(_json_objects(path))
     for place, item in objects:
         if not isinstance(item, dict):
-            raise InputError(f"{path}, {place}: this is not a JSON object.", 'Use {"text": ...}.')
+            raise InputError(f"{place}: this is not a JSON object.", 'Use {"text": ...}.')
     keys = dict.fromkeys(key for _, item in objects for key in item)
     columns = find_columns(wanted, keys, str(path))
     for place, item in objects:
@@ -106,11 +107,11 @@ def _json_objects(path: Path) -> Iterator[tuple[str, Any]]:
     text, number = read_text(path, MAX_BYTES), 1
     try:
         if text.lstrip().startswith("["):
-            yield from ((f"item {n}", item) for n, item in enumerate(json.loads(text), 1))
+            yield from ((f"{path}, item {n}", item) for n, item in enumerate(json.loads(text), 1))
             return
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
-                yield f"line {number}", json.loads(line)
+                yield f"{path}, line {number}", json.loads(line)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {number + error.lineno - 1}: not valid JSON: {error.msg}.",
@@ -124,14 +125,4 @@ def read_lines(path: Path, wanted: Wanted) -> Rows:
     if missing := [role for role in wanted if role != "text"]:
         raise InputError(f"{path} is plain text, with no {missing[0]}.", "Use CSV or JSON Lines.")
     for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1):
-        yield f"line {number}", {"text": line.strip()}
-
-
-READERS = {
-    ".csv": read_csv,
-    ".tsv": read_csv,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".json": read_json,
-    ".txt": read_lines,
-}
+        yield f"{path}, line {number}", {"text": line.strip()}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.data.columns import Wanted, find_columns
-from kit.data.files import READERS, Rows
+from kit.data.files import Rows, read_csv, read_json, read_lines
 from kit.data.hub import hub_stream
 from kit.errors import InputError
 
@@ -25,7 +25,7 @@ def read_rows(name: str, wanted: Wanted) -> Rows:
     path = Path(name).expanduser()
     if path.is_dir():
         return _read_folder(path, wanted)
-    if path.suffix.lower() in (*READERS, ".parquet") or path.exists():
+    if path.suffix.lower() in _READERS or path.exists():
         return _read_file(path, wanted)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", name):
         raise InputError(f"There is no {name}.", f"data takes {_KINDS}.")
@@ -36,29 +36,21 @@ def read_rows(name: str, wanted: Wanted) -> Rows:
 
 
 def _read_file(path: Path, wanted: Wanted) -> Rows:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        rows = _read_parquet(path, wanted)
-    elif suffix in READERS:
-        rows = READERS[suffix](path, wanted)
-    else:
+    if not (reader := _READERS.get(path.suffix.lower())):
         raise InputError(f"The kit cannot read {path}.", f"data takes {_KINDS}.")
-    for place, row in rows:
+    for place, row in reader(path, wanted):
         if isinstance(image := row.get("image"), str) and image:
             row["image"] = {"path": str(path.parent / image.replace("\\", "/")), "bytes": None}
-        yield f"{path}, {place}" if suffix != ".parquet" else place, row
+        yield place, row
 
 
 def _read_parquet(path: Path, wanted: Wanted) -> Rows:
     import pyarrow
     from datasets import Dataset
-    from pyarrow.parquet import ParquetFile
+    from pyarrow.dataset import dataset
 
     try:
-        with ParquetFile(path) as file:
-            batches = file.iter_batches(batch_size=1000)
-            first = itertools.islice(batches, _most_rows(wanted) // 1000)
-            table = pyarrow.Table.from_batches(first, file.schema_arrow)
+        table = dataset(path, format="parquet").head(_most_rows(wanted))
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}", "Check the file.") from None
     # pandas saves a column of few words as a dictionary, which `datasets` refuses.
@@ -94,7 +86,7 @@ def _read_pictures(folder: Path, wanted: Wanted) -> Rows:
         row = {"image": {"path": str(path), "bytes": None}, "label": "/".join(parts[:-1])}
         row["text"] = row["label"] or path.stem
         if "text" in wanted and (caption := path.with_suffix(".txt")).is_file():
-            lines = READERS[".txt"](caption, {"text": None})
+            lines = read_lines(caption, {"text": None})
             row["text"] = " ".join(line["text"] for _, line in lines).strip()
         yield str(path), {role: row[role] for role in wanted}
 
@@ -117,3 +109,11 @@ def _read_dataset(dataset: Any, wanted: Wanted, name: str, most: int) -> Rows:
 
 def _most_rows(wanted: Wanted) -> int:
     return MAX_FETCHED_ROWS if "image" in wanted else MAX_ROWS
+
+
+_READERS = {
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    ".txt": read_lines,
+    ".parquet": _read_parquet,
+}

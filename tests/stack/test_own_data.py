@@ -33,7 +33,7 @@ def saved(folder, name, text, encoding="utf-8"):
     return path
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -48,6 +48,11 @@ def saved(folder, name, text, encoding="utf-8"):
 )
 def test_a_file_reads_like_a_clean_one(tmp_path, name, text, encoding):
     assert read(saved(tmp_path, name, text, encoding)) == ROWS
+
+
+def test_quotes_and_empty_last_cells_are_as_the_user_meant_them(tmp_path):
+    path = saved(tmp_path, "a.tsv", 'text\tlabel\n"Three" four\t007\nnull\tNA\t\t\n')
+    assert read(path) == [('"Three" four', "007"), ("null", "na")]
 
 
 @pytest.mark.parametrize("seed", range(20))
