@@ -34,9 +34,9 @@ class Exit:
 
 
 @contextmanager
-def private_folder() -> Iterator[Path]:
+def private_folder(longest_parent: int = 69) -> Iterator[Path]:
     """Readable by this user only, with a path short enough for a socket (about 100 bytes)."""
-    parent = None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= longest_parent else "/tmp"
     with tempfile.TemporaryDirectory(prefix="kit-", dir=parent, ignore_cleanup_errors=True) as name:
         yield Path(name)
 

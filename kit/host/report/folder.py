@@ -13,7 +13,7 @@ from kit.host.report.files import write_atomically
 from kit.host.report.junit import junit_xml
 from kit.host.report.markdown import summary_markdown
 from kit.host.report.migration import migrate
-from kit.host.report.pages import index_page
+from kit.host.report.pages import write_page
 from kit.results import FORMAT, RunResult, to_json
 
 RESULTS = "results.json"
@@ -31,7 +31,7 @@ def write_reports(run: RunResult, run_folder: Path) -> None:
         digest = Digest(run)
         write_atomically(folder / "junit.xml", [junit_xml(digest)])
         write_atomically(folder / "summary.md", [summary_markdown(digest)])
-        write_atomically(folder / "index.html", index_page(digest))
+        write_page(folder / "index.html", "index.html.j2", digest=digest, run=run)
 
 
 def results_file(folder: Path) -> Path:

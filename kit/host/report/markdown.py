@@ -57,8 +57,7 @@ def _blocks(digest: Digest) -> Iterator[str]:
         for case in group.cases:
             yield _case(digest, case, faulty_checks(case))
             if case.rerun:
-                fence = fence_for(case.rerun, 3)
-                yield f"{fence}sh\n{printable(case.rerun)}\n{fence}"
+                yield markdown_block(case.rerun, "sh")
     if digest.known:
         yield "### Known faults"
     for group in digest.known:
@@ -76,11 +75,11 @@ def _blocks(digest: Digest) -> Iterator[str]:
 
 def _grid(digest: Digest) -> str:
     table = grid(digest)
-    rows = [["Workload", *map(markdown_text, table.columns)], ["---"] * (len(table.columns) + 1)]
-    for workload, cells in table.rows.items():
-        words = [", ".join(f"{GLYPHS[c.status]} {c.status}" for c in cell) for cell in cells]
-        rows.append([markdown_text(workload), *words])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [
+        [workload, *(", ".join(f"{GLYPHS[c.status]} {c.status}" for c in cell) for cell in cells)]
+        for workload, cells in table.rows.items()
+    ]
+    return markdown_table(["Workload", *map(markdown_text, table.columns)], rows)
 
 
 def _case(digest: Digest, case: CaseResult, checks: list[Check]) -> str:
@@ -100,10 +99,20 @@ def markdown_text(text: str) -> str:
 
 
 def markdown_code(text: str) -> str:
-    fence = fence_for(text, 1)
+    fence = _fence(text, 1)
     padding = " " if "`" in text else ""
     return f"{fence}{padding}{one_line(text)}{padding}{fence}"
 
 
-def fence_for(text: str, least: int) -> str:
+def markdown_block(text: str, language: str = "") -> str:
+    fence = _fence(text, 3)
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def markdown_table(heads: list[str], rows: list[list[str]]) -> str:
+    lines = [heads, ["---"] * len(heads), *([markdown_text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", printable(text)))])

@@ -7,7 +7,6 @@ import hashlib
 import json
 import posixpath
 import re
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,8 +25,8 @@ TEMPLATES = Path(__file__).with_name("templates")
 _BACK_LINK = re.compile(r'(?<=<a class="back" href=")[^"]*')
 
 
-def index_page(run_digest: digest.Digest) -> Iterator[str]:
-    return templates().get_template("index.html.j2").generate(digest=run_digest, run=run_digest.run)
+def write_page(path: Path, template: str, **values: Any) -> None:
+    write_atomically(path, _templates().get_template(template).generate(**values))
 
 
 def write_case_page(case: CaseResult, run_folder: Path) -> None:
@@ -38,21 +37,18 @@ def write_case_page(case: CaseResult, run_folder: Path) -> None:
     notebook, log = file_inside(folder, case.notebook), file_inside(folder, case.log)
     reproducer = case.location and case.location.reproducer
     cells, trouble = _cells(notebook, case)
-    page = (
-        templates()
-        .get_template("case.html.j2")
-        .generate(
-            case=case,
-            cells=cells,
-            trouble=trouble,
-            log_tail=_log_tail(log),
-            back=_back_link(case.report, case.id),
-            notebook_link=notebook and _link(case.report, case.notebook),
-            reproducer_link=reproducer and _link(case.report, reproducer),
-            log_link=log and _link(case.report, case.log),
-        )
+    write_page(
+        folder / case.report,
+        "case.html.j2",
+        case=case,
+        cells=cells,
+        trouble=trouble,
+        log_tail=_log_tail(log),
+        back=_back_link(case.report, case.id),
+        notebook_link=notebook and _link(case.report, case.notebook),
+        reproducer_link=reproducer and _link(case.report, reproducer),
+        log_link=log and _link(case.report, case.log),
     )
-    write_atomically(folder / case.report, page)
 
 
 def copy_case_page(source: Path, run_folder: Path, target: str, anchor: str) -> None:
@@ -104,7 +100,7 @@ def _parameter(value: Any) -> str:
 
 
 @cache
-def templates() -> jinja2.Environment:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,

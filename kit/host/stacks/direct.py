@@ -33,7 +33,7 @@ def identify(pin: Pin, python: Interpreter, settings: Settings, progress: Progre
     elif not os.path.exists(path):
         raise InputError(f"{pin.where}: {path} does not exist.", "Correct it, or name a version.")
     else:
-        digest = _folder_digest(path) if path.is_dir() else _file_digest(path)
+        digest = _digest(path)
         if path.is_dir() and not any((path / n).exists() for n in ("pyproject.toml", "setup.py")):
             raise InputError(
                 f"{pin.where}: {path} has no pyproject.toml or setup.py.",
@@ -53,7 +53,7 @@ def recorded_url(source: str) -> str:
     path = local_path(url) if url.startswith("file:") else None
     if path is None:
         return source
-    if path.exists() and (_folder_digest if path.is_dir() else _file_digest)(path) == digest:
+    if path.exists() and _digest(path) == digest:
         return url
     # A folder has usually been edited since, but the wheel that was built from it is kept.
     kept = (cache.cache_dir() / "wheels").glob(f"{digest[:20]}-*/*.whl")
@@ -129,7 +129,9 @@ def at_commit(url: str, commit: str) -> str:
     return f"{scheme}://{host}/{path.rsplit('@', 1)[0]}@{commit}{mark}{fragment}"
 
 
-def _file_digest(path: Path) -> str:
+def _digest(path: Path) -> str:
+    if path.is_dir():
+        return _folder_digest(path)
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):
@@ -143,7 +145,7 @@ def _folder_digest(root: Path) -> str:
         folders[:] = sorted(name for name in folders if _is_source(Path(parent, name), root))
         for path in sorted(Path(parent, name) for name in names):
             if path.is_file():
-                digest.update(os.fsencode(f"{path.relative_to(root)}\0{_file_digest(path)}"))
+                digest.update(os.fsencode(f"{path.relative_to(root)}\0{_digest(path)}"))
     return digest.hexdigest()
 
 

@@ -13,8 +13,8 @@ from kit.host.stacks.credentials import without_credentials
 from kit.host.stacks.model import Progress, Sources, Stack
 from kit.host.stacks.pins import Pin, PinsFile, parse_pin, read_pins
 from kit.host.stacks.resolving import BASE_NEEDS
-from kit.host.stacks.settings import Settings, load_settings
-from kit.host.stacks.tools import ToolError, scratch, uv, write_lines
+from kit.host.stacks.settings import load_settings
+from kit.host.stacks.tools import ToolError, compile_pins, write_lines
 
 
 def lock(stack: Stack, sources: Sources, progress: Progress, upgrade: Sequence[str] = ()) -> None:
@@ -22,17 +22,27 @@ def lock(stack: Stack, sources: Sources, progress: Progress, upgrade: Sequence[s
     wanted = read_pins(stack.wanted_file)
     old = read_pins(stack.lock_file).requirements if stack.lock_file.exists() else []
     names = [parse_pin(text, "--upgrade").name for text in upgrade]
+    requirements = [str(pin) if pin.name else pin.url or "" for pin in wanted.requirements]
+    files = {
+        "wanted.in": [*requirements, *BASE_NEEDS],
+        "constraints.txt": [str(replace(pin, extras=frozenset())) for pin in wanted.constraints],
+        "excluded.txt": list(stack.vendor_packages),
+        "pins.txt": [str(pin) for pin in old if pin.version],
+    }
+    options = ["--universal", "--python-version", stack.python, "--no-python-downloads"]
+    options += [f"--upgrade-package={name}" for name in names]
+    options += ["--prerelease=allow"] * ("pre" in dict(wanted.options))
     progress(f"Locking {stack.name}")
     with cache.writing():
         try:
             try:  # a wheel folder is this machine's own, and a lock is for every machine
                 settings = load_settings(sources, wanted.options, pip_links=False)
-                pins = _compile(stack, wanted, old, names, settings, progress)
+                pins = compile_pins(files, options, settings, f"lock {stack.name}", progress)
             except ToolError:
                 with_links = load_settings(sources, wanted.options)
                 if with_links == settings:
                     raise
-                pins = _compile(stack, wanted, old, names, with_links, progress)
+                pins = compile_pins(files, options, with_links, f"lock {stack.name}", progress)
         except ToolError as error:
             if error.no_solution and not error.unreachable:
                 raise InputError(f"{stack.wanted_file}: {error.output}", "Correct it.") from None
@@ -47,31 +57,6 @@ def lock(stack: Stack, sources: Sources, progress: Progress, upgrade: Sequence[s
             partial.replace(stack.lock_file)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def _compile(
-    stack: Stack,
-    wanted: PinsFile,
-    old: list[Pin],
-    upgrade: list[str],
-    settings: Settings,
-    progress: Progress,
-) -> list[Pin]:
-    requirements = [str(pin) if pin.name else pin.url or "" for pin in wanted.requirements]
-    constraints = [str(replace(pin, extras=frozenset())) for pin in wanted.constraints]
-    with scratch() as folder:
-        write_lines(folder / "lock.txt", [str(pin) for pin in old if pin.version])
-        command = [
-            *("pip", "compile", write_lines(folder / "wanted.in", [*requirements, *BASE_NEEDS])),
-            *("--constraints", write_lines(folder / "constraints.txt", constraints)),
-            *("--excludes", write_lines(folder / "excluded.txt", stack.vendor_packages)),
-            *("--output-file", str(folder / "lock.txt"), "--no-header", "--no-annotate"),
-            *("--universal", "--python-version", stack.python, "--no-python-downloads"),
-            *(f"--upgrade-package={name}" for name in upgrade),
-            *["--prerelease=allow"] * ("pre" in dict(wanted.options)),
-        ]
-        lines = uv(command, settings, f"lock {stack.name}", progress).splitlines()
-    return [parse_pin(line, "the lock") for line in lines if line[:1].isalnum()]
 
 
 def _is_local(pin: Pin) -> bool:

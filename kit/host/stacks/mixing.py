@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from kit.host.stacks import cache
 from kit.host.stacks.model import Package, Progress, Resolution
 from kit.host.stacks.pairing import TORCH, XLA, solve_paired
-from kit.host.stacks.pins import Pin, read_pins
+from kit.host.stacks.pins import Pin, applying, read_pins
 from kit.host.stacks.resolving import needs_of, solver_for
 from kit.host.stacks.solver import Question
 
@@ -78,7 +77,7 @@ class Mixer:
         wanted = needs_of(sides[0].request, python)
         for file in dict.fromkeys(side.request.stack.wanted_file for side in sides):
             pins = read_pins(file).requirements if file.exists() else []
-            wanted += [replace(p.unpinned(), marker="") for p in pins if p.applies(python.markers)]
+            wanted += [pin.unpinned() for pin in applying(pins, python)]
         roots = []
         for side in sides:
             packages = side.packages

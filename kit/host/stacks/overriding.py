@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kit.errors import InputError, unknown_name
-from kit.host.stacks.interpreters import satisfies
-from kit.host.stacks.model import Interpreter, Overrides, Package
+from kit.host.stacks.model import Overrides, Package
 from kit.host.stacks.pairing import TORCH, XLA, solve_paired
-from kit.host.stacks.pins import Pin, PinsFile, parse_pin, read_pins
+from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin, read_pins
 from kit.host.stacks.solver import ConflictError, Question, Solver
 
 
@@ -29,8 +28,7 @@ class Changes:
         """Those for this platform, each with its name, and none that a higher one outranks."""
 
         def here(pins: list[Pin]) -> list[Pin]:
-            markers = solver.python.markers
-            return [solver.named(replace(pin, marker="")) for pin in pins if pin.applies(markers)]
+            return [solver.named(pin) for pin in applying(pins, solver.python)]
 
         added, upgraded = here(self.added), here(self.upgraded)
         higher = {pin.name for pin in added + upgraded}
@@ -42,12 +40,7 @@ class Changes:
             if pin.name not in higher and (pin.specifier or pin.url)
         ]
         for pin in added + upgraded + constraints:
-            if pin.name in solver.excluded and (
-                pin.url
-                or pin in upgraded
-                or not satisfies(solver.python.packages[pin.name], pin.specifier)
-            ):
-                raise vendor_error(pin.where, pin.name, solver.python)
+            solver.spare_vendor(pin, upgraded=pin in upgraded)
         return Changes(added, upgraded, constraints, self.options)
 
 
@@ -58,13 +51,6 @@ def read(overrides: Overrides) -> Changes:
     if any(pin.url for pin in upgraded):
         raise InputError("--upgrade takes a package's name.", "Give a path or URL to --with.")
     return Changes(added, upgraded, file.requirements + file.constraints, file.options)
-
-
-def vendor_error(where: str, name: str, python: Interpreter) -> InputError:
-    return InputError(
-        f"{where}: {name} {python.packages[name]} is the vendor's, and is never replaced.",
-        "Name another of the vendor's interpreters with --python.",
-    )
 
 
 def solve(

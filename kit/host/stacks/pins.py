@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 from kit.errors import InputError
 from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.model import Interpreter
 from kit.host.stacks.settings import local_path
 from kit.textfiles import read_text
 
@@ -77,6 +78,11 @@ class PinsFile:
     constraints: list[Pin] = field(default_factory=list)
     options: list[tuple[str, str]] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
+
+
+def applying(pins: Iterable[Pin], python: Interpreter) -> list[Pin]:
+    """Those for this interpreter and platform, without their markers."""
+    return [replace(pin, marker="") for pin in pins if pin.applies(python.markers)]
 
 
 def read_pins(path: Path) -> PinsFile:

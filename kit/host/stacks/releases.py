@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-import sys
 
 from packaging.version import Version
 
 from kit.host.stacks.model import BuildError
-from kit.host.stacks.saving import pip_environment
 from kit.host.stacks.solver import Solver
-from kit.host.stacks.tools import run
+from kit.host.stacks.tools import pip
 
 
 def releases_between(solver: Solver, name: str, first: str, last: str) -> list[str]:
@@ -18,11 +16,10 @@ def releases_between(solver: Solver, name: str, first: str, last: str) -> list[s
     start, end = (Version(Version(text).public) for text in (first, last))
     if start == end:
         return []
-    command = [sys.executable, "-m", "pip", "--python", str(solver.python.executable)]
-    command += ["index", "versions", "--no-input", "--disable-pip-version-check", name]
+    command = ["index", "versions", name]
     command += ["--pre"] * (solver.prereleases or start.is_prerelease or end.is_prerelease)
     doing = f"list the releases of {name}"
-    output = run(command, pip_environment(solver.settings), doing, solver.progress)
+    output = pip(solver.python, command, solver.settings, doing, solver.progress)
     if not (listed := re.search(r"(?m)^Available versions: (.*)", output)):
         raise BuildError(f"Could not {doing}: pip named none.", "List them in --candidates FILE.")
     versions = {Version(Version(text).public) for text in listed[1].split(", ")}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 
 from packaging.utils import canonicalize_name
@@ -21,7 +20,7 @@ from kit.host.stacks.model import (
     UnsupportedPlatformError,
 )
 from kit.host.stacks.pairing import solve_paired
-from kit.host.stacks.pins import Pin, PinsFile, parse_pin, read_pins
+from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin, read_pins
 from kit.host.stacks.settings import load_settings
 from kit.host.stacks.solver import ConflictError, Question, Solver
 from kit.results import MovedPackage
@@ -41,11 +40,7 @@ def resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
 
 def needs_of(request: EnvironmentRequest, python: Interpreter) -> list[Pin]:
     texts = sorted({*BASE_NEEDS, *request.needs, *request.device_packages})
-    return _applying((parse_pin(text, "needs") for text in texts), python)
-
-
-def _applying(pins: Iterable[Pin], python: Interpreter) -> list[Pin]:
-    return [replace(pin, marker="") for pin in pins if pin.applies(python.markers)]
+    return applying((parse_pin(text, "needs") for text in texts), python)
 
 
 def _existing(request: EnvironmentRequest, python: Interpreter) -> Resolution:
@@ -73,7 +68,7 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
     solver = solver_for(request, options, progress)
     python = solver.python
     overrides = overrides.applying(solver)
-    locked = _applying(lock.requirements, python)
+    locked = applying(lock.requirements, python)
     needs = needs_of(request, python)
     if not request.requirements:
         _require_platform(wanted.requirements, needs, overrides.names, python)
@@ -110,7 +105,7 @@ def solver_for(
     # What the kit installs comes first on the path, so it must suit the vendor's packages.
     always = [pin for name in vendor for pin in interpreters.declared(python, name)]
     for file in map(read_pins, settings.constraints):
-        always += _applying(file.requirements + file.constraints, python)
+        always += applying(file.requirements + file.constraints, python)
     always = [pin for pin in always if pin.specifier]
     return Solver(python, settings, progress, always, vendor, "pre" in dict(options))
 
@@ -124,8 +119,8 @@ def _base_question(
 ) -> Question:
     """The environment before any override."""
     python, stack = solver.python, request.stack
-    requirements = [solver.named(pin) for pin in _applying(wanted.requirements, python)]
-    constraints = _applying(wanted.constraints, python)
+    requirements = [solver.named(pin) for pin in applying(wanted.requirements, python)]
+    constraints = applying(wanted.constraints, python)
     if not request.requirements:
         requirements = [_as_locked(pin, locked, request, solver) for pin in requirements]
         if not stack.vendor_packages:  # a vendor's torch brings pins of its own
@@ -138,11 +133,7 @@ def _base_question(
         for pin in requirements + lacking
     ]
     for pin in requirements:
-        has = python.packages.get(pin.name, "")
-        if pin.name in solver.excluded and (
-            pin.url or not interpreters.satisfies(has, pin.specifier)
-        ):
-            raise overriding.vendor_error(pin.where, pin.name, python)
+        solver.spare_vendor(pin)
     return Question(
         [pin for pin in requirements if pin.name not in solver.excluded],
         [pin for pin in constraints if pin.specifier],
@@ -173,7 +164,7 @@ def _require_platform(
     wanted: list[Pin], needs: list[Pin], overridden: set[str], python: Interpreter
 ) -> None:
     """A stack marks a package with the platforms that it has wheels for."""
-    elsewhere = {pin.name for pin in wanted} - {pin.name for pin in _applying(wanted, python)}
+    elsewhere = {pin.name for pin in wanted} - {pin.name for pin in applying(wanted, python)}
     for need in needs:
         if need.name in elsewhere - overridden:
             platform = "{platform_system} on {platform_machine}".format_map(python.markers)

@@ -60,6 +60,23 @@ class Settings:
                 environment[name] = separator.join(filter(None, [environment.get(name), *values]))
         return environment
 
+    def pip_environment(self) -> dict[str, str]:
+        """The sources that uv resolved from, in pip's terms."""
+        uv = self.uv_environment()
+        extras = f"{uv.get('UV_INDEX', '')} {uv.get('UV_EXTRA_INDEX_URL', '')}".split()
+        variables = {
+            "PIP_INDEX_URL": uv.get("UV_DEFAULT_INDEX") or uv.get("UV_INDEX_URL"),
+            # uv's indexes may be written NAME=URL.
+            "PIP_EXTRA_INDEX_URL": " ".join(
+                url.partition("=")[2] if "=" in url.partition("://")[0] else url for url in extras
+            ),
+            "PIP_FIND_LINKS": uv.get("UV_FIND_LINKS", "").replace(",", " "),
+            "PIP_TRUSTED_HOST": uv.get("UV_INSECURE_HOST"),
+            "PIP_NO_INDEX": "1" if self.no_index or self.offline else None,
+            "PIP_CONSTRAINT": os.devnull,  # the resolution has met them
+        }
+        return clean_environment() | {name: value for name, value in variables.items() if value}
+
     def wheel_files(self) -> list[Path]:
         """What the local --find-links folders hold."""
         links = self.uv_environment().get("UV_FIND_LINKS", "").split(",")

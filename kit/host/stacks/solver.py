@@ -13,10 +13,11 @@ from kit.errors import InputError
 from kit.host.stacks import cache
 from kit.host.stacks.credentials import without_credentials
 from kit.host.stacks.direct import identify
+from kit.host.stacks.interpreters import satisfies
 from kit.host.stacks.model import Interpreter, Package, Progress
 from kit.host.stacks.pins import Pin, parse_pin
 from kit.host.stacks.settings import Settings, stamp
-from kit.host.stacks.tools import ToolError, scratch, uv, write_lines
+from kit.host.stacks.tools import ToolError, compile_pins
 
 
 class ConflictError(InputError):
@@ -51,6 +52,15 @@ class Solver:
 
     def named(self, pin: Pin) -> Pin:
         return pin if pin.name else replace(pin, name=self.package(pin).name)
+
+    def spare_vendor(self, pin: Pin, upgraded: bool = False) -> None:
+        """Refuses a pin that would replace one of the vendor's packages."""
+        has = self.python.packages.get(pin.name, "")
+        if pin.name in self.excluded and (upgraded or pin.url or not satisfies(has, pin.specifier)):
+            raise InputError(
+                f"{pin.where}: {pin.name} {has} is the vendor's, and is never replaced.",
+                "Name another of the vendor's interpreters with --python.",
+            )
 
     def solve(self, question: Question) -> dict[str, Package]:
         direct = {pin.name: self.package(pin) for pin in question.requirements if pin.url}
@@ -119,15 +129,10 @@ class Solver:
 
     def _compile(self, files: dict[str, list[str]], upgrade: Sequence[str]) -> list[Pin]:
         self.progress("Resolving packages")
-        with scratch() as folder:
-            url = {name: write_lines(folder / name, lines) for name, lines in files.items()}
-            command = ["pip", "compile", url["wanted.in"], "--python", str(self.python.executable)]
-            command += ["--constraints", url["constraints.txt"], "--excludes", url["excluded.txt"]]
-            command += ["--output-file", str(folder / "pins.txt"), "--no-header", "--no-annotate"]
-            command += [f"--upgrade-package={name}" for name in upgrade]
-            command += ["--prerelease=allow"] * self.prereleases
-            lines = uv(command, self.settings, "resolve the packages", self.progress).splitlines()
-        return [parse_pin(line, "the resolution") for line in lines if line[:1].isalnum()]
+        options = ["--python", str(self.python.executable)]
+        options += [f"--upgrade-package={name}" for name in upgrade]
+        options += ["--prerelease=allow"] * self.prereleases
+        return compile_pins(files, options, self.settings, "resolve the packages", self.progress)
 
     def _stamps(self) -> dict[str, str]:
         stamps: dict[str, str] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -17,7 +18,8 @@ from uv import find_uv_bin
 
 from kit.errors import InputError
 from kit.host.stacks.credentials import without_credentials
-from kit.host.stacks.model import BuildError, Progress
+from kit.host.stacks.model import BuildError, Interpreter, Progress
+from kit.host.stacks.pins import Pin, parse_pin
 from kit.host.stacks.settings import Settings
 
 _WORTH_SHOWING = re.compile(r"\s*(Downloading|Building|Updating|Prepared|Installed|Saved) ")
@@ -57,10 +59,36 @@ def uv(arguments: Sequence[str | Path], settings: Settings, doing: str, progress
     command = [find_uv_bin(), "--color", "never", *arguments]
     if settings.no_index and arguments[0] in ("pip", "build"):
         command.append("--no-index")
-    return run(command, settings.uv_environment() | {"UV_NO_WRAP": "1"}, doing, progress)
+    return _run(command, settings.uv_environment() | {"UV_NO_WRAP": "1"}, doing, progress)
 
 
-def run(
+def pip(
+    python: Interpreter, arguments: list[str], settings: Settings, doing: str, progress: Progress
+) -> str:
+    """The same for the kit's own pip, on behalf of another interpreter."""
+    command = [sys.executable, "-m", "pip", "--python", str(python.executable), *arguments]
+    command += ["--no-input", "--disable-pip-version-check"]
+    return _run(command, settings.pip_environment(), doing, progress)
+
+
+def compile_pins(
+    files: dict[str, list[str]],
+    options: Sequence[str],
+    settings: Settings,
+    doing: str,
+    progress: Progress,
+) -> list[Pin]:
+    """`files` has the lines of wanted.in, constraints.txt, excluded.txt and the old pins.txt."""
+    with scratch() as folder:
+        url = {name: write_lines(folder / name, lines) for name, lines in files.items()}
+        command = ["pip", "compile", url["wanted.in"], "--no-header", "--no-annotate", *options]
+        command += ["--constraints", url["constraints.txt"], "--excludes", url["excluded.txt"]]
+        command += ["--output-file", str(folder / "pins.txt")]
+        lines = uv(command, settings, doing, progress).splitlines()
+    return [parse_pin(line, "the resolution") for line in lines if line[:1].isalnum()]
+
+
+def _run(
     command: Sequence[str | Path], environment: dict[str, str], doing: str, progress: Progress
 ) -> str:
     lines, started = [], time.monotonic()

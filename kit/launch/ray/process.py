@@ -13,7 +13,6 @@ import secrets
 import site
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +25,7 @@ import kit
 from kit.devices import device_class
 from kit.errors import InputError, KitError
 from kit.records import RECORDS_VARIABLE, write_record
+from kit.supervision import private_folder
 
 PACKAGE = Path(kit.__file__).parent
 _EXIT_SECONDS = 30
@@ -51,15 +51,12 @@ class Order:
 def call_driver(order: Order) -> Any:
     if importlib.util.find_spec("ray") is None:
         raise InputError("Ray is not installed in this stack.", "Add it: --with 'ray[train]'.")
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory(
-        prefix="kit-", dir=parent, ignore_cleanup_errors=True
-    ) as folder:
-        order.folder = folder
+    with private_folder(_LONGEST_TEMP_PATH) as folder:
+        order.folder = str(folder)
         order.variables = device_class(order.device).environment()
         variables = _driver_variables(order.variables)
         if order.address is None:
-            variables |= private_variables(Path(folder))
+            variables |= private_variables(folder)
             # Workers find the user's caches and tokens as usual.
             order.variables = order.variables | {"HOME": str(Path.home())}
             order.import_path = [os.path.abspath(entry) for entry in sys.path]
