@@ -1,6 +1,5 @@
 """Bytes to text. Short files are the hard ones: they give a detector little to go by."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -58,9 +57,8 @@ def test_a_file_past_the_size_limit_is_refused():
         read_text(Path(__file__), max_bytes=10)
 
 
-def test_a_stack_reads_utf_8_with_the_standard_library_alone():
-    code = "from kit.textfiles import read_text; print(read_text('README.md')[:13])"
-    root = Path(__file__).parents[2]
-    assert (
-        subprocess.check_output([sys.executable, "-S", "-c", code], cwd=root) == b"# Accelerator\n"
-    )
+def test_a_stack_without_the_library_reads_unicode_and_says_what_to_add(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "charset_normalizer", None)
+    assert [read(tmp_path, "café".encode(name)) for name in ("utf-8", "utf-16")] == ["café"] * 2
+    with pytest.raises(InputError, match="--with charset-normalizer"):
+        read(tmp_path, "café".encode("cp1252"))
