@@ -40,7 +40,8 @@ def read_toml(path: Path, model: type[Model]) -> Model:
         raise InputError(f"{path} is not valid TOML: {cause}.") from None
     if (found := data.pop("format", FORMAT)) != FORMAT:
         raise InputError(
-            f"{path} has format {found!r}, and this kit reads format {FORMAT}.", "Upgrade the kit."
+            f"{path} has format {found!r}, and this kit reads format {FORMAT}.",
+            "Upgrade the kit." if isinstance(found, int) else f"Write format = {FORMAT}.",
         )
     try:
         return model.model_validate(data)

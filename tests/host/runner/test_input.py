@@ -68,8 +68,9 @@ def test_files_from_windows_read_like_clean_ones(tmp_path, encoding):
         ('["xla-*"]', "[" * 5000, "not valid TOML"),
         ('"inner", "outer"', '"iner"', "Did you mean 'inner'"),
         ("[workloads.mine]", "format = 2\n[workloads.mine]", "format 2"),
+        ("[workloads.mine]", 'format = "1"\n[workloads.mine]', "Write format = 1"),
     ],
-    ids=["key", "type", "nesting", "include", "format"],
+    ids=["key", "type", "nesting", "include", "format", "quoted-format"],
 )
 def test_a_wrong_catalog_is_refused_with_its_place(tmp_path, old, new, message):
     with pytest.raises(InputError, match=f"catalog.toml.*{message}"):
