@@ -16,6 +16,8 @@ import websocket
 from kit.host.planning.project import start_project
 from tests.host.runner.project import is_gone, wait_for
 
+pytestmark = pytest.mark.e2e
+
 
 class Lab:
     def __init__(self, folder, *arguments):
@@ -81,7 +83,6 @@ def lab(tmp_path):
     lab.close()
 
 
-@pytest.mark.e2e
 def test_a_working_copy_runs_by_hand_and_never_shows_a_stale_pass(lab, tmp_path):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         lab.ask("kernels", token="wrong")

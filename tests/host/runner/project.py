@@ -10,6 +10,10 @@ from pathlib import Path
 
 import nbformat
 import psutil
+import pytest
+from typer.testing import CliRunner
+
+from kit.host.cli import app
 
 OPEN = """\
 import os, signal, subprocess, sys, time
@@ -63,9 +67,13 @@ class Project:
         with open(path.with_name("catalog.toml"), "a") as catalog:
             catalog.write(f'[workloads.{name}]\nnotebook = "{name}.ipynb"\n{row}\n')
 
-    def start(self, *arguments, env=None, prefix=()):
+    def _order(self, arguments):
         command = ["run", *arguments, "--python", self.python, "--out", self.out]
         variables = {"KIT_CACHE_DIR": str(self.root / "cache"), "GITHUB_STEP_SUMMARY": ""}
+        return [str(word) for word in command], variables
+
+    def start(self, *arguments, env=None, prefix=()):
+        command, variables = self._order(arguments)
         return subprocess.Popen(
             [*prefix, sys.executable, "-m", "kit", *command],
             cwd=self.root,
@@ -79,6 +87,14 @@ class Project:
         process = self.start(*arguments, env=env)
         output = process.communicate(timeout=600)[0]
         return process.returncode, output
+
+    def call(self, *arguments):
+        """As `run`, but in this process, which saves three seconds of imports."""
+        command, variables = self._order(arguments)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.root)
+            done = CliRunner().invoke(app, command, env=variables, catch_exceptions=False)
+        return done.exit_code, done.output
 
     def cases(self):
         cases = json.loads((self.out / "results.json").read_text())["cases"]

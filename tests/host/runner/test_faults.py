@@ -150,7 +150,7 @@ def test_resume_runs_a_case_again_once_its_notebook_parameters_or_data_change(pr
     data.write_text("text")
 
     def runs_after(*arguments):
-        assert project.run("a/cpu", "--resume", *arguments)[0] == 0
+        assert project.call("a/cpu", "--resume", *arguments)[0] == 0
         return len((project.root / "runs").read_text())
 
     assert (runs_after(), runs_after()) == (1, 1)
@@ -182,5 +182,5 @@ def test_a_full_disk_is_an_error_and_the_next_case_runs(project):
 def test_a_case_whose_files_cannot_be_written_is_an_error(project):
     block = f"open({str(project.out / 'cases/blocked@cpu@stock')!r}, 'w').close()"
     project.add("blocked", block, PASS, CLOSE)
-    assert project.run("blocked/cpu")[0] == 3
+    assert project.call("blocked/cpu")[0] == 3
     assert "could not be written" in project.cases()["blocked"]["reason"]

@@ -51,10 +51,10 @@ write_record("workaround", password)"""
 def test_a_notebook_that_records_no_check_is_unvalidated(project):
     path = write_notebook(project.root / "my {x} é.ipynb", "import helper", parameters=None)
     (project.root / "helper.py").write_text("")
-    code, output = project.run(path)
+    code, output = project.call(path)
     assert code == 5, output
     assert project.cases()["my-x-é"]["status"] == "unvalidated"
-    assert project.run(path, "--resume", "--strict")[0] == 3
+    assert project.call(path, "--resume", "--strict")[0] == 3
 
 
 def test_no_skips_lets_no_unmeasured_case_hide_beside_a_passed_one(project):
@@ -62,8 +62,8 @@ def test_no_skips_lets_no_unmeasured_case_hide_beside_a_passed_one(project):
     project.add("elsewhere", PASS, CLOSE, row='devices = ["hpu"]')
     write_notebook(project.root / "empty.ipynb", "pass")
     arguments = ["a/cpu", "elsewhere/cpu", "empty.ipynb", "--resume"]
-    assert project.run(*arguments)[0] == 0
-    code, output = project.run(*arguments, "--no-skips")
+    assert project.call(*arguments)[0] == 0
+    code, output = project.call(*arguments, "--no-skips")
     assert code == 3, output
     assert [case["status"] for case in project.cases().values()] == ["passed", "error", "error"]
     assert "Under --no-skips, a case that is unvalidated is an error." in output
@@ -93,7 +93,7 @@ exception = "^TypeError"
     fail = f"write_record('check', dict(name='sum', status='error', findings=[{finding}]))"
     project.add("a", hold, PASS, CLOSE)
     project.add("b", hold, fail, f"{CLOSE}\nraise ValidationFailedError('sum')")
-    code, output = project.run("a/card", "b/card", "--jobs", "2")
+    code, output = project.call("a/card", "b/card", "--jobs", "2")
     assert code == 0, output
     assert [(case["status"], case["shared_machine"]) for case in project.cases().values()] == [
         ("passed", False),
@@ -129,7 +129,7 @@ def test_a_lost_shard_is_an_error_until_it_is_merged(project):
     for name in "abc":
         project.add(name, PASS, CLOSE)
     for index in "123":
-        assert project.run("a/cpu", "b/cpu", "c/cpu", "--shard", f"{index}/3")[0] == 0
+        assert project.call("a/cpu", "b/cpu", "c/cpu", "--shard", f"{index}/3")[0] == 0
         project.out.rename(project.root / index)
 
     partial = merge_runs([project.root / "1", project.root / "3"], project.root / "partial")

@@ -19,7 +19,7 @@ subprocess.run([sys.executable, "-c", detach])""",
 def test_each_fault_at_teardown_fails_the_check(project):
     for name, cell in FAULTS.items():
         project.add(name, cell, PASS, CLOSE, row="clean_exit = true")
-    code, output = project.run(*(f"{name}/cpu" for name in FAULTS))
+    code, output = project.call(*(f"{name}/cpu" for name in FAULTS))
     assert code == 1, output
     checks = {name: case["checks"][-1] for name, case in project.cases().items()}
     assert {name: (c["name"], c["status"], c["where"]) for name, c in checks.items()} == {
