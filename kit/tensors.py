@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,10 +28,37 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tenso
             yield from named_tensors(item, f"{name}.{key}" if name else str(key))
 
 
+def count_rows(batch: Any) -> int:
+    """A list of dicts is a list of micro-batches."""
+    if isinstance(batch, list | tuple) and all(isinstance(part, Mapping) for part in batch):
+        return sum(map(count_rows, batch))
+    return next(len(tensor) for _, tensor in named_tensors(batch) if tensor.dim())
+
+
+def joined(parts: Sequence[torch.Tensor | None], shape: torch.Size) -> torch.Tensor | None:
+    """The tensor of this shape that the ranks' parts make together, if there is one."""
+    tensors = [part for part in parts if part is not None and part.dim() == len(shape)]
+    if not tensors or len(tensors) < len(parts):
+        return None
+    first, *others = tensors
+    if first.shape == shape and all(torch.equal(first, other) for other in others):
+        return first
+    split = {
+        axis for part in tensors for axis, side in enumerate(shape) if part.shape[axis] != side
+    }
+    whole = torch.cat(tensors, *split) if len(split) == 1 else None
+    return whole if whole is not None and whole.shape == shape else None
+
+
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU that later training cannot change."""
     copy = tensor.detach().cpu()
     return copy.clone() if tensor.device.type == "cpu" else copy
+
+
+def to_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """For tensors that nothing else holds. Empties them as it goes, so none exists twice."""
+    return {name: tensors.pop(name).detach().cpu() for name in list(tensors)}
 
 
 def return_freed_memory() -> None:

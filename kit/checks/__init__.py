@@ -1,7 +1,8 @@
 """Named measurements against limits. docs/checks.md describes each."""
 
 from kit.checks.locating.explanation import explain
-from kit.checks.plots.step import plot_errors, plot_images, plot_loss
+from kit.checks.plots import plot_errors, plot_images, plot_loss
+from kit.checks.step.dropout import dropout
 from kit.checks.step.execution import fallbacks, placement, recompiles
 from kit.checks.step.experiment import Experiment
 from kit.checks.step.health import accuracy, finite, learns
@@ -12,6 +13,7 @@ from kit.checks.step.saving import checkpoint
 from kit.checks.validation import Validation
 from kit.results import Check
 
+# Released notebooks declare these and record them one by one, so no name may join them.
 MODEL_CHECKS = (
     "outputs", "gradients", "updates", "buffers", "placement", "finite", "learns", "checkpoint",
     "recompiles", "fallbacks",
@@ -19,8 +21,9 @@ MODEL_CHECKS = (
 
 __all__ = [
     "MODEL_CHECKS", "Experiment", "Recipe", "Validation", "accuracy", "buffers", "checkpoint",
-    "explain", "fallbacks", "finite", "gradients", "learns", "matches_pinned", "model_checks",
-    "outputs", "placement", "plot_errors", "plot_images", "plot_loss", "recompiles", "updates",
+    "dropout", "explain", "fallbacks", "finite", "gradients", "learns", "matches_pinned",
+    "model_checks", "outputs", "placement", "plot_errors", "plot_images", "plot_loss", "recompiles",
+    "updates",
 ]  # fmt: skip
 
 

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from kit.checks.judge import count_problems
-from kit.checks.plots.step import Picture, new_figure, to_picture
+from kit.checks.plots import Picture, new_figure, to_picture
 from kit.devices import Device
 from kit.errors import InputError
 from kit.results import Check, Finding

@@ -1,3 +1,3 @@
-"""A released name of `kit.checks.plots.ranks`."""
+"""A released name of `kit.checks.ranks.plots`."""
 
-from kit.checks.plots.ranks import *  # noqa: F403
+from kit.checks.ranks.plots import *  # noqa: F403

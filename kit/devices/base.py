@@ -17,7 +17,7 @@ from kit.records import write_record
 if TYPE_CHECKING:
     import torch
 
-PRECISIONS = ("float32", "bf16")
+PRECISIONS = ("float32", "bf16", "fp16")
 
 
 class Device(ABC):
@@ -109,7 +109,8 @@ class Device(ABC):
             raise unknown_name("precision", precision, PRECISIONS)
         if precision == "float32":
             return nullcontext()
-        return torch.autocast(self.torch_device.type, dtype=torch.bfloat16)
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+        return torch.autocast(self.torch_device.type, dtype=dtype)
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()

@@ -120,7 +120,7 @@ class Xla(Device):
         # Rotary embeddings leave queries and keys in float32 and values in bf16. Tracing this
         # call compiles nothing, and retires the workaround once torch_xla accepts it.
         keys = torch.zeros(1, 1, 2, 2, device=self.torch_device)
-        values = keys if precision == "float32" else keys.bfloat16()
+        values = {"float32": keys.float, "bf16": keys.bfloat16, "fp16": keys.half}[precision]()
         try:
             with self.autocast(precision):
                 torch.nn.functional.scaled_dot_product_attention(keys, keys, values)

@@ -1,83 +1,121 @@
-"""ReLU and max-pool ties.
+"""Ties in ReLU, max-pool and top-k.
 
 An input within rounding of a tie may honestly go either way, and moves a gradient by up to 8%.
-So the device's choices are recorded, and the references make the same ones.
+So the device's choices are noted, and the references make the same ones.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
-from kit.replay.state import Tensors
-from kit.tensors import host_copy
-
-_RELUS = {F.relu, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_}
 _POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.max_pool3d: 3}  # with their pooled dimensions
+
+
+@dataclass
+class Operation:
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def on(self, inputs: Tensor, **changes: Any) -> Any:
+        """The same call with another first argument."""
+        kwargs = {key: value for key, value in self.kwargs.items() if key != "input"}
+        return self.func(inputs, *self.args[1:], **kwargs | changes)
+
+    def argument(self, place: int, name: str, default: Any = None) -> Any:
+        return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
+
+    @property
+    def input(self) -> Tensor:
+        inputs: Tensor = self.argument(0, "input")
+        return inputs
 
 
 @dataclass
 class Followed:
     """One operator's input in a reference, and how far from a tie the device's choices were."""
 
-    input: torch.Tensor
+    input: Tensor
     distance: float
 
 
-class Branches(TorchFunctionMode):
-    """Records the choices that operators make or, given the device's, imposes them."""
+class Relu:
+    name = "ReLU"
 
-    def __init__(self, current_module: Callable[[], str], follow: Tensors | None) -> None:
-        super().__init__()
-        self.current_module = current_module
-        self.follow = follow
-        self.recorded: Tensors = {}
-        self.followed: dict[str, Followed] = {}
-        self.calls: Counter[str] = Counter()
+    def note(self, call: Operation) -> tuple[Any, Tensor]:
+        # Inputs, not results: a wrong ReLU must not lead the references astray.
+        active = call.input.detach() > 0
+        return call.run(), active
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        is_relu = func in _RELUS
-        if not args or not (is_relu or func in _POOLS):
-            return func(*args, **kwargs)
-        place = f"{self.current_module()} ({'ReLU' if is_relu else 'max-pool'})"
-        self.calls[place] += 1
-        if self.calls[place] > 1:
-            place += f" #{self.calls[place]}"
-        inputs = args[0].detach()
-        if self.follow is None:
-            # Inputs, not results: a wrong ReLU must not lead the references astray.
-            self.recorded[place] = inputs > 0 if is_relu else inputs.clone()
-        elif place in self.follow and self.follow[place].shape == inputs.shape:
-            if not is_relu:
-                return self._follow_pool(place, self.follow[place], func, args, kwargs)
-            self._follow_relu(place, self.follow[place], args[0])
-        return func(*args, **kwargs)
+    def shape(self, call: Operation) -> torch.Size:
+        return call.input.shape
 
-    def _follow_relu(self, place: str, active: torch.Tensor, inputs: torch.Tensor) -> None:
-        values = inputs.data
+    def follow(self, call: Operation, active: Tensor) -> tuple[Any, float]:
+        values = call.input.data
         disputed = (values > 0) != active
-        distance = float(values[disputed].abs().max()) if disputed.any() else 0.0
-        self.followed[place] = Followed(values.to(torch.float32, copy=True), distance)
+        if not disputed.any():
+            return call.run(), 0.0
+        distance = float(values[disputed].abs().max())
         # Nudging the input across zero keeps the real operator, in place or not.
         values[disputed] = active[disputed].to(values.dtype) * torch.finfo(values.dtype).tiny
+        return call.run(), distance
 
-    def _follow_pool(
-        self, place: str, device_inputs: torch.Tensor, pool: Any, args: tuple[Any, ...], kwargs: Any
-    ) -> torch.Tensor:
-        inputs: torch.Tensor = args[0]
-        with_indices = {**kwargs, "return_indices": True}
-        _, chosen = pool(device_inputs.float(), *args[1:], **with_indices)
-        first = -_POOLS[pool]
-        result = inputs.flatten(first).gather(-1, chosen.flatten(first)).view_as(chosen)
-        distance = float((pool(inputs.detach(), *args[1:], **kwargs) - result.detach()).max())
-        self.followed[place] = Followed(host_copy(inputs).float(), distance)
-        return result
+
+class Pool:
+    name = "max-pool"
+
+    def note(self, call: Operation) -> tuple[Any, Tensor]:
+        return call.run(), call.input.detach().clone()
+
+    def shape(self, call: Operation) -> torch.Size:
+        return call.input.shape
+
+    def follow(self, call: Operation, device_inputs: Tensor) -> tuple[Any, float]:
+        _, chosen = call.on(device_inputs.float(), return_indices=True)
+        first = -_POOLS[call.func]
+        result = call.input.flatten(first).gather(-1, chosen.flatten(first)).view_as(chosen)
+        return result, float((call.on(call.input.detach()) - result.detach()).max())
+
+
+class TopK:
+    name = "top-k"
+
+    def note(self, call: Operation) -> tuple[Any, Tensor]:
+        result = call.run()
+        return result, result[1].clone()
+
+    def shape(self, call: Operation) -> torch.Size:
+        shape: torch.Size = call.on(call.input.detach())[1].shape
+        return shape
+
+    def follow(self, call: Operation, chosen: Tensor) -> tuple[Any, float]:
+        axis, best = call.argument(2, "dim", -1), call.on(call.input.detach())[0]
+        ordered = chosen.sort(axis)[0]
+        if chosen.min() < 0 or chosen.max() >= call.input.shape[axis]:
+            return call.run(), math.inf
+        if (ordered.diff(dim=axis) == 0).any():
+            return call.run(), math.inf
+        values = call.input.gather(axis, chosen)
+        theirs = values.detach()
+        if not call.argument(4, "sorted", True):
+            theirs, best = theirs.sort(axis)[0], best.sort(axis)[0]
+        gap = (theirs - best).masked_fill(theirs == best, 0).abs().max()
+        return torch.return_types.topk((values, chosen)), float(gap)
+
+
+Branch = Relu | Pool | TopK
+BRANCHES: dict[Any, Branch] = {
+    **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], Relu()),
+    **dict.fromkeys(_POOLS, Pool()),
+    **dict.fromkeys([torch.topk, Tensor.topk], TopK()),
+}

@@ -1,46 +1,101 @@
-"""Keeps a float64 step in float64, where its code asks for float32 or for the default type."""
+"""Keeps a float64 step in float64, where its code asks for less or a kernel has no such form."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
+import torch.nn.functional as F
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from kit.tensors import named_tensors
+from kit.replay.branches import Operation
+from kit.replay.choices import BACKWARDS, backward_under
 
-
-@contextmanager
-def all_in_float64() -> Iterator[None]:
-    """Otherwise the truth shares the CPU's rounding, and a device that rounds less is blamed."""
-    usual = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _Widened():
-            yield
-    finally:
-        torch.set_default_dtype(usual)
+_CASTS = {Tensor.float: torch.float32, Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16}
+_GROUPED_PRODUCTS = {getattr(F, "grouped_mm", None), getattr(torch, "_grouped_mm", None)}
 
 
-class _Widened(TorchFunctionMode):
+class Widening(TorchFunctionMode):
+    """Takes a request for any of `dtypes` as one for float64, also in a checkpointed layer.
+
+    Otherwise the truth shares the CPU's rounding, and a device that rounds less is blamed.
+    """
+
+    def __init__(self, dtypes: Collection[torch.dtype]) -> None:
+        super().__init__()
+        self.dtypes = dtypes
+        self.narrowed: set[str] = set()  # the operators that had to run in float32
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64 if self.dtypes else usual)
+        try:
+            with self:
+                yield
+        finally:
+            torch.set_default_dtype(usual)
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.float:
-            return torch.Tensor.double(*args, **kwargs)
-        if func is torch.autograd.backward:
-            # A checkpointed layer runs again in there. Given no tensor, the call keeps this mode.
-            edges = [get_gradient_edge(loss) for _, loss in named_tensors(args[0])]
-            with _Widened():
-                return func(edges, **kwargs)
-        if func is torch.Tensor.view:  # its type says how to read the bits
+        if func in BACKWARDS:
+            return backward_under(self, Operation(func, args, kwargs))
+        if not self.dtypes or func is Tensor.view:  # a view's type says how to read the bits
             return func(*args, **kwargs)
-        return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+        if _CASTS.get(func) in self.dtypes:
+            return Tensor.double(*args, **kwargs)
+        wide = {name: self._widen(value) for name, value in kwargs.items()}
+        call = Operation(func, tuple(map(self._widen, args)), wide)
+        if func in _GROUPED_PRODUCTS and (product := _grouped_product(call)) is not None:
+            return product
+        try:
+            return call.run()
+        except RuntimeError:
+            # First for a float32 constant that is no buffer, and then for a missing kernel.
+            with suppress(RuntimeError):
+                return _in_type(call, torch.float64)
+            result = _in_type(call, torch.float32)
+            self.narrowed.add(getattr(func, "__name__", str(func)))
+            return result
+
+    def _widen(self, value: Any) -> Any:
+        return torch.float64 if isinstance(value, torch.dtype) and value in self.dtypes else value
 
 
-def _widen(value: Any) -> Any:
-    return torch.float64 if value is torch.float32 else value
+def _in_type(call: Operation, dtype: torch.dtype) -> Any:
+    """Run with every real number in this type. Results come back in float64."""
+    copies: dict[int, Tensor] = {}
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return dtype if value.is_floating_point else value
+        cast = value.to(dtype) if value.is_floating_point() else value
+        copies[id(cast)] = value
+        return cast
+
+    def restore(result: Tensor) -> Tensor:
+        if (original := copies.get(id(result))) is not None:  # it worked in place
+            return original if original is result else original.copy_(result)
+        return result.double() if result.is_floating_point() else result
+
+    args, kwargs = tree_map_only((Tensor, torch.dtype), cast, (call.args, call.kwargs))
+    return tree_map_only(Tensor, restore, call.func(*args, **kwargs))
+
+
+def _grouped_product(call: Operation) -> Tensor | None:
+    """Each run of rows times its own matrix, as experts use it. None for its other forms."""
+    if len(call.args) != 2 or call.kwargs.get("bias") is not None:
+        return None
+    rows, matrices = call.args
+    if (rows.dim(), matrices.dim()) != (2, 3):
+        return None
+    ends = [0, *call.kwargs["offs"].tolist()]
+    parts = [rows[a:b] @ matrix for (a, b), matrix in zip(pairwise(ends), matrices, strict=True)]
+    return F.pad(torch.cat(parts), (0, 0, 0, len(rows) - ends[-1]))

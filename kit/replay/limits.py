@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -14,21 +15,35 @@ from kit.results import Finding, share_of_limit
 
 @dataclass(frozen=True)
 class Limits:
+    dtype: torch.dtype
     noise: float  # times the CPU's own error at the working precision
     values: float  # of the norm of an output or buffer
     gradients: float  # of the norm of a gradient
     zero_gradient: float  # of the largest gradient's RMS
+    # Ceilings: the CPU's own error counts above these only as far as rounding explains it.
+    values_noise: float
+    gradients_noise: float
 
 
 LIMITS = {
-    "float32": Limits(noise=10, values=1e-4, gradients=1e-4, zero_gradient=1e-6),
-    "bf16": Limits(noise=4, values=0.02, gradients=0.1, zero_gradient=1e-3),
+    "float32": Limits(torch.float32, 10, 1e-4, 1e-4, 1e-6, values_noise=1e-4, gradients_noise=1e-4),
+    "fp16": Limits(torch.float16, 4, 2.5e-3, 0.0125, 1.25e-4, 1.25e-3, gradients_noise=2.5e-3),
+    "bf16": Limits(torch.bfloat16, 4, 0.02, 0.1, 1e-3, values_noise=0.01, gradients_noise=0.02),
 }
 WEIGHT_ROUNDING = 2.0**-23
 UPDATE = 1e-4
 OPTIMIZER_STATE = 1e-5
-# A limit grows with the CPU's own error. If that is above this at every step, it proves nothing.
+# If the CPU's float32 is further off than this at every step, the model proves nothing.
 FLOAT32_NOISE = 1e-3
+_CHUNK = 2**20  # values that are widened to float64 at a time
+
+Distances = Mapping[str, float]
+
+
+def coarsest(precision: str, weights: Iterable[torch.dtype]) -> str:
+    """Weights that are kept in 16 bits compute in them, whatever autocast does."""
+    used = {LIMITS[precision].dtype, *weights}
+    return [name for name, limits in LIMITS.items() if limits.dtype in used][-1]
 
 
 @dataclass
@@ -39,9 +54,13 @@ class TensorError:
     error: float
     limit: float
     noise: float = 0.0
+    size: float = 1.0
     truly_zero: bool = False
+    blind: bool = False  # rounding is as large as the tensor, so agreement shows nothing
+    capped: bool = False  # the CPU is further off than rounding explains
     step: int = 0
     evidence: dict[str, float | None] = field(default_factory=dict)
+    remark: str = ""  # on the evidence
 
     @property
     def share(self) -> float:
@@ -53,54 +72,106 @@ class TensorError:
 
 
 def norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach().double()))
+    return math.hypot(*(float(part.double().norm()) for part in _chunks(tensor)))
 
 
 def distance(result: torch.Tensor | None, truth: torch.Tensor) -> float:
     """A result that is missing, or of another shape, is infinitely far."""
     if result is None or result.shape != truth.shape:
         return math.inf
-    difference = result.detach().to(torch.float64, copy=True).sub_(truth.detach())
-    if math.isfinite(error := norm(difference)):
-        return error
     # Equal infinities, as in an attention mask, are no error.
-    return norm(difference.masked_fill_(result == truth, 0))
+    pairs = zip(_chunks(result), _chunks(truth), strict=True)
+    return math.hypot(
+        *(float((a.double() - b.double()).masked_fill_(a == b, 0).norm()) for a, b in pairs)
+    )
 
 
-def value_errors(
-    results: Tensors, working: Tensors, truths: Tensors, limits: Limits
-) -> list[TensorError]:
-    errors = []
-    for name, truth in truths.items():
-        size = norm(truth.nan_to_num(0, 0, 0))
-        noise = distance(working.get(name), truth)
-        limit = limits.noise * noise + limits.values * size
-        errors.append(_relative(name, distance(results.get(name), truth), limit, noise, size))
-    return errors
+def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    dense = tensor.detach().cpu().to_dense()
+    return (torch.view_as_real(dense) if dense.is_complex() else dense).flatten().split(_CHUNK)
 
 
-def gradient_errors(
-    results: Tensors, working: Tensors | None, truths: Tensors, limits: Limits
-) -> list[TensorError]:
-    """With no `working`, the results are float64 too, and have no noise to allow for."""
-    largest_rms = max(norm(truth) / math.sqrt(truth.numel() or 1) for truth in truths.values())
-    errors = []
-    for name in truths | results:
-        # PyTorch writes no gradient for a weight that is unused or frozen.
-        zero = torch.zeros(()).expand((truths.get(name, results.get(name, torch.zeros(())))).shape)
-        truth = truths.get(name, zero)
-        size = norm(truth)
-        noise = 0.0 if working is None else distance(working.get(name, zero), truth)
-        limit = limits.noise * noise + limits.gradients * size
-        largest = largest_rms * math.sqrt(truth.numel())
-        floor = limits.zero_gradient * largest
+class Values:
+    """True outputs or buffers, and the limits around them."""
+
+    def __init__(self, truths: Tensors, limits: Limits) -> None:
+        self.truths = truths
+        self.limits = limits
+        self.sizes = {name: self._size(truth) for name, truth in truths.items()}
+
+    def distances(self, results: Tensors) -> dict[str, float]:
+        return {name: distance(results.get(name), truth) for name, truth in self.truths.items()}
+
+    def errors(
+        self, found: Distances, noise: Distances | None, rounding: Distances | None = None
+    ) -> list[TensorError]:
+        """With no `noise`, the results are float64 too. With no `rounding`, there is no ceiling."""
+        return [
+            self._error(
+                name,
+                error,
+                None if noise is None else noise.get(name, 0),
+                math.inf if rounding is None else rounding.get(name, 0),
+            )
+            for name, error in found.items()
+        ]
+
+    def compare(
+        self, results: Tensors, working: Tensors | None, rounded: Tensors | None = None
+    ) -> list[TensorError]:
+        noise, rounding = (None if t is None else self.distances(t) for t in (working, rounded))
+        return self.errors(self.distances(results), noise, rounding)
+
+    def _size(self, truth: torch.Tensor) -> float:
+        return norm(truth.nan_to_num(0, 0, 0))
+
+    def _error(self, name: str, error: float, noise: float | None, rounding: float) -> TensorError:
+        size, allowed = self.sizes[name], self.limits
+        ceiling = max(allowed.values_noise * size, rounding)
+        return self._beside(name, error, noise or 0, ceiling, allowed.values * size, size)
+
+    def _beside(
+        self, name: str, error: float, noise: float, ceiling: float, floor: float, size: float
+    ) -> TensorError:
+        capped = not noise <= ceiling
+        limit = self.limits.noise * (ceiling if capped else noise) + floor
+        found = _relative(name, error, limit, noise, size)
+        found.capped, found.blind = capped, 0 < size <= limit
+        return found
+
+
+class Gradients(Values):
+    """PyTorch writes none for a weight that is unused or frozen, which counts as zero."""
+
+    def __init__(self, truths: Tensors, limits: Limits) -> None:
+        super().__init__(truths, limits)
+        self.counts = {name: truth.numel() for name, truth in truths.items()}
+        rms = [size / math.sqrt(self.counts[name] or 1) for name, size in self.sizes.items()]
+        self.largest_rms = max(rms, default=0.0)
+
+    def distances(self, results: Tensors) -> dict[str, float]:
+        extra = {name: result for name, result in results.items() if name not in self.truths}
+        self.counts |= {name: result.numel() for name, result in extra.items()}
+        return {
+            name: distance(results[name], truth) if name in results else self.sizes[name]
+            for name, truth in self.truths.items()
+        } | {name: norm(result) for name, result in extra.items()}
+
+    def _size(self, truth: torch.Tensor) -> float:
+        return norm(truth)
+
+    def _error(self, name: str, error: float, noise: float | None, rounding: float) -> TensorError:
+        size, allowed = self.sizes.get(name, 0), self.limits
+        largest = self.largest_rms * math.sqrt(self.counts[name])
+        floor = allowed.zero_gradient * largest
         # Such as an attention key's bias: all that arrives is rounding, on any device.
-        truly_zero = size <= floor and (working is None or size <= limits.noise * noise)
-        if truly_zero:
-            limit, size = max(limit, floor), largest
-        errors.append(_relative(name, distance(results.get(name, zero), truth), limit, noise, size))
-        errors[-1].truly_zero = truly_zero
-    return errors
+        if size > floor or (noise is not None and size > allowed.noise * noise):
+            ceiling = max(allowed.gradients_noise * size, rounding)
+            return self._beside(name, error, noise or 0, ceiling, allowed.gradients * size, size)
+        found = self._beside(name, error, noise or 0, max(floor, rounding), 0, largest)
+        found.limit = max(found.limit, floor / (largest or 1))
+        found.truly_zero, found.blind = True, size > 1e-12 * largest
+        return found
 
 
 def branch_errors(
@@ -109,31 +180,45 @@ def branch_errors(
     """The device may choose another branch only where the input is within rounding of a tie."""
     errors = []
     for place, truth in truths.items():
-        rms = norm(truth.input) / math.sqrt(truth.input.numel())
-        noise = float((working[place].input - truth.input).abs().max())
+        inputs = truth.input.nan_to_num(0, 0, 0)
+        rms = norm(inputs) / math.sqrt(inputs.numel())
+        noise = float((working[place].input - truth.input).nan_to_num(0, 0, 0).abs().max())
         limit = limits.noise * noise + limits.values * rms
-        errors.append(_relative(f"{place} branch", truth.distance, limit, noise, rms))
+        errors.append(_relative(f"{place} branch", truth.distance, limit, 0, rms))
     return errors
 
 
 def update_error(
-    name: str, before: torch.Tensor, after: torch.Tensor, truth: torch.Tensor
+    name: str, before: torch.Tensor, after: torch.Tensor, truth: torch.Tensor, dtype: torch.dtype
 ) -> TensorError:
-    update, weight = distance(before, truth), norm(truth)
-    limit = WEIGHT_ROUNDING * weight + UPDATE * update
-    return _relative(name, distance(after, truth), limit, 0, update or weight)
+    """`dtype` is the one that the host's model keeps the weight in."""
+    update, weight, unit = distance(before, truth), norm(truth), _unit(dtype)
+    limit = unit * weight + max(UPDATE, 4 * unit) * update
+    error = _relative(name, distance(after, truth), limit, 0, update or weight)
+    error.blind = update <= limit
+    return error
 
 
 def optimizer_state_error(
-    name: str, prior: torch.Tensor | None, after: torch.Tensor | None, truth: torch.Tensor
+    name: str,
+    prior: torch.Tensor | None,
+    after: torch.Tensor | None,
+    truth: torch.Tensor,
+    dtype: torch.dtype,
 ) -> TensorError:
     # A new gradient can cancel the momentum, and the rounding of both terms remains.
     size = max(norm(truth), 0 if prior is None else norm(prior))
-    # Most accelerators flush what is below float32's normal range to zero.
-    flushed = torch.finfo(torch.float32).tiny * math.sqrt(truth.numel())
-    return _relative(name, distance(after, truth), OPTIMIZER_STATE * size + flushed, 0, size)
+    # Most accelerators flush what is below the type's normal range to zero.
+    smallest = max(torch.finfo(dtype).tiny, torch.finfo(torch.float32).tiny)
+    limit = max(OPTIMIZER_STATE, 2 * _unit(dtype)) * size + smallest * math.sqrt(truth.numel())
+    return _relative(name, distance(after, truth), limit, 0, size)
+
+
+def _unit(dtype: torch.dtype) -> float:
+    exact = not (dtype.is_floating_point or dtype.is_complex)
+    return 0.0 if exact else max(torch.finfo(dtype).eps, WEIGHT_ROUNDING)
 
 
 def _relative(name: str, error: float, limit: float, noise: float, size: float) -> TensorError:
     size = size or 1.0
-    return TensorError(name, error / size, limit / size, noise / size)
+    return TensorError(name, error / size, limit / size, noise / size, size)

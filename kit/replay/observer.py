@@ -1,85 +1,110 @@
-"""Watching one step through PyTorch's hooks."""
+"""Watching a model through PyTorch's hooks, on the device and in a reference alike."""
 
 from __future__ import annotations
 
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
-from kit.replay import state
-from kit.replay.branches import Branches
-from kit.replay.state import Tensors
-from kit.tensors import host_copy, named_tensors
-
-RETURNED_LOSS = "returned loss"
+from kit.replay import compiled
+from kit.replay.choices import Choices, recomputing
+from kit.replay.draws import Dropout
+from kit.replay.recording import Call, Seen
+from kit.tensors import named_tensors
 
 
 class Observer(ExitStack):
-    """Keeps what a step computes where it is: reading a lazy tensor early would cut its graph."""
+    """Its hooks stay while it is entered, so that compiled code meets the same ones at each step.
 
-    def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, follow: Tensors | None = None
-    ) -> None:
+    `keep_calls` is for a loop that cannot be run again.
+    """
+
+    def __init__(self, modules: dict[str, nn.Module], keep_calls: bool = False) -> None:
         super().__init__()
-        self.model = model
-        self.optimizer = optimizer
-        self.outputs: Tensors = {}  # of the modules that the step itself calls
-        self.gradients: Tensors = {}  # as the optimizer gets them
-        self.output_devices: dict[str, torch.device] = {}  # of every module
-        self.dtypes: set[torch.dtype] = set()
-        running: list[str] = []
-        # Not through self: in a cycle, each step's gradients would wait for the garbage collector.
-        self.branches = Branches(lambda: running[-1] if running else "step", follow)
-        self._running = running
+        self.modules = modules
+        self.keep_calls = keep_calls
+        self._choices: Choices | None = None  # during a step
         self._calls: Counter[str] = Counter()
 
     def __enter__(self) -> Observer:
-        for name, module in state.unwrapped(self.model).named_modules():
-            name = state.plain_name(name) or "model"
-            self.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
-            self.enter_context(module.register_forward_hook(partial(self._leave, name)))
-        self.enter_context(self.optimizer.register_step_pre_hook(self.before_update))
-        self.enter_context(self.branches)
+        for name, module in self.modules.items():
+            enter, leave = partial(self._enter, name), partial(self._leave, name)
+            self.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            self.enter_context(module.register_forward_hook(leave, always_call=True))
+            if type(module) is nn.Dropout:
+                first = {"prepend": True, "always_call": True}
+                self.enter_context(module.register_forward_hook(self._leave_dropout, **first))
         return self
 
-    def before_update(self, *_: Any) -> None:
-        for name, parameter in state.parameters(self.model).items():
-            if parameter.grad is not None:
-                # No detach: on XLA, such a view can miss an all-reduce that the optimizer gets.
-                self.gradients[name] = parameter.grad.clone()
+    @property
+    def is_watching(self) -> bool:
+        return self._choices is not None
 
-    def keep_loss(self, loss: torch.Tensor) -> None:
-        self.outputs[RETURNED_LOSS] = loss.detach()
-        self.output_devices[RETURNED_LOSS] = loss.device
+    @contextmanager
+    def watching(self, choices: Choices) -> Iterator[Seen]:
+        """Keeps what a step computes where it is."""
+        self._choices, self._calls = choices, Counter()
+        choices.seen.compiled = any(map(compiled.is_wrapper, self.modules.values()))
+        try:
+            with choices:
+                yield choices.seen
+        finally:
+            self._choices = None
 
-    def _enter(self, name: str, *_: Any) -> None:
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (choices := self._choices) is None:
+            return None
         if not recomputing():
-            self._running.append(name)
+            if self.keep_calls and not choices.running:
+                copies = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
+                choices.seen.calls.append(Call(name, copies))
+            choices.running.append(name or "model")
+        if compiled.is_wrapper(module):
+            choices.__exit__(None, None, None)
+        elif args and (dropout := Dropout.of_module(module)):
+            return (choices.begin_dropout(dropout, args[0]), *args[1:]), kwargs
+        return None
 
-    def _leave(self, name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        if recomputing():
-            return
-        self._running.pop()
+    def _leave_dropout(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if torch.compiler.is_compiling() or self._choices is None:
+            return None
+        return self._choices.end_dropout(output)
+
+    def _leave(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if torch.compiler.is_compiling() or (choices := self._choices) is None:
+            return None
+        if compiled.is_wrapper(module):
+            choices.__enter__()
+        if recomputing() or not choices.running:
+            return None
+        seen, name = choices.seen, choices.running.pop()
         tensors = {key: t for key, t in named_tensors(output) if t.is_floating_point()}
         for tensor in tensors.values():
-            self.dtypes.add(tensor.dtype)
-            self.output_devices[name] = tensor.device
-        if not self._running:
-            self._calls[name] += 1
-            call = name if self._calls[name] == 1 else f"{name} #{self._calls[name]}"
-            for key, tensor in tensors.items():
-                self.outputs[f"{call}: {key or 'output'}"] = tensor.detach().clone()
+            seen.dtypes.add(tensor.dtype)
+            seen.output_devices[name] = tensor.device
+        if choices.running:
+            return None
+        self._calls[name] += 1
+        call = name if self._calls[name] == 1 else f"{name} #{self._calls[name]}"
+        for key, tensor in tensors.items():
+            seen.outputs[f"{call}: {key or 'output'}"] = tensor.detach().clone()
+        return _hooked(output, seen.calls[-1]) if self.keep_calls else None
 
 
-def to_host(tensors: Tensors) -> Tensors:
-    """Empties `tensors` as it goes, so that both copies never exist in full."""
-    return {name: host_copy(tensors.pop(name)) for name in list(tensors)}
+def _hooked(output: Any, call: Call) -> Any:
+    """Clones, since a hook on an output itself also sees the gradient from inside the model."""
+    output = tree_map_only(torch.Tensor, lambda t: t.clone() if t.requires_grad else t, output)
 
+    def keep(key: str, gradient: torch.Tensor) -> None:
+        call.gradients[key] = gradient.detach() + call.gradients.get(key, 0)
 
-def recomputing() -> bool:
-    """Gradient checkpointing runs modules again inside the backward pass."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    for key, tensor in named_tensors(output):
+        if tensor.requires_grad:
+            tensor.register_hook(partial(keep, key))
+    return output

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kit.tensors import host_copy
+from kit.tensors import host_copy, map_tensors
 
 Tensors = dict[str, torch.Tensor]
 
@@ -31,6 +31,16 @@ def parameters(model: nn.Module) -> Tensors:
     return {plain_name(name): parameter for name, parameter in named}
 
 
+def weights(model: nn.Module) -> Tensors:
+    """A tied weight appears once, under its first name."""
+    return {plain_name(name): weight for name, weight in unwrapped(model).named_parameters()}
+
+
+def modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The last module of a name is the real one, inside any wrappers."""
+    return {plain_name(name): module for name, module in unwrapped(model).named_modules()}
+
+
 def buffers(model: nn.Module) -> Tensors:
     named = unwrapped(model).named_buffers(remove_duplicate=False)
     return {plain_name(name): buffer for name, buffer in named}
@@ -38,29 +48,30 @@ def buffers(model: nn.Module) -> Tensors:
 
 @dataclass
 class State:
-    """All that a step starts from, copied to the host."""
+    """All that a step starts from, or leaves."""
 
     weights: Tensors
     buffers: Tensors
     optimizer: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    def copied(self) -> State:
+        """To the host, where later training cannot change it."""
+        return State(*map_tensors((self.weights, self.buffers, self.optimizer), host_copy))
 
-def read_state(
+
+def live_state(
     model: nn.Module, names: Iterable[str], optimizer: torch.optim.Optimizer | None = None
 ) -> State:
-    """`names` are the weights to read: the original model's, so a tied weight is read once."""
+    """The tensors themselves. `names` are the original model's, so a tied weight comes once."""
     live = parameters(model)
-    state = State(
-        weights={name: host_copy(live[name]) for name in names},
-        buffers={name: host_copy(buffer) for name, buffer in buffers(model).items()},
-    )
+    state = State({name: live[name] for name in names}, buffers(model))
     if optimizer is not None:
-        state.optimizer = {name: optimizer_state(optimizer, live[name]) for name in state.weights}
+        state.optimizer = {
+            name: dict(optimizer.state.get(live[name], {})) for name in state.weights
+        }
     return state
 
 
-def optimizer_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
-    return {
-        key: host_copy(value) if isinstance(value, torch.Tensor) else value
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
+def host_state(model: nn.Module) -> State:
+    """Of a model that is on the host and never trains, so nothing is copied."""
+    return State(weights(model), buffers(model))

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from kit.replay import state
-from kit.replay.observer import recomputing, to_host
+from kit.replay.choices import recomputing
 from kit.replay.state import Tensors
-from kit.tensors import named_tensors
+from kit.tensors import named_tensors, to_host
 
 
 @dataclass
-class Call:
+class Traced:
     module: str
     ancestors: list[str]  # the calls that were running when this one began
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -29,33 +28,32 @@ class Call:
 
 
 class Tracer(ExitStack):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
         super().__init__()
-        self.model = model
-        self.calls: dict[str, Call] = {}  # in the order in which they return
-        self._running: dict[str, Call] = {}
+        self.modules = modules
+        self.calls: dict[str, Traced] = {}  # in the order in which they return
+        self._running: dict[str, Traced] = {}
         self._counts: Counter[str] = Counter()
 
     def __enter__(self) -> Tracer:
-        # The last module of a name is the real one, inside any wrappers.
-        modules = {state.plain_name(n): m for n, m in state.unwrapped(self.model).named_modules()}
-        for name, module in modules.items():
-            enter = partial(self._enter, name)
-            self.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+        for name, module in self.modules.items():
+            # Outside the observer's hooks, which change what a dropout gets and returns.
+            enter, first = partial(self._enter, name), {"prepend": True, "with_kwargs": True}
+            self.enter_context(module.register_forward_pre_hook(enter, **first))
             self.enter_context(module.register_forward_hook(self._leave))
         return self
 
-    def on_host(self) -> dict[str, Call]:
+    def on_host(self) -> dict[str, Traced]:
         for call in self.calls.values():
             for kept in (call.inputs, call.outputs, call.output_gradients, call.input_gradients):
                 kept.update(to_host(kept))
         return self.calls
 
     def _enter(self, name: str, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if recomputing():
+        if torch.compiler.is_compiling() or recomputing():
             return None
         self._counts[name] += 1
-        call = Call(name, list(self._running), (args, kwargs))
+        call = Traced(name, list(self._running), (args, kwargs))
         self._running[f"{name} #{self._counts[name]}"] = call
         call.inputs = _copies(call.arguments)
 
@@ -70,7 +68,7 @@ class Tracer(ExitStack):
         return args, {key: own(f"1.{key}", value) for key, value in kwargs.items()}
 
     def _leave(self, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        if recomputing():
+        if torch.compiler.is_compiling() or recomputing():
             return
         key, call = self._running.popitem()
         self.calls[key] = call

@@ -116,12 +116,6 @@ FAULTS = [
         "forward",
         lambda m, x: _batch_norm(m, x, 0.09),
     ),
-    Change(
-        "dropout that drops everything",
-        "learns",
-        "dropout",
-        forward=lambda m, x: x * float(not (m.training and m.p)),
-    ),
 ]
 
 HARMLESS = [

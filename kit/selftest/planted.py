@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,18 @@ import torch
 from torch import nn
 
 from kit.devices import Device
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How the model is trained."""
+
+    precision: str = "float32"
+    weights: torch.dtype = torch.float32
+    # With micro-batches, clipping, parameter groups and a schedule.
+    elaborate: bool = False
+    margin: float | None = 0.1  # None, as for a user's own model
+    as_rank: bool = False  # through the code that Ray's workers and XLA's replicas use
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,10 @@ class Change:
     backward: Callable[[Planted, torch.Tensor], object] | None = None  # replaces the device's
     step: Callable[[Planted, Any], object] | None = None  # replaces the device's
     saved: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]] | None = None
+    autocast: Callable[[], AbstractContextManager[Any]] | None = None  # replaces the device's
+    # Changes the host's model, so the references have the fault too.
+    shared: Callable[[Any], Any] | None = None
+    setting: Setting = field(default_factory=Setting)
     from_step: int = 1
     applies: Callable[[Device], bool] = lambda device: True
 
@@ -51,6 +68,9 @@ class Planted:
             self.change.prepared(self)
         prepared: nn.Module = self.model
         return prepared
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        return self.change.autocast() if self.change.autocast else self.device.autocast(precision)
 
     def backward(self, loss: torch.Tensor) -> None:
         if self.change.backward and self._active:

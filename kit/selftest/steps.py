@@ -121,6 +121,17 @@ def _wait_before_update(device: Planted, optimizer: Any) -> None:
     device.device.step(optimizer)
 
 
+LATE_NAN = Change(
+    "a NaN in the last steps",
+    "finite",
+    backward=_after_backward(lambda d, p, g: g * torch.nan),
+    from_step=9,
+)
+LOST_STATE = Change("optimizer state lost each step", "updates", step=_forget_state)
+DAMAGED_WEIGHTS = Change(
+    "weights rounded on the way to the device", "updates", prepared=_round_weights
+)
+
 FAULTS = [
     scaled_gradient(0.001),
     Change("every gradient doubled", "gradients", backward=_after_backward(lambda d, p, g: g * 2)),
@@ -131,18 +142,13 @@ FAULTS = [
     ),
     Change("the previous step's gradients", "gradients", backward=_after_backward(_stale)),
     Change("gradients never cleared", "gradients", step=_keep_gradients),
-    Change(
-        "a NaN in the last steps",
-        "finite",
-        backward=_after_backward(lambda d, p, g: g * torch.nan),
-        from_step=9,
-    ),
+    LATE_NAN,
     Change("every other update skipped", "updates", step=_skip_every_other_update),
-    Change("optimizer state lost each step", "updates", step=_forget_state),
+    LOST_STATE,
     Change("a stuck step count", "updates", step=_stick_step_count),
     Change("a second moment kept in bf16", "updates", step=_round_second_moment),
     Change("no weight decay", "updates", step=_with_setting("weight_decay", 0.0)),
-    Change("weights rounded on the way to the device", "updates", prepared=_round_weights),
+    DAMAGED_WEIGHTS,
     Change("untied weights", "placement", prepared=_untie),
     Change(
         "a frozen weight that trains",

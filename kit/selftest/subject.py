@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kit.checks import Experiment, Recipe
+from kit.selftest.planted import Change, Planted
 
 _TOKENS, _LENGTH, _WIDTH, _ROWS = 16, 8, 16, 8
 STEPS = 12
@@ -58,24 +59,63 @@ class Subject(nn.Module):
         return logits
 
 
-def make_experiment(device: Any, precision: str = "float32", seed: int = 0) -> Experiment:
-    """The task is to name each token's successor in the alphabet."""
+def make_experiment(device: Any, precision: str | None = None, seed: int = 0) -> Experiment:
+    """The task is to name each token's successor in the alphabet.
 
-    def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters(), lr=0.03)
+    A planted device's change says how the model is trained.
+    """
+    change = device.change if isinstance(device, Planted) else Change("nothing")
+    setting = change.setting
+    precision = precision or setting.precision
 
-    def train_step(model: nn.Module, batch: Any, optimizer: Any, device: Any) -> torch.Tensor:
+    def make_model() -> nn.Module:
+        model = Subject().to(setting.weights)
+        changed = change.shared and change.shared(model)
+        return changed if isinstance(changed, nn.Module) else model
+
+    def loss_of(model: nn.Module, batch: Any, device: Any) -> torch.Tensor:
         with device.autocast(precision):
             logits = model(batch["tokens"], batch["mask"])
-            loss = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+            return F.cross_entropy(logits.float().flatten(0, 1), batch["labels"].flatten())
+
+    def plain_step(model: nn.Module, batch: Any, optimizer: Any, device: Any) -> torch.Tensor:
+        loss = loss_of(model, batch, device)
         device.backward(loss)
         device.step(optimizer)
         return loss
 
+    def elaborate_step(model: nn.Module, batch: Any, optimizer: Any, device: Any) -> torch.Tensor:
+        losses = []
+        for half in range(2):
+            rows = {key: tensor.chunk(2)[half] for key, tensor in batch.items()}
+            losses.append(loss_of(model, rows, device) / 2)
+            device.backward(losses[-1])
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        device.step(optimizer)
+        optimizer.schedule.step()
+        return losses[0] + losses[1]
+
     generator = torch.Generator().manual_seed(seed)
     batches = [_make_batch(generator) for _ in range(STEPS + 2)]
-    recipe = Recipe(Subject, make_optimizer, train_step, precision, seed)
+    if setting.elaborate:
+        recipe = Recipe(make_model, _scheduled_optimizer, elaborate_step, precision, seed)
+    else:
+        recipe = Recipe(make_model, _optimizer, plain_step, precision, seed)
     return Experiment(recipe, device, batches[:STEPS], batches[STEPS:])
+
+
+def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=0.03)
+
+
+def _scheduled_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    matrices = [weight for weight in model.parameters() if weight.dim() > 1]
+    vectors = [weight for weight in model.parameters() if weight.dim() == 1]
+    groups: Any = [{"params": matrices}, {"params": vectors, "lr": 0.01, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, lr=0.03, weight_decay=0.1)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 0.3, 1, STEPS // 2)
+    vars(optimizer)["schedule"] = schedule
+    return optimizer
 
 
 def _make_batch(generator: torch.Generator) -> dict[str, torch.Tensor]:

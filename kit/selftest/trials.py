@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from kit import checks
+from kit.checks import ranks
 from kit.checks.display import Table
 from kit.checks.judge import count_problems, judge
 from kit.checks.locating.locate import locate
+from kit.checks.ranks.training import RankTrainer
+from kit.checks.step.observed import steps_to_check
 from kit.devices import Device
 from kit.records import write_record
 from kit.results import Check, Finding, Status
-from kit.selftest import operators, steps
-from kit.selftest.planted import Change, Planted
+from kit.selftest import dropout, operators, settings, steps
+from kit.selftest.planted import Change, Planted, Setting
 from kit.selftest.subject import make_experiment
 
-FAULTS = [*operators.FAULTS, *steps.FAULTS]
-HARMLESS = [*operators.HARMLESS, *steps.HARMLESS]
+FAULTS = [*operators.FAULTS, *dropout.FAULTS, *steps.FAULTS, *settings.FAULTS]
+HARMLESS = [*operators.HARMLESS, *dropout.HARMLESS, *steps.HARMLESS, *settings.HARMLESS]
 # Largest first. The kit promises to catch 0.1% in float32; bf16 shows only gross faults.
 _GRADIENT_ERRORS = (1, 0.5, 0.3, 0.2, 0.1, 0.01, 1e-3, 5e-4, 2e-4, 1e-4, 1e-5)
 _PROMISED = {"float32": 1e-3, "bf16": 0.5}
@@ -41,11 +45,12 @@ class Selftest:
     def __init__(self, device: Device, seed: int = 0) -> None:
         self.device = device
         self.seed = seed
+        self._own: dict[Setting, Failures] = {}
 
-    @cached_property
+    @property
     def own_failures(self) -> Failures:
         """The device's real faults. They count neither as catches nor as false alarms."""
-        return _failures(make_experiment(self.device, seed=self.seed))
+        return self._unplanted(Setting())
 
     @cached_property
     def faults(self) -> list[Trial]:
@@ -57,8 +62,9 @@ class Selftest:
 
     def trial(self, change: Change) -> Trial:
         write_record("progress", f"Planting {change.name}")
-        experiment = self._experiment(change, "float32")
-        new = _failures(experiment) - self.own_failures
+        experiment = self._experiment(change)
+        own = self._unplanted(change.setting) if change.check else self.own_failures
+        new = failures(experiment) - own
         trial = Trial(change, sorted({check for check, _ in new}))
         if change.direction and (location := locate(experiment)):
             trial.located = f"{location.module} {location.direction}"
@@ -99,13 +105,32 @@ class Selftest:
         finding = Finding("linear.weight", smallest, _PROMISED[precision])
         return judge(f"sensitivity-{precision}", [finding], detail)
 
-    def _experiment(self, change: Change, precision: str) -> checks.Experiment:
+    def _experiment(self, change: Change, precision: str | None = None) -> checks.Experiment:
         return make_experiment(Planted(self.device, change), precision, self.seed)
 
+    def _unplanted(self, setting: Setting) -> Failures:
+        if setting not in self._own:
+            self._own[setting] = failures(self._experiment(Change("nothing", setting=setting)))
+        return self._own[setting]
 
-def _failures(experiment: Any) -> Failures:
-    results = [getattr(checks, name)(experiment) for name in checks.MODEL_CHECKS]
-    return {(c.name, f.where) for c in results if c.status is Status.FAILED for f in c.findings}
+
+def failures(experiment: Any) -> Failures:
+    setting = experiment.device.change.setting
+    if setting.as_rank:
+        results = [_as_only_rank(experiment)]
+    else:
+        results = [*checks.model_checks(experiment, setting.margin), checks.dropout(experiment)]
+    failed = {(c.name, f.where) for c in results if c.status is Status.FAILED for f in c.findings}
+    return failed | {(f"{c.name} (error)", "") for c in results if c.status is Status.ERROR}
+
+
+def _as_only_rank(experiment: checks.Experiment) -> Check:
+    recipe, device = experiment.recipe, experiment.device
+    rank: Any = SimpleNamespace(rank=0, world_size=1, host="", device=device, progress=str)
+    checked = steps_to_check(len(experiment.batches), experiment.checked_steps)
+    trainer = RankTrainer(rank, recipe, device.prepare_model(recipe.new_model()), checked)
+    trainer.train(experiment.batches)
+    return ranks.matches_single([trainer.report()], recipe)
 
 
 def _score(name: str, wrong: list[Trial], tried: list[Trial], what: str) -> Check:

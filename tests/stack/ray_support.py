@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kit.checks.ranks import agreement as ranks
+from kit.checks import ranks
 from kit.results import Status
 
 ROOT = Path(__file__).parents[2]
@@ -35,9 +35,15 @@ def notebook(name, edit=None, stop="run_ranks", **parameters):
 
 
 def failures(names, reports):
+    parity = ranks.against_single(reports, names["recipe"])
     checks = [
         ranks.ranks_agree(reports, names["ranks"], names["nodes"]),
-        ranks.matches_single(reports, names["recipe"]),
+        ranks.matches_single(reports, names["recipe"], parity),
+        ranks.dropout(parity),
         ranks.shards(reports, len(names["rows"]), ["rows", "stream"]),
     ]
-    return {check.name: check for check in checks if check.status is not Status.PASSED}
+    return {
+        check.name: check
+        for check in checks
+        if check.applicable and check.status is not Status.PASSED
+    }

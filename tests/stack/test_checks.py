@@ -9,14 +9,22 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from kit import checks
-from kit.checks.step.reference import Reference
-from kit.errors import InputError
-from kit.replay.observer import Observer
+from kit.devices import device_class
+from kit.replay.float64 import Widening
+from kit.replay.recorder import Recorder
 from kit.results import Status
 from kit.selftest import Selftest, steps
-from kit.selftest.planted import Change, Planted
+from kit.selftest.planted import Change, Planted, Setting
 from kit.selftest.subject import make_experiment
-from kit.selftest.trials import FAULTS, HARMLESS
+from kit.selftest.trials import FAULTS, HARMLESS, failures
+
+
+@pytest.fixture(scope="module")
+def selftest():
+    """Shared, so that each setting's honest run is made once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("USE_TORCH_XLA", "0")
+        return Selftest(device_class("cpu")())
 
 
 def named(changes, name):
@@ -27,12 +35,13 @@ def failing_places(check):
     return {finding.where for finding in check.findings}
 
 
-@pytest.mark.parametrize("precision", ["float32", "bf16"])
+@pytest.mark.parametrize("precision", ["float32", "bf16", "fp16"])
 def test_an_honest_cpu_passes(cpu, precision):
     experiment = make_experiment(cpu, precision)
     statuses = {name: getattr(checks, name)(experiment).status for name in checks.MODEL_CHECKS}
     uncounted = {"recompiles": Status.SKIPPED, "fallbacks": Status.SKIPPED}
     assert statuses == dict.fromkeys(checks.MODEL_CHECKS, Status.PASSED) | uncounted
+    assert checks.dropout(experiment).status is Status.PASSED
 
 
 @pytest.mark.parametrize(
@@ -40,11 +49,11 @@ def test_an_honest_cpu_passes(cpu, precision):
     [fault for fault in FAULTS if fault.check not in ("recompiles", "fallbacks")],
     ids=lambda fault: fault.name,
 )
-def test_a_planted_fault_fails_its_check(cpu, fault):
-    trial = Selftest(cpu).trial(fault) if fault.direction else None
-    if trial:
+def test_a_planted_fault_fails_its_check(cpu, selftest, fault):
+    if fault.direction or fault.setting != Setting():
+        trial = selftest.trial(fault)
         assert fault.check in trial.failed
-        assert trial.rightly_located
+        assert trial.rightly_located or not fault.direction
     else:
         check = getattr(checks, fault.check)(make_experiment(Planted(cpu, fault)))
         assert check.status is Status.FAILED
@@ -53,8 +62,7 @@ def test_a_planted_fault_fails_its_check(cpu, fault):
 
 @pytest.mark.parametrize("change", HARMLESS, ids=lambda change: change.name)
 def test_a_harmless_change_passes(cpu, change):
-    experiment = make_experiment(Planted(cpu, change))
-    assert [n for n in checks.MODEL_CHECKS if getattr(checks, n)(experiment).findings] == []
+    assert failures(make_experiment(Planted(cpu, change))) == set()
 
 
 def test_a_tenth_of_a_percent_in_one_gradient_fails_that_tensor_alone(cpu):
@@ -88,19 +96,19 @@ def test_the_tensors_that_a_step_makes_are_float64_in_the_reference(cpu, stack):
 
 def test_a_cast_to_float32_does_not_round_the_reference():
     third = torch.tensor([1 / 3, 0.0], dtype=torch.float64)
-    with Reference(exact=True).running():
+    with Widening({torch.float32}).running():
         casts = [third.float(), third.to(torch.float32), third.to(dtype=torch.float32)]
         assert third.softmax(0, dtype=torch.float32).dtype is torch.float64
     assert [cast.tolist() for cast in casts] == [[1 / 3, 0.0]] * 3
 
 
-def test_an_observed_step_is_freed_at_once():
+def test_a_recorded_step_is_freed_at_once():
     model = nn.Linear(2, 2)
-    with Observer(model, torch.optim.SGD(model.parameters(), 0.1)) as seen:
-        model(torch.ones(2))
-    alive = weakref.ref(seen)
-    del seen
-    assert alive() is None
+    with Recorder(model, torch.optim.SGD(model.parameters(), 0.1), model) as recorder:
+        with recorder.step(1):
+            model(torch.ones(2))
+        alive = weakref.ref(recorder.collect().seen.outputs["model: output"])
+        assert alive() is None
 
 
 def test_a_gross_gradient_fault_shows_in_bf16(cpu):
@@ -152,15 +160,6 @@ def test_a_run_too_short_to_learn_is_skipped_and_one_long_enough_fails(cpu):
     experiment = make_experiment(cpu)
     assert checks.learns(experiment, 0.99, after_steps=100).status is Status.SKIPPED
     assert checks.learns(experiment, 0.99, after_steps=12).status is Status.FAILED
-
-
-def test_a_step_that_draws_random_numbers_is_refused(cpu):
-    experiment = make_experiment(cpu)
-    experiment.recipe.initial_model.gelu.register_forward_hook(
-        lambda _module, _inputs, output: output + torch.randn_like(output)
-    )
-    with pytest.raises(InputError, match="draws random numbers"):
-        checks.outputs(experiment)
 
 
 class Rectifier(nn.Module):

@@ -123,6 +123,7 @@ def not_passed(run):
         replicas.ranks_agree(run, 4),
         replicas.matches_single(run),
         checks.finite(run),
+        checks.dropout(run),
         run.clean_exit,
     ]
     return {check.name: check for check in results if check.status is not Status.PASSED}
@@ -148,6 +149,32 @@ def test_an_all_reduce_that_returns_a_replicas_own_number_fails(honest):
     for replica, total in zip(run.replicas, [10, 10, 3, 10], strict=True):
         replica.rank_sum = total
     assert [f.where for f in replicas.judge_all_reduce(run.replicas, 4).findings] == ["rank 2"]
+
+
+def test_replicas_are_held_to_all_that_one_device_is(launcher):
+    """Faults that fail at places of their own share one launch."""
+
+    def faulty(model, optimizer, batches, device, optimizer_step):
+        device.seed(0)
+        with torch.no_grad():
+            model.layers[3].bias.mul_(1.01)
+        for loss in train(model, optimizer, batches, device, optimizer_step):
+            optimizer.state.pop(model.layers[0].weight)
+            yield loss
+
+    # The loop never calls autocast.
+    recipe = checks.Recipe(Classifier, RECIPE.make_optimizer, single_step, "bf16")
+    batches = make_batches(3, 0, rows=256)
+    failed = not_passed(launcher.run(recipe, faulty, batches, batches[:1]))
+    assert set(failed) == {"matches-single", "dropout"}
+    assert {finding.where for finding in failed["matches-single"].findings} == {
+        "autocast",
+        "layers.3.bias update",
+        "layers.0.weight: step update",
+        "layers.0.weight: exp_avg update",
+        "layers.0.weight: exp_avg_sq update",
+    }
+    assert "repeats" in failed["dropout"].detail
 
 
 def test_no_reduction_fails_both_comparisons(launcher):

@@ -117,7 +117,10 @@ def test_the_trainer_takes_their_arguments_and_a_lora(cpu, own):
     arguments |= {"push_to_hub": True, "eval_strategy": "epoch"}
     settings = {"training_args": arguments, "lora": {"r": 2, "lora_dropout": 0.1}}
     notebook = run_notebook("llama-trainer", data=own["llama"]["data"], **settings)
-    assert having(Status.PASSED, notebook) == set(notebook["checks"].CHECKS)
+    assert having(Status.PASSED, notebook) == {
+        *notebook["checks"].CHECKS,
+        *notebook["checks"].STEP_CHECKS,
+    }
     assert notebook["usable"] == {"gradient_checkpointing": True, "weight_decay": 0.1}
     assert "Not covered, of training_args: bf16." in notebook["fit"].scope.caveats
     [update, _] = notebook["experiment"].single.updates

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kit.checks import Recipe
-from kit.checks.ranks import agreement as ranks
+from kit.checks import Recipe, ranks
 from kit.checks.ranks.training import RankReport, RankTrainer, number_rows
 from kit.data import make_loader
 from kit.errors import InputError
@@ -62,7 +61,7 @@ def test_a_weight_that_differs_is_missing_or_is_nan_fails(pair):
 
 def test_matches_single_needs_every_ranks_step(pair):
     assert not places(ranks.matches_single(pair, RECIPE))
-    pair[0].checked[1].gradients["bias"] *= 1.001
+    pair[0].checked[1].recording.seen.gradients["bias"] *= 1.001
     assert "bias gradient" in places(ranks.matches_single(pair, RECIPE))
     del pair[1].checked[1]
     assert places(ranks.matches_single(pair, RECIPE)) == {"rank 1: step 1"}

@@ -1,10 +1,12 @@
 """The real TorchTrainer on a private Ray. Starts are slow, so one job serves many tests."""
 
+import copy
 import os
 import signal
 import socket
 import sys
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -12,8 +14,7 @@ import pytest
 import torch
 from torch import distributed
 
-from kit.checks import loading
-from kit.checks.ranks import agreement as ranks
+from kit.checks import loading, ranks
 from kit.data import ShardSampler, make_loader
 from kit.errors import DeviceUnavailableError, InputError, KitError
 from kit.launch.ray.train import run_ranks
@@ -23,6 +24,7 @@ from tests.stack.ray_support import failures, needs_ray, notebook
 pytestmark = needs_ray
 
 WRAP = "model = DistributedDataParallel(model)"
+LOOP = "    for loader in epochs(rows):"
 FAULTS = {
     "no DDP wrapper": ("bert-ray", WRAP, "pass"),
     "no sampler": ("bert-ray", "sampler=sampler", "shuffle=True"),
@@ -30,9 +32,15 @@ FAULTS = {
     "unweighted rows": ("resnet-ray", ' * loss_weight(batch["labels"])', ""),
     "unweighted tokens": ("llama-ray", ' * loss_weight(batch["labels"])', ""),
     "a sum for a mean": ("llama-ray", "return mine * ", "return 2 * mine * "),
-    "no update": ("resnet-ray", "    for loader in epochs(rows):", (
-        "    trainer.optimizer.param_groups[0]['lr'] = 0\n    for loader in epochs(rows):"
+    "no update": ("resnet-ray", LOOP, f"    trainer.optimizer.param_groups[0]['lr'] = 0\n{LOOP}"),
+    "no state": ("bert-ray", LOOP, (
+        f"    trainer.optimizer.register_step_pre_hook(lambda o, *_: o.state.clear())\n{LOOP}"
     )),
+    "damaged weights": ("bert-ray", WRAP, "model = DistributedDataParallel(model.half().float())"),
+    "no autocast": ("bert-ray", LOOP, (
+        f"    worker.device.autocast = lambda _: torch.enable_grad()\n{LOOP}"
+    )),
+    "one seed": ("bert-ray", "seed + worker.rank", "seed"),
 }  # fmt: skip
 MODELS = ["bert-ray", "resnet-ray", "llama-ray"]
 
@@ -40,7 +48,10 @@ MODELS = ["bert-ray", "resnet-ray", "llama-ray"]
 @pytest.fixture(scope="module")
 def job():
     cases = {name: notebook(name, steps=2) for name in MODELS}
-    cases |= {fault: notebook(name, edit, steps=2) for fault, (name, *edit) in FAULTS.items()}
+    cases["fp16"] = notebook("bert-ray", steps=2, precision="fp16")
+    for fault, (name, *edit) in FAULTS.items():
+        precision = "bf16" if fault == "no autocast" else "float32"
+        cases[fault] = notebook(name, edit, steps=2, precision=precision)
     functions = {name: names["train_rank"] for name, names in cases.items()}
 
     class Rows:
@@ -58,7 +69,10 @@ def job():
         return prepare_data_loader(loader, move_to_device=False)
 
     def everything(worker):
-        results = {name: function(worker) for name, function in functions.items()}
+        results = {
+            name: function(replace(worker, device=copy.copy(worker.device)))
+            for name, function in functions.items()
+        }
         for shard in (True, False):
             results[shard] = loading.read_loader(
                 lambda s=shard: through_ray(s), worker.device, 1, 300
@@ -83,7 +97,7 @@ def job():
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, "fp16"])
 def test_the_notebook_passes(job, name):
     assert not job.failed(name)
     first, second = (report.checked[4] for report in job.reports[name])
@@ -114,13 +128,29 @@ def test_a_fault_in_sharding_is_caught_in_rows_and_stream(job, fault, kind):
         ("unweighted rows", "gradient"),
         ("unweighted tokens", "gradient"),
         ("a sum for a mean", "gradient"),
-        ("no update", "update"),
+        ("no state", "update"),
     ],
 )
 def test_ranks_that_agree_on_a_wrong_step_are_caught(job, fault, kind):
     failed = job.failed(fault)
     assert set(failed) == {"matches-single"}
-    assert all(finding.where.endswith(kind) for finding in failed["matches-single"].findings)
+    assert {finding.where.split()[-1] for finding in failed["matches-single"].findings} == {kind}
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize(
+    ("fault", "check", "detail"),
+    [
+        ("no update", "matches-single", "learning rate above zero"),
+        ("damaged weights", "matches-single", "At step 1 it is"),
+        ("no autocast", "matches-single", "nothing computed in bf16"),
+        ("one seed", "dropout", "on rank 1 repeats"),
+    ],
+)
+def test_ranks_are_held_to_all_that_one_device_is(job, fault, check, detail):
+    failed = job.failed(fault)
+    assert set(failed) == {check}
+    assert detail in failed[check].detail
 
 
 @pytest.mark.e2e

@@ -16,8 +16,7 @@ import pytest
 import torch
 
 import kit
-from kit.checks import loading
-from kit.checks.ranks import agreement as ranks
+from kit.checks import loading, ranks
 from kit.data import ForkSafeLoaders
 from kit.errors import KitError
 from kit.launch.ray.process import private_variables

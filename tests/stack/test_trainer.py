@@ -189,6 +189,41 @@ def test_evidence_tells_faults_in_accumulation_apart(cpu, trainer, family, fits,
     assert all(f.evidence[fits] <= 1 < f.evidence[misfits] for f in failed["accumulation"].findings)
 
 
+class ClipsTooHard(Trainer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        clip = self.accelerator.clip_grad_norm_
+        self.accelerator.clip_grad_norm_ = lambda weights, limit: clip(weights, 0.99 * limit)
+
+
+class KeepsNoMoments(Trainer):
+    def training_step(self, *arguments):
+        self.optimizer.state.clear()
+        return super().training_step(*arguments)
+
+
+class SeedsEveryBatch(Trainer):
+    def training_step(self, *arguments):
+        torch.manual_seed(0)
+        return super().training_step(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "family", "failing"),
+    [
+        (Trainer, bert, set()),
+        (ClipsTooHard, llama, {"gradients"}),
+        (KeepsNoMoments, llama, {"updates"}),
+        (SeedsEveryBatch, bert, {"dropout"}),
+    ],
+)
+def test_the_trainers_own_steps_go_through_the_core(cpu, trainer, family, failing):
+    results = [c for c in checks.step_checks(make_experiment(cpu, trainer, family)) if c.applicable]
+    assert {c.name: c.status for c in results if c.status is not Status.PASSED} == dict.fromkeys(
+        failing, Status.FAILED
+    )
+
+
 def test_stale_gradients_show_in_the_second_batch(cpu):
     failed = not_passed(make_experiment(cpu, KeepsGradients))
     # No checkpoint holds gradients, so the resumed run really does differ too.

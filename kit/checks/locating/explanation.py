@@ -10,10 +10,12 @@ from html import escape
 from pathlib import Path
 
 from kit.checks.locating.locate import Located, first_failing_step, locate
+from kit.checks.locating.plots import plot_depth
 from kit.checks.locating.reproducer import write_reproducer
-from kit.checks.plots.step import Picture, plot_depth
+from kit.checks.plots import Picture
 from kit.checks.step.experiment import Experiment
 from kit.records import FILES_VARIABLE, write_record
+from kit.replay import state
 from kit.results import Location
 
 
@@ -46,6 +48,9 @@ def explain(experiment: Experiment) -> Explanation:
             )
         location = _describe(experiment, located)
         write_record("location", location)
+        if located.step.unrepeatable:
+            text = f"{location.detail} No script shows it alone, since {located.step.unrepeatable}."
+            return Explanation(text, plot_depth(located))
         folder = Path(os.environ.get(FILES_VARIABLE) or tempfile.mkdtemp(prefix="kit-"))
         script = write_reproducer(experiment, located, folder / "reproducer")
     # The verdict is already on record. A failed search must not turn it into a crash.
@@ -59,7 +64,7 @@ def explain(experiment: Experiment) -> Explanation:
 
 
 def _describe(experiment: Experiment, located: Located) -> Location:
-    kind = type(experiment.parity_recipe.initial_model.get_submodule(located.module)).__name__
+    kind = type(state.modules(experiment.parity_recipe.initial_model)[located.module]).__name__
     name, result = located.module or "model", located.culprit.result
     assert result is not None
     detail = (

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
+from kit.checks.locating.traced import TracedStep, trace_step
 from kit.checks.step import parity
 from kit.checks.step.experiment import Experiment
-from kit.checks.step.observed import TracedStep, trace_step
 from kit.replay import limits
 from kit.replay.limits import TensorError
 from kit.replay.state import Tensors
+from kit.replay.tracing import Traced
 from kit.results import Status
 
 
@@ -59,8 +60,18 @@ def locate(experiment: Experiment) -> Located | None:
     number = first_failing_step(experiment)
     if number is None:
         return None
-    step = trace_step(experiment.parity_recipe, experiment.device, experiment.batches[:number])
-    search = _Search(step, limits.LIMITS[experiment.recipe.precision])
+    # First without dropout, which a reproducer could not repeat.
+    for dropout in [False, True] if experiment.parity.masks else [False]:
+        step = trace_step(
+            experiment.parity_recipe, experiment.device, experiment.batches, number, dropout
+        )
+        if located := _search(step):
+            return located
+    return None
+
+
+def _search(step: TracedStep) -> Located | None:
+    search = _Search(step)
     forward, backward = search.forward(), search.backward(shared=False)
     # Wrong buffers do not spread within a step, and a shared weight's gradient gathers every
     # user's error. So those two are asked last.
@@ -76,9 +87,9 @@ def locate(experiment: Experiment) -> Located | None:
 
 
 class _Search:
-    def __init__(self, step: TracedStep, allowed: limits.Limits) -> None:
+    def __init__(self, step: TracedStep) -> None:
         self.step = step
-        self.allowed = allowed
+        self.allowed = limits.LIMITS[step.precision]
         sides = (step.device, step.working, step.truth)
         self.calls = [key for key in step.truth if all(key in side for side in sides)]
 
@@ -116,23 +127,21 @@ class _Search:
         return [e for e in errors if e.where.rpartition(".")[0] == self.step.truth[key].module]
 
     def _values(self, key: str, kind: str) -> list[TensorError]:
-        sides = (self.step.device, self.step.working, self.step.truth)
-        device, working, truth = (getattr(side[key], kind) for side in sides)
-        common = {name: _comparable(truth[name]) for name in truth if name in device}
-        device, working = _all_comparable(device), _all_comparable(working)
-        if common and kind.endswith("gradients"):
-            device, working = ({n: t[n] for n in common if n in t} for t in (device, working))
-            return limits.gradient_errors(device, working, common, self.allowed)
-        return limits.value_errors(device, working, common, self.allowed)
+        def side(traces: dict[str, Traced]) -> Tensors:
+            tensors = getattr(traces[key], kind)
+            return {name: _comparable(tensors[name]) for name in shared if name in tensors}
+
+        step = self.step
+        shared = [n for n in getattr(step.truth[key], kind) if n in getattr(step.device[key], kind)]
+        truths = limits.Gradients if kind.endswith("gradients") else limits.Values
+        rounded = side(step.rounded) if key in step.rounded else None
+        true = truths(side(step.truth), self.allowed)
+        return true.compare(side(step.device), side(step.working), rounded)
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:
     """An additive mask holds the lowest number of its own type, which differs by precision."""
     return tensor.double().clamp(min=-1e30)
-
-
-def _all_comparable(tensors: Tensors) -> Tensors:
-    return {name: _comparable(tensor) for name, tensor in tensors.items()}
 
 
 def _worst(errors: list[TensorError]) -> TensorError | None:

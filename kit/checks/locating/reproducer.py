@@ -18,8 +18,9 @@ from torch import nn
 
 from kit.checks.locating.locate import Located
 from kit.checks.step.experiment import Experiment
-from kit.checks.step.reference import Reference
 from kit.devices import Device
+from kit.replay import state
+from kit.replay.limits import LIMITS
 
 _TEMPLATE = Path(__file__).with_name("reproducer.py.txt")
 _PACKAGES = ("torch", "torch_xla", "transformers", "diffusers")
@@ -27,9 +28,14 @@ _PACKAGES = ("torch", "torch_xla", "transformers", "diffusers")
 
 def write_reproducer(experiment: Experiment, located: Located, folder: Path) -> Path:
     """Write reproduce.py and tensors.safetensors, and return the script's path."""
-    step, key = located.step, located.culprit.call
-    model = Reference(exact=False).model(experiment.parity_recipe, step.before)
-    module, call = model.get_submodule(located.module), step.device[key]
+    twin = experiment.parity_recipe.twin(dropout=False)
+    with twin.loaded(located.step.before, exact=False) as model:
+        return _write(model, experiment, located, folder)
+
+
+def _write(model: nn.Module, experiment: Experiment, located: Located, folder: Path) -> Path:
+    step, precision = located.step, experiment.recipe.precision
+    module, call = state.modules(model)[located.module], step.device[located.culprit.call]
     prefix = f"{located.module}." if located.module else ""
     own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
     groups: dict[str, Mapping[str, torch.Tensor]] = {
@@ -61,7 +67,7 @@ def write_reproducer(experiment: Experiment, located: Located, folder: Path) -> 
         make_module=_constructor(model, located.module, folder),
         arguments=_source(call.arguments, ""),
         needs_gradient=sorted(call.input_gradients),
-        bf16=experiment.recipe.precision == "bf16",
+        autocast=None if precision == "float32" else LIMITS[precision].dtype,
         limit=f"{located.culprit.result.limit:.3g}",
     )
     path = folder / "reproduce.py"
@@ -77,7 +83,8 @@ def _open_device(device: Device) -> str:
 
 def _constructor(model: nn.Module, name: str, folder: Path) -> str:
     """An expression that builds the module: readable where that is possible, or else a pickle."""
-    module = model.get_submodule(name)
+    modules = state.modules(model)
+    module = modules[name]
     if type(module) is getattr(nn, type(module).__name__, None):
         try:
             if repr(eval(f"nn.{module!r}")) == repr(module):
@@ -86,7 +93,7 @@ def _constructor(model: nn.Module, name: str, folder: Path) -> str:
             pass  # the repr of a container, for one, is no constructor
     parts = name.split(".") if name else []
     for depth in range(len(parts), -1, -1):
-        owner = model.get_submodule(".".join(parts[:depth]))
+        owner = modules[".".join(parts[:depth])]
         if from_library := _library_constructor(owner):
             return f"{from_library}.get_submodule({'.'.join(parts[depth:])!r})"
     (folder / "module.pickle").write_bytes(cloudpickle.dumps(module))

@@ -1,11 +1,12 @@
-"""The checks of data-parallel training, whatever its launcher."""
+"""The checks of data-parallel training.
 
-from kit.checks.ranks.agreement import (
-    RANK_CHECKS,
-    against_single,
-    matches_single,
-    ranks_agree,
-    shards,
-)
+Nothing here knows the launcher: each rank fills a `RankReport`, and the checks read those.
+"""
 
-__all__ = ["RANK_CHECKS", "against_single", "matches_single", "ranks_agree", "shards"]
+from kit.checks.ranks.agreement import ranks_agree, shards
+from kit.checks.ranks.single import against_single, dropout, matches_single
+
+# Released notebooks declare these and record them one by one, so no name may join them.
+RANK_CHECKS = ("ranks-agree", "matches-single", "shards")
+
+__all__ = ["RANK_CHECKS", "against_single", "dropout", "matches_single", "ranks_agree", "shards"]

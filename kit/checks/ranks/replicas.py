@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +12,8 @@ from typing import Any
 import torch
 
 from kit.checks.judge import judge
-from kit.checks.plots.step import Picture, new_figure, to_picture
-from kit.checks.ranks import agreement as ranks
+from kit.checks.plots import Picture, new_figure, to_picture
+from kit.checks.ranks import agreement, single
 from kit.checks.ranks.training import RankReport
 from kit.checks.step.experiment import Experiment
 from kit.checks.step.health import held_out_loss
@@ -23,6 +22,8 @@ from kit.checks.step.timing import summarize_timing
 from kit.checks.step.training import Steps, Training
 from kit.devices import Device
 from kit.records import write_record
+from kit.replay.parity import Parity
+from kit.replay.recording import Seen
 from kit.replay.state import State, Tensors
 from kit.results import Check, Finding
 
@@ -45,15 +46,15 @@ TrainLoop = Callable[[torch.nn.Module, torch.optim.Optimizer, list[Any], Any, An
 class Replica:
     report: RankReport
     buffers: Tensors
-    held_out_before: dict[int, Tensors]  # the outputs for its own held-out batches, by their place
-    held_out_after: dict[int, Tensors]
+    held_out_before: dict[int, Seen]  # for its own held-out batches, by their place
+    held_out_after: dict[int, Seen]
     compile_seconds: float
     rank_sum: float | None = None  # the all-reduced sum of each replica's rank + 1
     workarounds: list[str] = field(default_factory=list)
 
 
 class ReplicaRun(Experiment):
-    """An experiment that other processes have run: `finite` and `learns` take it like any other."""
+    """An experiment that other processes have run: for `finite`, `learns` and `dropout`."""
 
     def __init__(
         self,
@@ -85,17 +86,22 @@ class ReplicaRun(Experiment):
         write_record("timing", timing)
         before = self._in_order([replica.held_out_before for replica in self.replicas])
         after = self._in_order([replica.held_out_after for replica in self.replicas])
-        final = State(first.report.weights, first.buffers)
-        return Training(steps, timing, before, after, final, {}, tempfile.TemporaryDirectory())
+        training = Training(steps, timing, before, after, {})
+        training.final = State(first.report.weights, first.buffers)
+        return training
+
+    @cached_property
+    def parity(self) -> Parity:
+        return single.against_single(self.reports, self.recipe)
 
     def predictions(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """For each held-out batch, the trained replicas' classes and the true ones."""
         return [
-            (outputs["model: logits"].argmax(-1), batch["labels"])
-            for outputs, batch in zip(self.training.held_out_after, self.held_out, strict=True)
+            (seen.outputs["model: logits"].argmax(-1), batch["labels"])
+            for seen, batch in zip(self.training.held_out_after, self.held_out, strict=True)
         ]
 
-    def _in_order(self, shares: list[dict[int, Tensors]]) -> list[Tensors]:
+    def _in_order(self, shares: list[dict[int, Seen]]) -> list[Seen]:
         merged = {place: outputs for share in shares for place, outputs in share.items()}
         return [merged[place] for place in sorted(merged)]
 
@@ -115,11 +121,11 @@ def judge_all_reduce(replicas: list[Replica], count: int) -> Check:
 
 
 def ranks_agree(run: ReplicaRun, replicas: int) -> Check:
-    return ranks.ranks_agree(run.reports, replicas)
+    return agreement.ranks_agree(run.reports, replicas)
 
 
 def matches_single(run: ReplicaRun) -> Check:
-    return ranks.matches_single(run.reports, run.recipe)
+    return single.matches_single(run.reports, run.recipe, run.parity)
 
 
 def metric(run: ReplicaRun, reported: dict[str, float]) -> Check:

@@ -7,15 +7,25 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from kit.checks.step.execution import misplaced, stray_outputs
 from kit.checks.step.recipe import Recipe
+from kit.checks.step.stepping import Stepper
 from kit.devices import Device
 from kit.errors import InputError
 from kit.replay import limits, state
-from kit.replay.observer import Observer, to_host
+from kit.replay.draws import dropout_rates
+from kit.replay.layout import read_layout
+from kit.replay.parity import Parity
+from kit.replay.recorder import Recorder
+from kit.replay.recording import Recording
 from kit.replay.state import State, Tensors
-from kit.tensors import host_copy, map_tensors, named_tensors
+from kit.replay.updates import compare_update
+from kit.results import Finding
+from kit.tensors import count_rows, host_copy, map_tensors
 
 ID = "id"  # the key under which a row may carry its number. The model never gets it.
 _FEWEST_ROWS = 12  # two epochs have the same order by chance once in 479 million
@@ -45,12 +55,12 @@ class Rank(Protocol):
 @dataclass
 class RankStep:
     batch: Any
-    rows: int
-    branches: Tensors
-    # Rank 0's alone.
-    before: State | None = None
-    gradients: Tensors = field(default_factory=dict)  # as the optimizer got them
-    after: Tensors = field(default_factory=dict)
+    recording: Recording  # with the weights before it and the gradients on rank 0 alone
+    update: Parity | None = None  # rank 0's, compared where its optimizer's state is
+
+    @property
+    def rows(self) -> int:
+        return count_rows(self.batch)
 
 
 @dataclass
@@ -67,10 +77,38 @@ class RankReport:
     # For each data set: its epochs, their batches, and the ids in each.
     ids: dict[str, list[list[list[int]]]] = field(default_factory=dict)
     peak_memory: int | None = None
+    dropout: bool = False  # whether the model had its dropout on
+    misplaced: list[Finding] = field(default_factory=list)
+
+    def keep_step(self, recorder: Recorder, recipe: Recipe, batch: Any, on: torch.device) -> None:
+        """The step that the recorder has just seen."""
+        self.dropout = bool(dropout_rates(recorder.model))
+        norms = [m for m in recorder.model.modules() if isinstance(m, _BatchNorm)]
+        self.local_batch_norm = any(not isinstance(norm, nn.SyncBatchNorm) for norm in norms)
+        recording = recorder.collect()
+        step = self.checked[recording.step] = RankStep(map_tensors(batch, host_copy), recording)
+        self.misplaced += stray_outputs(recording.seen.output_devices, on)
+        if self.rank == 0:
+            step.update = compare_update(recipe.twin(self.dropout), recording)
+        else:
+            recording.before, recording.seen.gradients = State({}, {}), {}
+        recording.after = State({}, recording.after.buffers).copied()
+
+    def keep_final(self, model: nn.Module, recipe: Recipe, device: Device) -> None:
+        initial = state.weights(recipe.initial_model)
+        self.weights = state.live_state(model, initial).copied().weights
+        self.moved = {name: limits.distance(self.weights[name], t) for name, t in initial.items()}
+        layout = read_layout(model)
+        self.misplaced += misplaced(recipe.initial_model, layout, self.weights, device.torch_device)
+        self.peak_memory = device.peak_memory()
+
+
+def in_order(reports: Sequence[RankReport]) -> list[RankReport]:
+    return sorted(reports, key=lambda report: report.rank)
 
 
 class RankTrainer:
-    """Calls the recipe's step on `model`, which is on the device, wrapped, and without dropout."""
+    """Calls the recipe's step on `model`, which is on the device and wrapped."""
 
     def __init__(
         self, rank: Rank, recipe: Recipe, model: nn.Module, checked: Collection[int]
@@ -81,10 +119,8 @@ class RankTrainer:
         self.model = model
         self.checked = checked
         self.optimizer = recipe.make_optimizer(model)
-        self.names = [name for name, _ in recipe.initial_model.named_parameters()]
-        norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        local = any(not isinstance(norm, nn.SyncBatchNorm) for norm in norms)
-        self._report = RankReport(rank.rank, rank.world_size, rank.host, local)
+        self._stepper = Stepper(self.device, self.optimizer, recipe.precision)
+        self._report = RankReport(rank.rank, rank.world_size, rank.host)
         self.device.synchronize()
 
     def train(self, loader: Iterable[Any], name: str = "rows") -> None:
@@ -93,9 +129,12 @@ class RankTrainer:
             step = len(self._report.losses) + 1
             self.rank.progress(f"step {step}")
             if step in self.checked:
-                self._report.checked[step] = self._observed_step(batch)
+                loss = self._observed_step(step, batch)
             else:
-                self._report.seconds.append(self._step(self.device.prepare_batch(batch)))
+                prepared, started = self.device.prepare_batch(batch), time.perf_counter()
+                loss = self._step(prepared)
+                self._report.seconds.append(time.perf_counter() - started)
+            self._report.losses.append(float(loss.detach().cpu()))
 
     def read(self, loader: Iterable[Any], name: str) -> None:
         """One epoch, for its ids alone."""
@@ -103,12 +142,8 @@ class RankTrainer:
             self.rank.progress(f"batch {number} of the {name}")
 
     def report(self) -> RankReport:
-        report = self._report
-        report.weights = state.read_state(self.model, self.names).weights
-        for name, start in self.recipe.initial_model.named_parameters():
-            report.moved[name] = limits.distance(report.weights[name], start.detach())
-        report.peak_memory = self.device.peak_memory()
-        return report
+        self._report.keep_final(self.model, self.recipe, self.device)
+        return self._report
 
     def _noting_ids(self, loader: Iterable[Any], name: str) -> Iterable[Any]:
         epoch: list[list[int]] = []
@@ -119,25 +154,14 @@ class RankTrainer:
                 batch = {key: value for key, value in batch.items() if key != ID}
             yield batch
 
-    def _step(self, batch: Any) -> float:
-        started = time.perf_counter()
-        loss = self.recipe.train_step(self.model, batch, self.optimizer, self.device)
+    def _step(self, batch: Any) -> torch.Tensor:
+        loss = self.recipe.train_step(self.model, batch, self.optimizer, self._stepper)
         self.device.synchronize()
-        seconds = time.perf_counter() - started
-        self._report.losses.append(float(loss.detach().cpu()))
-        return seconds
+        return loss
 
-    def _observed_step(self, batch: Any) -> RankStep:
-        rows = next(len(tensor) for _, tensor in named_tensors(batch) if tensor.dim())
-        step = RankStep(map_tensors(batch, host_copy), rows, {})
-        if self.rank.rank == 0:
-            step.before = state.read_state(self.model, self.names, self.optimizer)
-        batch = self.device.prepare_batch(batch)
-        with Observer(self.model, self.optimizer) as seen:
-            self._step(batch)
-        step.branches = to_host(seen.branches.recorded)
-        if self.rank.rank == 0:
-            gradients = to_host(seen.gradients)
-            step.gradients = {name: gradients[name] for name in self.names if name in gradients}
-            step.after = state.read_state(self.model, self.names).weights
-        return step
+    def _observed_step(self, step: int, batch: Any) -> torch.Tensor:
+        with Recorder(self.model, self.optimizer, self.recipe.initial_model) as recorder:
+            with self._stepper.recorded(recorder, step, with_state=self.rank.rank == 0) as seen:
+                seen.keep_loss(loss := self._step(self.device.prepare_batch(batch)))
+            self._report.keep_step(recorder, self.recipe, batch, self.device.torch_device)
+        return loss

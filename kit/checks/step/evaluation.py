@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
 from kit.checks.step.recipe import Recipe
+from kit.replay.choices import Noting
+from kit.replay.compiled import watchable_modules
 from kit.replay.observer import Observer
-from kit.replay.state import Tensors
+from kit.replay.recording import Seen
 
 
 class _ForwardOnly:
@@ -26,11 +29,20 @@ class _ForwardOnly:
         pass
 
 
-def evaluate(recipe: Recipe, model: nn.Module, batch: Any, device: Any) -> Tensors:
+def evaluate(recipe: Recipe, model: nn.Module, batch: Any, device: Any) -> Seen:
     """The step's outputs, still on the device."""
     optimizer = recipe.make_optimizer(model)
+    with Observer(watchable_modules(model)) as observer, observer.watching(Noting(False)) as seen:
+        seen.keep_loss(forward_only(recipe, model, batch, optimizer, device))
+    return seen
+
+
+def forward_only(
+    recipe: Recipe, model: nn.Module, batch: Any, optimizer: torch.optim.Optimizer, device: Any
+) -> torch.Tensor:
     model.eval()
-    with torch.no_grad(), Observer(model, optimizer, follow={}) as seen:
-        seen.keep_loss(recipe.train_step(model, batch, optimizer, _ForwardOnly(device)))
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        loss = recipe.train_step(model, batch, optimizer, _ForwardOnly(device))
     model.train()
-    return seen.outputs
+    return loss

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 
 import torch
+from torch import nn
 
 from kit.checks.judge import count_problems, not_applicable
 from kit.checks.step.experiment import Experiment
 from kit.checks.step.timing import WARMUP_STEPS
-from kit.replay.layout import read_layout
-from kit.results import Check, Finding, Status
+from kit.replay import state
+from kit.replay.layout import Layout, read_layout
+from kit.replay.parity import Parity
+from kit.replay.state import Tensors
+from kit.results import WARMUP_GRAPHS, Check, Finding, Status
 
 
 def placement(experiment: Experiment) -> Check:
-    problems = [Finding(where, 1, 0, detail=why) for where, why in _misplaced(experiment)]
+    target, training = experiment.device.torch_device, experiment.training
+    initial, parity = experiment.recipe.initial_model, experiment.parity
+    problems = misplaced(initial, training.layout, training.final.weights, target)
+    problems += stray_outputs(parity.output_devices, target) + not_as_asked(parity)
     detail = (
         f"Weights, buffers and outputs are on {experiment.device.torch_device}; "
         "tied weights stayed tied, and frozen ones frozen."
@@ -34,7 +41,9 @@ def recompiles(experiment: Experiment) -> Check:
         if count and step > WARMUP_STEPS
     ]
     detail = f"{sum(counts)} graph(s) were compiled, all in the first {WARMUP_STEPS} steps."
-    return count_problems("recompiles", problems, detail)
+    check = count_problems("recompiles", problems, detail)
+    check.evidence = {WARMUP_GRAPHS: sum(counts)}
+    return check
 
 
 def fallbacks(experiment: Experiment, expected: Iterable[str] = ()) -> Check:
@@ -51,32 +60,52 @@ def fallbacks(experiment: Experiment, expected: Iterable[str] = ()) -> Check:
     ]
     known = "; ".join(f"{n}, {counts[n]} times ({reasons[n]})" for n in counts if n in reasons)
     detail = f"Only expected ones: {known}." if known else "No operator ran on the CPU."
-    return count_problems("fallbacks", problems, detail)
+    check = count_problems("fallbacks", problems, detail)
+    check.evidence = {name: calls for name, calls in counts.items() if name in reasons}
+    return check
 
 
-def _misplaced(experiment: Experiment) -> Iterator[tuple[str, str]]:
-    target, training = experiment.device.torch_device, experiment.training
-    model = experiment.recipe.initial_model
-    for name, was in read_layout(model).items():
-        now = training.layout.get(name)
+def misplaced(
+    initial: nn.Module, layout: Layout, final: Tensors, target: torch.device
+) -> list[Finding]:
+    """The trained model's tensors, against what they were on the host."""
+    problems = {}
+    for name, weight in state.weights(initial).items():
+        if not weight.requires_grad and not torch.equal(final[name], weight):
+            problems[name] = "It is frozen, and yet it changed."
+    for name, was in read_layout(initial).items():
+        now = layout.get(name)
         if now is None:
-            yield name, "The prepared model has lost it."
+            problems[name] = "The prepared model has lost it."
         elif not _is_on(now.device, target):
-            yield name, f"It is on {now.device}, not on {target}."
+            problems[name] = f"It is on {now.device}, not on {target}."
         elif now.tied_to != was.tied_to:
-            yield name, f"It was one tensor with {was.tied_to}, and no longer is."
+            problems[name] = f"It was one tensor with {was.tied_to}, and no longer is."
         elif now.trainable != was.trainable:
-            yield name, "It is no longer frozen." if now.trainable else "It has been frozen."
+            problems[name] = "It is no longer frozen." if now.trainable else "It has been frozen."
         elif now.dtype != was.dtype:
-            yield name, f"It was {was.dtype}, and is {now.dtype}."
-    for name, weight in model.named_parameters():
-        if not weight.requires_grad and not torch.equal(training.final.weights[name], weight):
-            yield name, "It is frozen, and yet it changed."
-    for name, device in experiment.parity.output_devices.items():
-        if not _is_on(device, target):
-            yield name, f"Its output is on {device}, not on {target}."
-    if torch.bfloat16 in experiment.parity.ignored_dtypes:
-        yield "autocast", "No module computed in bf16, so this run says nothing about it."
+            problems[name] = f"It was {was.dtype}, and is {now.dtype}."
+    return [Finding(name, 1, 0, detail=why) for name, why in problems.items()]
+
+
+def stray_outputs(devices: Mapping[str, torch.device], target: torch.device) -> list[Finding]:
+    return [
+        Finding(name, 1, 0, detail=f"Its output is on {device}, not on {target}.")
+        for name, device in devices.items()
+        if not _is_on(device, target)
+    ]
+
+
+def not_as_asked(parity: Parity) -> list[Finding]:
+    """A run that was not in its precision, or not compiled, says nothing about either."""
+    problems = []
+    if steps := parity.full_precision_steps:
+        detail = f"At step {min(steps)} nothing computed in {parity.precision}."
+        problems.append(Finding("autocast", 1, 0, detail=f"{detail} So it was not checked."))
+    if parity.ran_uncompiled:
+        detail = "The model is compiled, and yet it ran eagerly. So the compiler was not checked."
+        problems.append(Finding("torch.compile", 1, 0, detail=detail))
+    return problems
 
 
 def _is_on(device: torch.device, target: torch.device) -> bool:

@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from kit.checks.display import Table, timing_table
-from kit.checks.step.observed import Parity, measure_parity
+from kit.checks.step.observed import measure_parity
+from kit.checks.step.pinned import save_pinned
 from kit.checks.step.recipe import Recipe
 from kit.checks.step.training import Training, train
 from kit.devices import Device
 from kit.errors import InputError
 from kit.records import write_record
+from kit.replay.parity import Parity
 
 
 class Experiment:
@@ -56,8 +58,6 @@ class Experiment:
 
     def save_pinned(self, path: str) -> None:
         """For the runner: save the reference that `matches-pinned` compares with."""
-        from kit.checks.step.pinned import save_pinned
-
         save_pinned(self, path)
 
     def train(self) -> Table:

@@ -9,9 +9,11 @@ import torch
 
 from kit.checks.judge import count_problems, judge
 from kit.checks.step.experiment import Experiment
-from kit.replay.observer import RETURNED_LOSS
-from kit.replay.state import Tensors
-from kit.results import Check, Finding, Status
+from kit.replay import state
+from kit.replay.recording import RETURNED_LOSS, Seen
+from kit.results import Check, Finding, Status, share_of_limit
+
+_TINY_LOSS = 1e-6
 
 
 def finite(experiment: Experiment) -> Check:
@@ -23,8 +25,8 @@ def finite(experiment: Experiment) -> Check:
         for where, loss in losses.items()
         if not math.isfinite(loss)
     ]
-    initial = dict(experiment.recipe.initial_model.named_buffers(remove_duplicate=False))
-    for name, tensor in (training.final.weights | training.final.buffers).items():
+    initial, final = state.buffers(experiment.recipe.initial_model), training.final
+    for name, tensor in (final.weights | final.buffers).items():
         # A mask may hold infinities from the start.
         was_finite = initial[name].isfinite() if name in initial else True
         if count := int((~tensor.isfinite() & was_finite).sum()):
@@ -36,12 +38,19 @@ def learns(experiment: Experiment, margin: float | None = 0.1, after_steps: int 
     """Held-out loss falls by `margin`, a share of its first value.
 
     A run of fewer than `after_steps` steps that falls short is skipped, not failed. With no margin,
-    the losses are only shown.
+    the losses are only shown. A loss that diverges fails either way.
     """
     before = held_out_loss(experiment.training.held_out_before)
     after = held_out_loss(experiment.training.held_out_after)
     detail = f"Held-out loss went from {before:.4g} to {after:.4g}"
-    ratio = 1 + (after - before) / abs(before) if before else math.nan
+    size = abs(before) or _TINY_LOSS
+    ratio = 1 + (after - before) / size
+    # A few steps may honestly lift a loss a little, and a small loss several times over.
+    diverged = Finding("held-out loss", ratio, min(1.25 + 0.5 / size, 10))
+    if share_of_limit(diverged) > 1:
+        diverged.limit = diverged.limit if margin is None else 1 - margin
+        advice = "If every comparison passes, lower the learning rate."
+        return judge("learns", [diverged], f"{detail}: training diverges. {advice}")
     if margin is None:
         detail += "; no margin is known for this recipe."
         return Check("learns", Status.SKIPPED, ratio, detail=detail, applicable=False)
@@ -52,7 +61,9 @@ def learns(experiment: Experiment, margin: float | None = 0.1, after_steps: int 
 
 def accuracy(experiment: Experiment, at_least: float | None, after_steps: int = 0) -> Check:
     """A classifier's held-out accuracy. The measurement is the share that it gets wrong."""
-    logits = torch.cat([outputs["model: logits"] for outputs in experiment.training.held_out_after])
+    logits = torch.cat(
+        [seen.outputs["model: logits"] for seen in experiment.training.held_out_after]
+    )
     labels = torch.cat([batch["labels"] for batch in experiment.held_out])
     right = int(((logits.argmax(-1) == labels) & logits.isfinite().all(-1)).sum())
     detail, rate = f"{right} of {len(labels)} held-out rows are right", 1 - right / len(labels)
@@ -64,12 +75,12 @@ def accuracy(experiment: Experiment, at_least: float | None, after_steps: int = 
     return _unless_cut_short(judge("accuracy", [wrong], detail), experiment, after_steps)
 
 
-def held_out_loss(outputs: list[Tensors]) -> float:
-    return statistics.fmean(float(batch[RETURNED_LOSS]) for batch in outputs)
+def held_out_loss(batches: list[Seen]) -> float:
+    return statistics.fmean(float(seen.outputs[RETURNED_LOSS]) for seen in batches)
 
 
 def _unless_cut_short(check: Check, experiment: Experiment, needed: int) -> Check:
-    steps = len(experiment.batches)
+    steps = len(experiment.batches) - experiment.training.steps.skipped
     if check.status is Status.FAILED and steps < needed and math.isfinite(check.measured or 0):
         check.status, check.findings = Status.SKIPPED, []
         check.detail += f" That takes {needed} steps, and this run had {steps}."

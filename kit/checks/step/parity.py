@@ -1,81 +1,127 @@
-"""The checks `outputs`, `gradients`, `updates` and `buffers`: verdicts on the oracle's errors."""
+"""The checks `outputs`, `gradients`, `updates` and `buffers`: verdicts on the core's errors."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
+from typing import Protocol
 
 from kit.checks.judge import judge, not_applicable
-from kit.checks.step import batch_norm
-from kit.checks.step.experiment import Experiment
-from kit.checks.step.observed import Parity
 from kit.replay import limits
 from kit.replay.limits import TensorError
+from kit.replay.parity import Parity, by_tensor
 from kit.results import Check, Finding, Status
 
+KINDS = ("outputs", "gradients", "updates", "buffers")
 
-def outputs(experiment: Experiment) -> Check:
+
+class Compared(Protocol):
+    """An experiment of any kind whose steps went through the core."""
+
+    @property
+    def parity(self) -> Parity: ...
+
+
+def outputs(experiment: Compared) -> Check:
     """The loss, and all that the step's modules return."""
-    return _judge_tensors("outputs", experiment.parity.outputs, experiment.parity.precision)
+    return judge_kind("outputs", experiment.parity)
 
 
-def gradients(experiment: Experiment) -> Check:
-    parity = experiment.parity
-    return _judge_tensors("gradients", parity.gradients, parity.precision)
+def gradients(experiment: Compared) -> Check:
+    return judge_kind("gradients", experiment.parity)
 
 
-def updates(experiment: Experiment) -> Check:
+def updates(experiment: Compared) -> Check:
     """Each weight's change and the optimizer's state, given the device's own gradients."""
-    # Weights and optimizer state stay in float32 under autocast.
-    return _judge_tensors("updates", experiment.parity.updates, "float32")
+    return judge_kind("updates", experiment.parity)
 
 
-def buffers(experiment: Experiment) -> Check:
+def buffers(experiment: Compared) -> Check:
     if not experiment.parity.buffers:
         return not_applicable("buffers", "The model has no buffers.")
-    return _judge_tensors("buffers", experiment.parity.buffers, experiment.parity.precision)
+    return judge_kind("buffers", experiment.parity)
 
 
 def failing_checks(parity: Parity) -> list[str]:
-    precisions = dict.fromkeys(("outputs", "gradients", "buffers"), parity.precision)
-    return [
-        name
-        for name, precision in (precisions | {"updates": "float32"}).items()
-        if _judge_tensors(name, getattr(parity, name), precision).status is Status.FAILED
-    ]
+    return [kind for kind in KINDS if judge_kind(kind, parity).status is Status.FAILED]
 
 
-def deciding_errors(name: str, errors: Iterable[TensorError], precision: str) -> list[TensorError]:
-    """For each tensor, the step that decides: its worst, or for bf16 gradients its median."""
-    deciding = []
-    for steps in _by_tensor(errors):
-        ranked = sorted(steps, key=lambda error: error.share)
-        use_median = name == "gradients" and precision == "bf16" and math.isfinite(ranked[-1].error)
-        deciding.append(ranked[len(ranked) // 2] if use_median else ranked[-1])
-    return deciding
+def judge_kind(kind: str, parity: Parity) -> Check:
+    deciding = parity.deciding(kind)
+    lost = sum(error.blind for error in deciding)
+    steps = len({error.step for error in getattr(parity, kind)})
+    detail = f"{len(deciding) - lost} tensors agree with float64 at {steps} steps."
+    check = judge(kind, measurements(kind, parity), " ".join([detail, *caveats(kind, parity)]))
+    if check.status is not Status.FAILED and (reason := why_unjudged(kind, parity)):
+        return Check(kind, Status.ERROR, detail=reason)
+    return check
 
 
-def _judge_tensors(name: str, errors: list[TensorError], precision: str) -> Check:
-    tensors = _by_tensor(errors)
+def measurements(kind: str, parity: Parity) -> list[Finding]:
     findings = []
-    for steps, deciding in zip(tensors, deciding_errors(name, errors, precision), strict=True):
-        finding = deciding.finding(_describe(deciding))
-        # The largest over all steps, so that a known fault at one cannot hide a new one at another.
-        finding.evidence = {key: _largest(steps, key) for key in deciding.evidence}
-        findings.append(finding)
-        if precision == "float32":
-            findings += _unresolved(steps)
-    step_count = len({error.step for error in errors})
-    detail = f"{len(tensors)} tensors agree with float64 at {step_count} steps."
-    if precision == "bf16":
-        detail += " bf16 shows only gross faults."
-    return judge(name, findings, detail)
+    for group in ("updates", "state") if kind == "updates" else (kind,):
+        for steps, error in zip(
+            by_tensor(getattr(parity, group)), parity.deciding(group), strict=True
+        ):
+            finding = error.finding(_describe(error, parity.precision))
+            # The largest of all steps, so that a known fault at one hides no new one at another.
+            finding.evidence = {key: _largest(steps, key) for key in error.evidence}
+            findings.append(finding)
+            if parity.precision == "float32":
+                findings += _always_noisy(steps)
+    if kind == "gradients":
+        findings += [
+            Finding(f"step {step}", 1, 0, detail=f"The loss scaler skipped it, though {doubt}.")
+            for step, doubt in parity.skips.items()
+            if doubt
+        ]
+    return findings
 
 
-def _unresolved(steps: list[TensorError]) -> list[Finding]:
+def why_unjudged(kind: str, parity: Parity) -> str:
+    """Agreement on tensors that rounding drowns is no evidence."""
+    errors = [error for error in parity.deciding(kind) if error.blind or not error.truly_zero]
+    lost = sum(error.blind for error in errors)
+    if not errors and parity.skips and kind in ("gradients", "updates"):
+        return "The loss scaler skipped every step. Train for more steps."
+    if 2 * lost <= len(errors):
+        return ""
+    remedy = "Check a step with a learning rate above zero." if kind == "updates" else (
+        "Try float32, fewer layers or a larger batch."
+    )  # fmt: skip
+    return f"{lost} of {len(errors)} {kind} are lost in rounding, so nothing is shown. {remedy}"
+
+
+def caveats(kind: str, parity: Parity) -> list[str]:
+    """What a pass leaves out."""
+    lost = [error.where for error in parity.deciding(kind) if error.blind]
+    notes: dict[str, Collection[str]] = {"Lost in rounding, and so not compared": lost}
+    if kind == "outputs":
+        notes["Not compared, as compiled code or the ranks hide them"] = parity.unseen_outputs
+        notes["Random numbers taken from the device as they are"] = parity.trusted_draws
+    if kind in ("outputs", "gradients"):
+        notes["With no float64 kernel, and so in float32 in the reference"] = parity.narrowed
+    if kind == "gradients":
+        notes["Compiled code hides these ties, so the median step decides"] = parity.unseen_branches
+        notes["Skipped by the loss scaler, for a real overflow"] = [
+            f"step {n}" for n in parity.skips
+        ]
+    sentences = [f"{title}: {some(places)}." for title, places in notes.items() if places]
+    if kind in ("outputs", "gradients") and parity.hidden_masks:
+        sentences.append("Dropout was off.")
+    if kind != "updates" and parity.precision != "float32":
+        sentences.append(f"{parity.precision} shows only gross faults.")
+    return sentences
+
+
+def some(places: Collection[str]) -> str:
+    more = f" and {len(places) - 2} more" if len(places) > 2 else ""
+    return ", ".join(sorted(places)[:2]) + more
+
+
+def _always_noisy(steps: list[TensorError]) -> list[Finding]:
     noise = min(step.noise for step in steps)
-    if noise <= limits.FLOAT32_NOISE:
+    if not noise > limits.FLOAT32_NOISE:
         return []
     detail = (
         f"The CPU's own float32 result is {noise:.2g} or more from float64 at every checked step: "
@@ -84,26 +130,20 @@ def _unresolved(steps: list[TensorError]) -> list[Finding]:
     return [Finding(steps[0].where, noise, limits.FLOAT32_NOISE, detail=detail)]
 
 
-def _describe(error: TensorError) -> str:
+def _describe(error: TensorError, precision: str) -> str:
     if not math.isfinite(error.error):
         return f"At step {error.step} it is missing, not finite or of the wrong shape."
     sentence = f"At step {error.step} it is {error.error:.2g} from float64"
     if error.truly_zero:
         return f"{sentence}, relative to the largest gradient; its true value is zero."
+    if error.capped and error.noise > error.limit:
+        return (
+            f"{sentence}. The CPU's own {precision} result is {error.noise:.2g} from it, far more "
+            "than rounding explains: the fault is in the model's code or in torch."
+        )
     if error.noise:
         sentence += f", where the CPU is {error.noise:.2g}"
-    if error.share > 1 and (error.evidence.get(batch_norm.ONE_PASS) or math.inf) <= 1:
-        sentence += "; a batch norm that takes its variance in one pass is as far off"
-    elif (error.evidence.get(batch_norm.BIASED) or math.inf) <= 1:
-        sentence += "; it matches the biased variance instead"
-    return f"{sentence}."
-
-
-def _by_tensor(errors: Iterable[TensorError]) -> list[list[TensorError]]:
-    grouped = defaultdict(list)
-    for error in errors:
-        grouped[error.where].append(error)
-    return list(grouped.values())
+    return f"{sentence}; {error.remark}." if error.remark else f"{sentence}."
 
 
 def _largest(steps: list[TensorError], key: str) -> float | None:

@@ -7,33 +7,46 @@ So the stack before the overrides saves a step in float64, and this one repeats 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from kit.checks.judge import judge, not_applicable
 from kit.checks.step import parity
 from kit.checks.step.blame import record_blame
-from kit.checks.step.experiment import Experiment
 from kit.checks.step.observed import measure_parity
-from kit.checks.step.reference import reference_step, reference_update
+from kit.checks.step.recipe import Recipe
+from kit.devices import Device
 from kit.records import PINNED_VARIABLE
-from kit.replay import limits, state
+from kit.replay import state
+from kit.replay.choices import Choices, Following, Noting
+from kit.replay.draws import seeded_host_random
+from kit.replay.limits import LIMITS, Gradients, Values
 from kit.replay.state import State, Tensors
+from kit.replay.twin import Arithmetic
+from kit.replay.updates import true_updates
 from kit.results import MATCHES_PINNED as NAME
 from kit.results import Check, Finding, Status
 
 
+class Experiment(parity.Compared, Protocol):
+    device: Device
+    batches: list[Any]
+    parity_recipe: Recipe
+
+
 def save_pinned(experiment: Experiment, path: str) -> None:
     """Run by the runner, in the stack before the overrides."""
-    recipe, batch = experiment.parity_recipe, experiment.batches[0]
-    start = State(*stored_tensors(recipe.initial_model))
-    saved = {"weights": start.weights, "stored": start.buffers, "batch": batch}
-    saved |= _float64_step(experiment, start, batch, None)
-    on_device = measure_parity(recipe, experiment.device, [batch], checked_steps=1)
+    recipe = experiment.parity_recipe
+    on_device = measure_parity(recipe, experiment.device, experiment.batches, checked_steps=1)
+    start, batches = State(*stored_tensors(recipe.initial_model)), experiment.batches
+    window = batches[: on_device.batches_a_step]
+    saved = {"weights": start.weights, "stored": start.buffers, "batches": window}
+    saved |= _float64_step(recipe, start, window, lambda: Noting(branches=False), None)
     saved |= {"device": experiment.device.name, "failing": parity.failing_checks(on_device)}
     torch.save(saved, path)
 
@@ -43,9 +56,9 @@ def stored_tensors(model: torch.nn.Module) -> tuple[Tensors, Tensors]:
 
     The others, such as rotary frequencies, are the library's to compute, and so part of the test.
     """
-    stored = model.state_dict()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
-    return {name: weight.detach() for name, weight in model.named_parameters()}, buffers
+    stored = set(map(state.plain_name, model.state_dict()))
+    buffers = {name: buffer for name, buffer in state.buffers(model).items() if name in stored}
+    return {name: weight.detach() for name, weight in state.weights(model).items()}, buffers
 
 
 def load_pinned() -> Any:
@@ -59,7 +72,7 @@ def matches_pinned(experiment: Experiment) -> Check:
     if pinned is None:
         return not_applicable(NAME, "No pin was overridden.")
     model = experiment.parity_recipe.initial_model
-    weights, buffers = dict(model.named_parameters()), state.buffers(model)
+    weights, buffers = state.weights(model), state.buffers(model)
     names = match_names(pinned["weights"] | pinned["stored"], weights | buffers)
     findings = unmatched(pinned["weights"], weights, names)
     if not findings:
@@ -68,7 +81,9 @@ def matches_pinned(experiment: Experiment) -> Check:
             return {names[old]: tensor for old, tensor in pinned[group].items() if old in names}
 
         start = State(renamed("weights"), buffers | renamed("stored"))
-        now = _float64_step(experiment, start, pinned["batch"], renamed("gradients"))
+        follow = partial(Following, [pinned["draws"]])
+        recipe = experiment.parity_recipe
+        now = _float64_step(recipe, start, pinned["batches"], follow, renamed("gradients"))
         shared_outputs = {k: t for k, t in pinned["outputs"].items() if k in now["outputs"]}
         findings = _differences(
             now, shared_outputs, renamed("gradients"), renamed("updates"), renamed("buffers")
@@ -111,33 +126,42 @@ def _common_ending(first: str, second: str) -> int:
 
 
 def _float64_step(
-    experiment: Experiment, start: State, batch: Any, gradients: Tensors | None
+    recipe: Recipe,
+    start: State,
+    batches: list[Any],
+    choices: Callable[[], Choices],
+    gradients: Tensors | None,
 ) -> dict[str, Any]:
-    """The update uses the given gradients, so that both stacks' optimizers get the same."""
-    recipe = experiment.parity_recipe
+    """The update uses the given gradients, so that both stacks' optimizers get the same.
+
+    Dropout is off: two releases may honestly draw their masks at other places.
+    """
+    twin = recipe.twin(dropout=False)
     start = State(start.weights, state.buffers(recipe.initial_model) | start.buffers)
-    step = reference_step(recipe, start, batch, {}, exact=True)
+    step = twin.run(
+        recipe.program(batches), start, choices, Arithmetic.EXACT, host_random=seeded_host_random()
+    )
     # Float32 halves the file, and rounds far below the limits.
-    own = {name: gradient.float() for name, gradient in step.gradients.items()}
-    after = reference_update(recipe, start, gradients or own, None).weights
+    own = {name: step.seen.gradients.pop(name).float() for name in list(step.seen.gradients)}
+    updates = true_updates(twin, start, gradients or own)
     return {
-        "outputs": {name: output.float() for name, output in step.outputs.items()},
+        "outputs": {name: output.float() for name, output in step.seen.outputs.items()},
         "gradients": own,
-        "updates": {name: (after[name] - start.weights[name]).detach().float() for name in after},
+        "updates": {n: (weight - start.weights[n]).detach().float() for n, weight, _ in updates},
         "buffers": step.buffers,
+        "draws": {place: t for place, t in step.seen.choices.items() if "(draw)" in place},
     }
 
 
 def _differences(
     now: dict[str, Any], outputs: Tensors, gradients: Tensors, updates: Tensors, buffers: Tensors
 ) -> list[Finding]:
-    allowed = limits.LIMITS["float32"]
-    # Both sides are float64, so the pinned result stands in for the noise, which is then zero.
+    allowed = LIMITS["float32"]
     groups = {
-        "output": limits.value_errors(now["outputs"], outputs, outputs, allowed),
-        "gradient": limits.gradient_errors(now["gradients"], None, gradients, allowed),
-        "update": limits.value_errors(now["updates"], updates, updates, allowed),
-        "buffer": limits.value_errors(now["buffers"], buffers, buffers, allowed),
+        "output": Values(outputs, allowed).compare(now["outputs"], None),
+        "gradient": Gradients(gradients, allowed).compare(now["gradients"], None),
+        "update": Values(updates, allowed).compare(now["updates"], None),
+        "buffer": Values(buffers, allowed).compare(now["buffers"], None),
     }
     return [
         Finding(

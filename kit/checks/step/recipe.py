@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from kit.devices.base import PRECISIONS
-from kit.errors import unknown_name
+from kit.errors import InputError, unknown_name
+from kit.replay.compiled import compiled_in_place
+from kit.replay.draws import disable_dropout
+from kit.replay.twin import Program, Reference, Twin
 
 
 @dataclass
 class Recipe:
     """`train_step(model, batch, optimizer, device)` returns the loss.
 
-    It calls `device.autocast`, `device.backward` and `device.step`, and takes every random input
-    from the batch.
+    It calls `device.autocast`, `device.backward` and `device.step`.
     """
 
     make_model: Callable[[], nn.Module]
@@ -32,32 +34,47 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise unknown_name("precision", self.precision, PRECISIONS)
+        self._twins: dict[bool, Twin] = {}
 
     @cached_property
     def initial_model(self) -> nn.Module:
         """Made once, on the CPU, from the seed. It is only ever copied."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed)
-            return self.make_model().train()
-
-    @cached_property
-    def reference_models(self) -> dict[bool, nn.Module]:
-        """One copy for each reference. Copying is slow, and Gaudi's lazy mode never frees one."""
-        return {}
+        return self._make_model()
 
     def new_model(self, dropout: bool = True) -> nn.Module:
-        model = copy.deepcopy(self.initial_model)
+        if compiled_in_place(self.initial_model):
+            model = self._make_model()
+            model.load_state_dict(self.initial_model.state_dict())
+        else:
+            model = copy.deepcopy(self.initial_model)
         if not dropout:
             disable_dropout(model)
         return model
 
+    def twin(self, dropout: bool = True) -> Twin:
+        if dropout not in self._twins:
+            copy_model = partial(self.new_model, dropout)
+            self._twins[dropout] = Twin(
+                self.initial_model, copy_model, self.make_optimizer, self.precision
+            )
+        return self._twins[dropout]
 
-def disable_dropout(model: nn.Module) -> None:
-    """Zero every dropout rate, but stay in training mode, which batch norm needs."""
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        # Attention, stochastic depth and layer drop keep their rates as plain attributes.
-        for name, value in list(vars(module).items()):
-            if "drop" in name and isinstance(value, float):
-                setattr(module, name, 0.0)
+    def program(self, batches: Sequence[Any]) -> Program:
+        """For a reference: the step on each of the batches that make one update."""
+
+        def program(reference: Reference) -> None:
+            for batch in map(reference.batch, batches):
+                loss = self.train_step(reference.model, batch, reference.optimizer, reference)
+                reference.seen.keep_loss(loss)
+            if not reference.seen.gradients:
+                raise InputError(
+                    "train_step gave the optimizer no gradients.",
+                    "It must call device.backward(loss), then device.step(optimizer).",
+                )
+
+        return program
+
+    def _make_model(self) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            return self.make_model().train()

@@ -5,11 +5,13 @@ from __future__ import annotations
 import torch
 
 from kit.checks.judge import judge
-from kit.checks.step.evaluation import evaluate
+from kit.checks.step.evaluation import forward_only
 from kit.checks.step.experiment import Experiment
-from kit.checks.step.reference import Reference
 from kit.replay import limits, state
-from kit.replay.state import State, Tensors
+from kit.replay.compare import Comparison
+from kit.replay.recording import Recording
+from kit.replay.state import State
+from kit.replay.twin import Reference
 from kit.results import Check, Finding
 
 
@@ -20,21 +22,19 @@ def checkpoint(experiment: Experiment) -> Check:
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         return judge("checkpoint", [Finding("loading", exception=problem)], "")
-    findings = _lost_in_saving(loaded, experiment.training.final)
+    recipe, training = experiment.recipe, experiment.training
+    findings = _lost_in_saving(loaded, training.final)
     detail = "The saved weights load on the CPU, bit for bit"
-    if experiment.parity_recipe is not experiment.recipe:
+    if experiment.parity_recipe is not recipe:
         return judge("checkpoint", findings, f"{detail}. The model is too large to run there.")
 
-    def outputs(exact: bool) -> Tensors:
-        reference = Reference(exact)
-        model = reference.model(experiment.recipe, loaded)
+    def program(reference: Reference) -> None:
         batch = reference.batch(experiment.held_out[0])
-        with reference.running():
-            return evaluate(experiment.recipe, model, batch, reference)
+        loss = forward_only(recipe, reference.model, batch, reference.optimizer, reference)
+        reference.seen.keep_loss(loss)
 
-    allowed = limits.LIMITS[experiment.recipe.precision]
-    on_device = experiment.training.held_out_after[0]
-    errors = limits.value_errors(on_device, outputs(exact=False), outputs(exact=True), allowed)
+    recording = Recording(0, loaded, training.held_out_after[0], loaded)
+    errors = Comparison(recipe.twin(), program, [recording]).parity.outputs
     different = "On the CPU the checkpoint gives other outputs than the device did."
     findings += [error.finding(different) for error in errors]
     return judge("checkpoint", findings, f"{detail}, and give the device's outputs.")

@@ -20,14 +20,16 @@ from torch import nn
 from kit.checks.progress import steps_with_progress
 from kit.checks.step.evaluation import evaluate
 from kit.checks.step.recipe import Recipe
+from kit.checks.step.stepping import Stepper
 from kit.checks.step.timing import summarize_timing
 from kit.devices import Device
 from kit.replay import state
+from kit.replay.compiled import start_afresh
 from kit.replay.layout import Layout, read_layout
-from kit.replay.observer import to_host
-from kit.replay.state import State, Tensors
+from kit.replay.recording import Seen
+from kit.replay.state import State
 from kit.results import Timing
-from kit.tensors import named_tensors
+from kit.tensors import count_rows, map_tensors
 
 
 @dataclass
@@ -37,21 +39,34 @@ class Steps:
     compilations: list[int] | None = None  # for each step
     compile_seconds: float | None = None
     fallbacks: dict[str, int] | None = None
+    skipped: int = 0  # by the loss scaler
 
 
 @dataclass
 class Training:
     steps: Steps
     timing: Timing
-    held_out_before: list[Tensors]  # the outputs for each held-out batch
-    held_out_after: list[Tensors]
-    final: State
+    held_out_before: list[Seen]  # for each held-out batch
+    held_out_after: list[Seen]
     layout: Layout
-    folder: tempfile.TemporaryDirectory[str]  # removed with this object
+    # Removed with this object.
+    folder: tempfile.TemporaryDirectory[str] = field(
+        default_factory=lambda: tempfile.TemporaryDirectory(prefix="kit-checkpoint-")
+    )
 
     @property
     def checkpoint(self) -> Path:
         return Path(self.folder.name, "weights.pt")
+
+    @property
+    def final(self) -> State:
+        """The trained tensors. They wait on disk, to leave the memory to the references."""
+        return State(*torch.load(Path(self.folder.name, "final.pt"), weights_only=True))
+
+    @final.setter
+    def final(self, final: State) -> None:
+        on_host = map_tensors([final.weights, final.buffers], lambda tensor: tensor.detach().cpu())
+        torch.save(on_host, Path(self.folder.name, "final.pt"), pickle_protocol=2)
 
 
 def train(
@@ -59,40 +74,41 @@ def train(
 ) -> Training:
     """Everything that is kept is on the host, so the device is free afterwards."""
     model = device.prepare_model(recipe.new_model())
+    start_afresh(model)
     device.seed(recipe.seed)
     device.synchronize()
 
-    def held_out_outputs(batch: Any) -> Tensors:
-        outputs = evaluate(recipe, model, device.prepare_batch(batch), device)
+    def held_out_outputs(batch: Any) -> Seen:
+        seen = evaluate(recipe, model, device.prepare_batch(batch), device)
         device.synchronize()
-        return to_host(outputs)
+        return seen.on_host()
 
     before = [held_out_outputs(batch) for batch in held_out]
     steps = _take_steps(recipe, device, model, batches)
-    samples = next(len(tensor) for _, tensor in named_tensors(batches[0]) if tensor.dim())
+    samples = count_rows(batches[0])
     timing = summarize_timing(steps.seconds, samples, steps.compile_seconds, device.peak_memory())
     after = [held_out_outputs(batch) for batch in held_out]
-    final = state.read_state(model, dict(recipe.initial_model.named_parameters()))
-    folder = tempfile.TemporaryDirectory(prefix="kit-checkpoint-")
-    training = Training(steps, timing, before, after, final, read_layout(model), folder)
+    training = Training(steps, timing, before, after, read_layout(model))
+    training.final = state.live_state(model, state.weights(recipe.initial_model))
     device.save(model, training.checkpoint)
     return training
 
 
 def _take_steps(recipe: Recipe, device: Device, model: nn.Module, batches: Sequence[Any]) -> Steps:
     optimizer = recipe.make_optimizer(model)
-    steps = Steps()
+    steps, stepper = Steps(), Stepper(device, optimizer, recipe.precision)
     compiled, compiling, fallen_back = (
         [device.compilations()], device.compile_seconds(), device.fallbacks(),
     )  # fmt: skip
     for _, batch in steps_with_progress("Training", batches):
         batch = device.prepare_batch(batch)
         started = time.perf_counter()
-        loss: torch.Tensor = recipe.train_step(model, batch, optimizer, device)
+        loss: torch.Tensor = recipe.train_step(model, batch, optimizer, stepper)
         device.synchronize()
         steps.seconds.append(time.perf_counter() - started)
         steps.losses.append(float(loss.detach().cpu()))
         compiled.append(device.compilations())
+    steps.skipped = stepper.skipped
     if counts := [count for count in compiled if count is not None]:
         steps.compilations = [now - then for then, now in pairwise(counts)]
     if compiling is not None:

@@ -25,7 +25,7 @@ _UNCOVERED = """
     dataloader_prefetch_factor dataloader_persistent_workers bf16 fp16* tf32 label_smoothing_factor
     neftune_noise_alpha deepspeed fsdp* use_cpu no_cuda
 """
-_RESUME_ONLY = "optim* adam_* weight_decay max_grad_norm lr_scheduler_* warmup_*"
+_NOT_IN_SGD = "optim* adam_* weight_decay max_grad_norm lr_scheduler_* warmup_*"
 
 
 def usable_arguments(arguments: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
@@ -36,7 +36,9 @@ def usable_arguments(arguments: Mapping[str, Any], scope: Scope) -> dict[str, An
     usable = {k: v for k, v in arguments.items() if not _among(k, _HOUSEKEEPING + _UNCOVERED)}
     notes = {
         "Not covered, of training_args": [name for name in arguments if _among(name, _UNCOVERED)],
-        "Covered only by the check resume": [name for name in usable if _among(name, _RESUME_ONLY)],
+        "Covered only by gradients, updates and resume": [
+            name for name in usable if _among(name, _NOT_IN_SGD)
+        ],
     }
     caveats = [f"{title}: {', '.join(names)}." for title, names in notes.items() if names]
     scope.caveats = list(dict.fromkeys(scope.caveats + caveats))

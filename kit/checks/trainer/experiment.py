@@ -15,8 +15,9 @@ import torch
 from torch import nn
 from transformers import PrinterCallback
 
-from kit.checks.step.recipe import disable_dropout
-from kit.checks.trainer.plain import LEARNING_RATE, PlainStep, Truth, plain_step
+from kit.checks.step.pinned import stored_tensors
+from kit.checks.trainer.plain import LEARNING_RATE, PlainStep, Truth, plain_step, plain_twin
+from kit.checks.trainer.recorded import REAL_TRAINING, RecordingWatcher
 from kit.checks.trainer.rows import (
     FULL_WINDOW,
     Epoch,
@@ -31,8 +32,14 @@ from kit.checks.trainer.watching import Run, UpdateWatcher, Watcher
 from kit.devices import Device
 from kit.errors import InputError, KitError
 from kit.records import write_record
+from kit.replay.compare import HiddenDrawsError
+from kit.replay.draws import disable_dropout
+from kit.replay.parity import Parity
+from kit.replay.state import Tensors
+from kit.replay.twin import Twin
 from kit.results import Check, Finding, Status
 
+PLAIN_LOOP = "the plain loop"
 # Adam and clipping would hide an update that is wrong by a constant factor.
 PLAIN_SGD = {
     "optim": "sgd",
@@ -47,16 +54,16 @@ PLAIN_SGD = {
 class Step:
     """One optimizer step's rows, and what the plain loop makes of them."""
 
-    model: nn.Module
+    twin: Twin
     window: Window
 
     @cached_property
     def truth(self) -> Truth:
-        return Truth(self.model, joined(self.window))
+        return Truth(self.twin, joined(self.window))
 
     def micro_steps(self) -> list[PlainStep]:
         """Each micro-batch as a step of its own. Only a fault's diagnosis needs them."""
-        return [plain_step(self.model, batch) for batch in self.window]
+        return [plain_step(self.twin, batch) for batch in self.window]
 
 
 class Experiment:
@@ -83,7 +90,7 @@ class Experiment:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.initial_model = make_model().train()
-        steady, width = self.new_model(), FULL_WINDOW * epoch.batch_size
+        steady, width = plain_twin(self.new_model()), FULL_WINDOW * epoch.batch_size
         parts = (
             self.rows[:width],
             self.rows[width : 2 * width],
@@ -108,11 +115,32 @@ class Experiment:
         """An epoch of a full window and a short one."""
         return self.take_steps(self.short_steps)
 
+    @cached_property
+    def parity(self) -> Parity:
+        """An epoch as people train, with dropout, AdamW, a schedule and clipping, replayed."""
+        try:
+            return self._replayed(dropout=True)
+        except HiddenDrawsError as error:
+            parity = self._replayed(dropout=False)
+            parity.hidden_masks.add(error.cause)
+            return parity
+
     def save_pinned(self, path: str) -> None:
         """For the runner: save the reference that `matches-pinned` compares with."""
-        from kit.checks.trainer.pinned import save_pinned
+        weights, buffers = stored_tensors(self.initial_model)
+        saved = {"weights": weights, "stored": buffers, "rows": self.rows}
+        torch.save(saved | {"updates": self.first_updates()}, path)
 
-        save_pinned(self, path)
+    def first_updates(self) -> dict[str, Tensors]:
+        runs = {"one batch": self.single, "accumulation": self.accumulated}
+        plain = {PLAIN_LOOP: self.full_steps[0].truth.update}
+        return plain | {kind: run.updates[0] for kind, run in runs.items()}
+
+    def _replayed(self, dropout: bool) -> Parity:
+        new_model = functools.partial(self.new_model, dropout)
+        with RecordingWatcher(new_model, self.device, self.initial_model) as watcher:
+            self.train(watcher, self.rows, REAL_TRAINING)
+        return watcher.parity
 
     def new_model(self, dropout: bool = False) -> nn.Module:
         model = copy.deepcopy(self.initial_model)

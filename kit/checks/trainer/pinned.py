@@ -2,23 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
 from kit.checks.judge import judge, not_applicable
 from kit.checks.step.pinned import NAME, load_pinned, match_names, stored_tensors, unmatched
-from kit.checks.trainer.experiment import Experiment, independent
-from kit.replay.state import Tensors
+from kit.checks.trainer.experiment import PLAIN_LOOP, Experiment, independent
 from kit.results import Check, Finding
-
-_PLAIN = "the plain loop"
-
-
-def save_pinned(experiment: Experiment, path: str) -> None:
-    weights, buffers = stored_tensors(experiment.initial_model)
-    saved = {"weights": weights, "stored": buffers, "rows": experiment.rows}
-    torch.save(saved | {"updates": _first_updates(experiment)}, path)
 
 
 @independent(NAME)
@@ -40,9 +27,9 @@ def matches_pinned(experiment: Experiment) -> Check:
         experiment.epoch, experiment.seed,
     )  # fmt: skip
     truth, mended = again.full_steps[0].truth, []
-    for kind, update in _first_updates(again).items():
+    for kind, update in again.first_updates().items():
         before = {names[name]: tensor for name, tensor in pinned["updates"][kind].items()}
-        was_wrong = kind != _PLAIN and not truth.matches(before, truth.update)
+        was_wrong = kind != PLAIN_LOOP and not truth.matches(before, truth.update)
         if was_wrong and truth.matches(update, truth.update):
             mended.append(kind)
             continue
@@ -55,9 +42,3 @@ def matches_pinned(experiment: Experiment) -> Check:
     if mended:
         detail += f", but for {' and '.join(mended)}, which was wrong and is now right"
     return judge(NAME, findings, f"{detail}.")
-
-
-def _first_updates(experiment: Experiment) -> dict[str, Tensors]:
-    runs: dict[str, Any] = {"one batch": experiment.single, "accumulation": experiment.accumulated}
-    plain = {_PLAIN: experiment.full_steps[0].truth.update}
-    return plain | {kind: run.updates[0] for kind, run in runs.items()}

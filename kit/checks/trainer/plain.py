@@ -6,17 +6,20 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from kit.checks.step.reference import Reference
 from kit.checks.trainer.rows import Batch
 from kit.errors import KitError
-from kit.replay import limits
-from kit.replay.limits import TensorError, distance, norm
+from kit.replay import limits, state
+from kit.replay.choices import Noting
+from kit.replay.limits import Gradients, TensorError, distance, norm
+from kit.replay.recording import RETURNED_LOSS
 from kit.replay.state import Tensors
+from kit.replay.twin import Arithmetic, Reference, Twin
 
 # Every update is undone, so the rate can be high enough for float32 weights to resolve it.
 LEARNING_RATE = 0.3
@@ -28,28 +31,43 @@ class PlainStep:
     update: Tensors
 
 
-def plain_step(model: nn.Module, rows: Batch, dtype: torch.dtype = torch.float64) -> PlainStep:
-    """One step of SGD on a copy of the model."""
-    model = copy.deepcopy(model).to(dtype)
-    reference = Reference(exact=dtype is torch.float64)
-    with reference.running():
-        loss = model(**default_collate(rows)).loss
+def plain_twin(model: nn.Module) -> Twin:
+    def make_optimizer(twin: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.SGD(twin.parameters(), LEARNING_RATE)
+
+    return Twin(model, partial(copy.deepcopy, model), make_optimizer, "float32")
+
+
+def plain_step(twin: Twin, rows: Batch, arithmetic: Arithmetic = Arithmetic.EXACT) -> PlainStep:
+    """One step of SGD from the initial weights."""
+
+    def program(reference: Reference) -> None:
+        loss = reference.model(**reference.batch(default_collate(rows))).loss
         reference.backward(loss)
+        reference.step(reference.optimizer)
+        reference.seen.keep_loss(loss)
+
+    start = state.host_state(twin.initial)
+    seen = twin.run(program, start, partial(Noting, branches=False), arithmetic).seen
     update = {
-        name: (torch.zeros_like(w) if w.grad is None else -LEARNING_RATE * w.grad).float()
-        for name, w in model.named_parameters()
+        name: (-LEARNING_RATE * seen.gradients.pop(name, torch.zeros_like(weight))).float()
+        for name, weight in start.weights.items()
     }
-    return PlainStep(float(loss.detach()), update)
+    return PlainStep(float(seen.outputs[RETURNED_LOSS]), update)
 
 
 class Truth:
     """A batch's step in float64, with the error that honest float32 arithmetic may add to it."""
 
-    def __init__(self, model: nn.Module, rows: Batch) -> None:
-        exact, working = plain_step(model, rows), plain_step(model, rows, torch.float32)
+    def __init__(self, twin: Twin, rows: Batch) -> None:
+        allowed, exact = limits.LIMITS["float32"], plain_step(twin, rows)
         self.loss, self.update = exact.loss, exact.update
-        self.loss_noise = abs(working.loss - exact.loss)
-        noise = {name: distance(working.update[name], true) for name, true in self.update.items()}
+        working, truths = (
+            plain_step(twin, rows, Arithmetic.WORKING),
+            Gradients(self.update, allowed),
+        )
+        self.loss_noise = min(abs(working.loss - self.loss), allowed.values_noise * abs(self.loss))
+        noise = truths.distances(working.update)
         self.size = size(self.update)
         if not math.hypot(*noise.values()) < limits.FLOAT32_NOISE * self.size:
             raise KitError(
@@ -57,14 +75,15 @@ class Truth:
                 "zero, not finite or lost in rounding, so nothing can be compared with it.",
                 "Look for rows without labels, or a model that already fits the data.",
             )
-        self.largest_rms = max(norm(u) / math.sqrt(u.numel() or 1) for u in self.update.values())
-        allowed = limits.LIMITS["float32"]
+        errors = truths.errors(noise, noise, {})
+        if any(error.capped for error in errors):
+            rounding = truths.distances(plain_step(twin, rows, Arithmetic.ROUNDED).update)
+            errors = truths.errors(noise, noise, rounding)
+        self.largest_rms, weights = truths.largest_rms, state.weights(twin.initial)
         self.limits = {
-            name: allowed.noise * noise[name]
-            + allowed.gradients * norm(self.update[name])
-            + allowed.zero_gradient * self.largest_rms * math.sqrt(weight.numel())
-            + limits.WEIGHT_ROUNDING * norm(weight)
-            for name, weight in model.named_parameters()
+            error.where: error.limit * error.size
+            + limits.WEIGHT_ROUNDING * norm(weights[error.where])
+            for error in errors
         }
 
     def errors(self, update: Tensors, expected: Tensors) -> list[TensorError]:

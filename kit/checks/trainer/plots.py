@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from kit.checks.plots.step import Picture, new_figure, to_picture
+from kit.checks.plots import Picture, new_figure, to_picture, visible
 from kit.checks.trainer.experiment import Experiment
 from kit.checks.trainer.watching import Run
 
@@ -19,8 +19,7 @@ def plot_errors(experiment: Experiment) -> Picture:
     errors = []
     for label, marker, colour, run in _finished(experiment):
         errors = step.truth.errors(run.updates[0], step.truth.update)
-        visible = [max(e.error, 1e-10) if math.isfinite(e.error) else 1e3 for e in errors]
-        axes.plot(visible, marker, color=colour, label=label)
+        axes.plot(visible([e.error for e in errors]), marker, color=colour, label=label)
     if errors:
         axes.plot([error.limit for error in errors], "_", color="#cf222e", label="limit")
         ticks = range(0, len(errors), math.ceil(len(errors) / 12))

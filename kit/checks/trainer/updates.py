@@ -9,14 +9,13 @@ import math
 from collections.abc import Iterator
 
 from kit.checks.judge import judge, share_of_limit
-from kit.checks.trainer.experiment import Experiment, Step, independent
+from kit.checks.trainer.experiment import PLAIN_LOOP, Experiment, Step, independent
 from kit.checks.trainer.plain import dot, size, weighted_sum
 from kit.checks.trainer.rows import FULL_WINDOW, SHORT_WINDOW
 from kit.checks.trainer.watching import Run
 from kit.replay.state import Tensors
 from kit.results import Check, Finding
 
-_PLAIN = "the plain loop"
 _SINGLE = "the Trainer's own single batch"
 
 
@@ -26,7 +25,7 @@ def trainer_update(experiment: Experiment) -> Check:
     findings = _miscounted(steps, run) or [
         finding
         for number, (step, update) in enumerate(zip(steps, run.updates, strict=True), 1)
-        for finding in _compare(step, update, step.truth.update, f"Batch {number}", _PLAIN)
+        for finding in _compare(step, update, step.truth.update, f"Batch {number}", PLAIN_LOOP)
     ]
     return judge("trainer-update", findings, "One batch moves the weights as the plain loop does.")
 
@@ -37,7 +36,7 @@ def accumulation(experiment: Experiment) -> Check:
     if miscounted := _miscounted(steps, run):
         return judge("accumulation", miscounted, "")
     findings: list[Finding] = []
-    reference = _PLAIN
+    reference = PLAIN_LOOP
     for index, (step, update) in enumerate(zip(steps, run.updates, strict=True)):
         expected = step.truth.update
         if not step.truth.matches(update, expected):

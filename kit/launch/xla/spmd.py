@@ -11,6 +11,7 @@ from torch import nn
 
 from kit.checks import Experiment
 from kit.checks.judge import judge
+from kit.checks.step.stepping import Stepper
 from kit.devices import device_class
 from kit.errors import InputError
 from kit.replay import state
@@ -117,7 +118,8 @@ def sharded(experiment: Experiment) -> Check:
     mesh.synchronize()
     batch = mesh.prepare_batch(experiment.batches[0])
     # Kept until the step has run, as in training, so that the graph is the same one.
-    _loss = recipe.train_step(model, batch, recipe.make_optimizer(model), mesh)
+    optimizer = recipe.make_optimizer(model)
+    _loss = recipe.train_step(model, batch, optimizer, Stepper(mesh, optimizer, recipe.precision))
     mesh.synchronize()
     tensors = dict(named_tensors(batch, "batch"))
     if mesh.shards_weights:

@@ -23,17 +23,16 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime
 
 from kit.checks.ranks.replicas import Replica
-from kit.checks.ranks.training import RankReport, RankStep
+from kit.checks.ranks.training import RankReport
 from kit.checks.step.evaluation import evaluate
 from kit.checks.step.observed import steps_to_check
-from kit.checks.step.reference import set_learning_rate
 from kit.devices import open_device
 from kit.errors import InputError
 from kit.launch.xla.launcher import WORK_DONE, Job
 from kit.records import write_record
-from kit.replay import limits, state
-from kit.replay.observer import Observer, to_host
-from kit.replay.state import Tensors
+from kit.replay import state
+from kit.replay.recorder import Recorder
+from kit.replay.recording import Seen
 
 # Hugging Face imports its modules on first use, which is not safe from several threads at once.
 _LOADING = threading.Lock()
@@ -63,7 +62,6 @@ class Worker:
         self.job = job
         self.recipe = job.recipe
         self.device = open_device(job.device)
-        self.names = [name for name, _ in job.recipe.initial_model.named_parameters()]
         self.report = RankReport(rank, torch_xla.runtime.world_size(), socket.gethostname())
         self.threads = _threads_of_this_process()
         if self.threads.parties > 1:
@@ -111,9 +109,8 @@ class Worker:
         optimizer.step()
 
     def _train_unobserved(self) -> Replica:
-        """As a user runs it, with dropout and no hooks."""
-        model, optimizer = self._prepare(dropout=True)
-        self.device.seed(self.recipe.seed + self.rank)
+        """As a user runs it, with no hooks."""
+        model, optimizer = self._prepare()
         before = self._held_out_outputs(model)
         compiling, started = self.device.compile_seconds() or 0, time.perf_counter()
         for loss in self._steps("Training", model, optimizer):
@@ -121,45 +118,33 @@ class Worker:
             self.report.losses.append(loss)
             started = time.perf_counter()
         compiling = (self.device.compile_seconds() or 0) - compiling
-        self.report.peak_memory = self.device.peak_memory()
-        final = state.read_state(model, self.names)
-        self.report.weights = final.weights
-        for name, start in self.recipe.initial_model.named_parameters():
-            self.report.moved[name] = limits.distance(final.weights[name], start.detach())
-        return Replica(self.report, final.buffers, before, self._held_out_outputs(model), compiling)
+        self.report.keep_final(model, self.recipe, self.device)
+        buffers = state.live_state(model, ()).copied().buffers
+        return Replica(self.report, buffers, before, self._held_out_outputs(model), compiling)
 
     def _train_observed(self) -> None:
-        """Without dropout. Every step is observed, so that XLA keeps one graph."""
-        model, optimizer = self._prepare(dropout=False)
-        # Near the end of a decay, an update is smaller than the rounding of a float32 weight.
-        rate = optimizer.param_groups[0]["lr"]
-        optimizer.register_step_pre_hook(lambda *_: set_learning_rate(optimizer, rate))
+        """Every step is recorded, so that XLA keeps one graph."""
+        model, optimizer = self._prepare()
         checked = steps_to_check(len(self.job.batches), self.job.checked_steps)
         steps = self._steps("Comparing", model, optimizer)
-        for number, batch in enumerate(self.job.batches, 1):
-            # The share that this replica should take, so that taking another shows.
-            share = {k: v.chunk(self.report.world_size)[self._place] for k, v in batch.items()}
-            step = RankStep(share, len(next(iter(share.values()))), {})
-            keeps_state = number in checked and self.rank == 0
-            if keeps_state:
-                step.before = state.read_state(model, self.names, optimizer)
-            with Observer(model, optimizer) as seen:
-                next(steps)
-            if number in checked:
-                step.branches = to_host(seen.branches.recorded)
-                self.report.checked[number] = step
-            if keeps_state:
-                gradients = to_host(seen.gradients)
-                step.gradients = {name: gradients[name] for name in self.names if name in gradients}
-                step.after = state.read_state(model, self.names).weights
+        with Recorder(model, optimizer, self.recipe.initial_model) as recorder:
+            for number, batch in enumerate(self.job.batches, 1):
+                with recorder.step(number, with_state=number in checked and self.rank == 0):
+                    next(steps)
+                if number in checked:
+                    # The share that this replica should take, so that taking another shows.
+                    world = self.report.world_size
+                    share = {key: rows.chunk(world)[self._place] for key, rows in batch.items()}
+                    self.report.keep_step(recorder, self.recipe, share, self.device.torch_device)
         next(steps, None)
 
     @property
     def _place(self) -> int:
         return self.rank % self.report.world_size
 
-    def _prepare(self, dropout: bool) -> tuple[Any, Any]:
-        model = self.device.prepare_model(self.recipe.new_model(dropout))
+    def _prepare(self) -> tuple[Any, Any]:
+        model = self.device.prepare_model(self.recipe.new_model())
+        self.device.seed(self.recipe.seed + self.rank)
         _run_pending()
         return model, self.recipe.make_optimizer(model)
 
@@ -182,14 +167,14 @@ class Worker:
         self.threads.wait()
         _run_pending()
 
-    def _held_out_outputs(self, model: Any) -> dict[int, Tensors]:
+    def _held_out_outputs(self, model: Any) -> dict[int, Seen]:
         """For this replica's share of the held-out batches, by their place."""
         outputs = {}
         for place in range(self._place, len(self.job.held_out), self.report.world_size):
             batch = self.device.prepare_batch(self.job.held_out[place])
             on_device = evaluate(self.recipe, model, batch, self.device)
             _run_pending()
-            outputs[place] = to_host(on_device)
+            outputs[place] = on_device.on_host()
         return outputs
 
 

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import cast
 
+from kit.checks import plots
 from kit.checks.display import Table, timing_table
-from kit.checks.plots import step as plots
 from kit.checks.ranks.training import RankReport
-from kit.checks.step.experiment import Experiment
-from kit.checks.step.observed import Parity
 from kit.checks.step.timing import summarize_timing
 from kit.records import write_record
+from kit.replay.parity import Parity
 
 
 def record_speed(reports: Sequence[RankReport], batch_size: int) -> Table:
@@ -35,4 +32,4 @@ def plot_losses(reports: Sequence[RankReport]) -> plots.Picture:
 
 
 def plot_errors(parity: Parity) -> plots.Picture:
-    return plots.plot_errors(cast(Experiment, SimpleNamespace(parity=parity)))
+    return plots.plot_gradients(parity)

@@ -1,0 +1,83 @@
+"""The device as a training step gets it: with a loss scaler in fp16, and heard by a recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from kit.replay.recorder import Recorder
+from kit.replay.recording import Seen
+
+
+class Stepper:
+    """`backward` leaves the gradients unscaled, so a step that clips is right in any precision."""
+
+    def __init__(self, device: Any, optimizer: torch.optim.Optimizer, precision: str) -> None:
+        self._device = device
+        self._optimizer = optimizer
+        self._recorder: Recorder | None = None
+        self._updates: list[_Update] = []
+        self._weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        # PyTorch's scaler refuses weights that are themselves kept in fp16.
+        scales = precision == "fp16" and all(w.dtype != torch.float16 for w in self._weights)
+        self._scaler = torch.amp.GradScaler(device.torch_device.type) if scales else None
+        self.skipped = 0
+        self.learning_rate: float | None = None  # in place of the loop's own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._device, name)
+
+    @contextmanager
+    def recorded(self, recorder: Recorder, step: int, with_state: bool = True) -> Iterator[Seen]:
+        self._recorder = recorder
+        try:
+            scale = self._scaler.get_scale() if self._scaler else 1
+            with recorder.step(step, with_state, scale) as seen:
+                yield seen
+        finally:
+            self._recorder = None
+
+    def backward(self, loss: torch.Tensor) -> None:
+        if self._scaler is None:
+            self._device.backward(loss)
+            return
+        for weight in self._weights:  # of earlier micro-batches; a power of two loses nothing
+            if weight.grad is not None:
+                weight.grad = self._scaler.scale(weight.grad)
+        self._device.backward(self._scaler.scale(loss))
+        update: Any = _Update(self._device, self._optimizer)
+        self._updates.append(update)
+        self._scaler.unscale_(update)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups if self.learning_rate else ():
+            group["lr"] = self.learning_rate
+        if self._recorder:
+            self._recorder.hand_over()
+        if not (self._scaler and self._updates):
+            self._device.step(optimizer)
+            return
+        update: Any = self._updates[-1]
+        if not self._scaler.step(update):
+            self.skipped += 1
+            if self._recorder:
+                self._recorder.skip()
+            optimizer.zero_grad()
+        self._scaler.update()
+        self._updates.clear()
+
+
+class _Update:
+    """Stands for the optimizer, which the scaler would unscale only once, and step by itself."""
+
+    def __init__(self, device: Any, optimizer: torch.optim.Optimizer) -> None:
+        self.param_groups = optimizer.param_groups
+        self._device = device
+        self._optimizer = optimizer
+
+    def step(self) -> bool:
+        self._device.step(self._optimizer)
+        return True

@@ -1,0 +1,92 @@
+"""Evidence for the `known` entries on XLA's batch norm. No limit allows for these faults.
+
+One stores the biased variance. The other takes the variance as the mean of squares less the squared
+mean, which lays bare the rounding of their float32 sums; a deep model amplifies that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from kit.replay.compare import KINDS, Comparison
+from kit.replay.limits import TensorError, distance
+from kit.replay.twin import Arithmetic
+from kit.results import Finding, share_of_limit
+
+BIASED = "biased_variance_error"
+ONE_PASS = "one_pass_variance_error"
+
+
+def add_evidence(comparison: Comparison) -> None:
+    """Each error as a share of what a fault would allow. Up to 1, that fault explains it."""
+    parity, modules = comparison.parity, comparison.twin.hollow(exact=True).modules()
+    has_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in modules)
+    if parity.precision != "float32" or not has_norm:
+        return
+    noise: dict[str, Any] = {kind: {} for kind in KINDS}
+    if _fail(parity.outputs + parity.gradients):
+        noise = comparison.distances(comparison.replay(Arithmetic.WORKING, _OnePass))
+    variances = [error for error in parity.buffers if error.where.endswith("running_var")]
+    biased = comparison.replay(Arithmetic.EXACT, _Biased).buffers if _fail(variances) else {}
+    for kind in KINDS:
+        for error in getattr(parity, kind):
+            room = comparison.limits.noise * noise[kind].get(error.where, 0) / error.size
+            room = max(error.limit, room)
+            error.evidence[ONE_PASS] = share = share_of_limit(Finding("", error.error, room))
+            if error.share > 1 >= share:
+                error.remark = "a batch norm that takes its variance in one pass is as far off"
+            if error.where.endswith("running_var"):
+                if error.share > 1:
+                    stored = comparison.recording.after.buffers.get(error.where)
+                    away = distance(stored, biased[error.where]) / error.size
+                    share = share_of_limit(Finding("", away, room))
+                    error.remark = "it matches the biased variance instead" if share <= 1 else ""
+                error.evidence[BIASED] = share
+
+
+def _fail(errors: list[TensorError]) -> bool:
+    return any(error.share > 1 for error in errors)
+
+
+class _Biased(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func is F.batch_norm and kwargs["training"] and args[2] is not None:
+            rows = args[0].detach().movedim(1, -1).flatten(0, -2)
+            args[2].data.sub_(kwargs["momentum"] * rows.var(0) / len(rows))
+        return result
+
+
+class _OnePass(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        usual = func(*args, **kwargs)  # also moves the running statistics
+        if func is not F.batch_norm or not kwargs["training"]:
+            return usual
+        inputs = args[0].movedim(1, -1)
+        rows = inputs.flatten(0, -2)
+        mean = _mean_in_order(rows)
+        variance = _mean_in_order(rows.square()) - mean**2
+        result = (inputs - mean) * torch.rsqrt(variance + kwargs["eps"])
+        if kwargs["weight"] is not None:
+            result = result * kwargs["weight"]
+        if kwargs["bias"] is not None:
+            result = result + kwargs["bias"]
+        return result.movedim(-1, 1).contiguous()
+
+
+def _mean_in_order(rows: torch.Tensor) -> torch.Tensor:
+    """With the rounding of a plain running sum, which NumPy has and torch's own sums avoid."""
+    mean = rows.mean(0)
+    total = torch.from_numpy(rows.detach().numpy().cumsum(0)[-1])
+    return mean + (total / len(rows) - mean).detach()

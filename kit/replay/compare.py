@@ -1,0 +1,204 @@
+"""A recorded step against its references, which run one at a time beside the truth's results."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import torch
+
+from kit.errors import InputError
+from kit.replay import limits, masks
+from kit.replay.choices import Following
+from kit.replay.limits import Distances, Gradients, Values
+from kit.replay.parity import Parity
+from kit.replay.recording import RETURNED_LOSS, Recording
+from kit.replay.state import Tensors
+from kit.replay.tracing import Traced
+from kit.replay.twin import Arithmetic, Program, Replayed, Twin
+from kit.tensors import joined, return_freed_memory
+
+KINDS = ("outputs", "gradients", "buffers")
+# A device may keep other sums in fp16 than the CPU does, and so overflow this much sooner.
+_OVERFLOW_MARGIN = 4
+# Several grids, since the roundings of one may happen to cancel in a small tensor.
+_SHIFTS = (1.0, 1.3, 1.7)
+
+Under = Callable[[], AbstractContextManager[Any]]
+
+
+class HiddenDrawsError(InputError):
+    """The step drew random numbers that no reference can be given."""
+
+
+class Comparison:
+    """`recordings` has the step of each rank. The first holds the state and the gradients.
+
+    `under` changes how every reference computes. `traced` keeps each module's inputs and results.
+    """
+
+    def __init__(
+        self,
+        twin: Twin,
+        program: Program,
+        recordings: Sequence[Recording],
+        under: Sequence[Under] = (),
+        traced: bool = False,
+    ) -> None:
+        self.twin = twin
+        self.program = program
+        self.recordings = recordings
+        self.recording = recordings[0]
+        self.under = under
+        self.traced = traced
+        self.limits = limits.LIMITS[twin.precision]
+        self.parity = Parity(twin.precision)
+        self.traces: dict[Arithmetic, dict[str, Traced]] = {}
+        self.truths: dict[str, Values] = {}
+        self._compiled = any(recording.seen.compiled for recording in recordings)
+        self._compare()
+
+    def replay(self, arithmetic: Arithmetic, *under: Under, **changes: Any) -> Replayed:
+        return_freed_memory()
+        noted = [recording.seen.choices for recording in self.recordings]
+        settings = {
+            "host_random": self.recording.seen.host_random,
+            "loss_scale": self.recording.loss_scale,
+            "under": [make() for make in (*self.under, *under)],
+            "traced": self.traced,
+        }
+        start = self.recording.before
+        replayed = self.twin.run(
+            self.program, start, lambda: Following(noted), arithmetic, **settings | changes
+        )
+        self.traces.setdefault(arithmetic, replayed.traces)
+        return replayed
+
+    def distances(self, replayed: Replayed) -> dict[str, Distances]:
+        """From the truth, for each kind and tensor."""
+        results = _results(replayed)
+        return {kind: self.truths[kind].distances(results.pop(kind)) for kind in KINDS}
+
+    def _compare(self) -> None:
+        truth, parity = self.replay(Arithmetic.EXACT), self.parity
+        followed = cast(Following, truth.choices)
+        if self._compiled and (hidden := followed.missing_draws + followed.fused):
+            raise _hidden(f"Compiled code hides the random numbers of {hidden[0]}.")
+        found = self._device_distances(truth)
+        working = self.replay(Arithmetic.WORKING)
+        self._require_repeatable(working)
+        branches = cast(Following, working.choices).branches
+        ties = limits.branch_errors(branches, followed.branches, self.limits)
+        noise = self.distances(working)
+        del working, branches
+        self._judge(found, noise)
+        parity.outputs += ties
+        if followed.missing_draws and any(e.share > 1 for e in parity.outputs + parity.gradients):
+            raise _hidden(f"The device hides the random numbers of {followed.missing_draws[0]}.")
+        self._note_coverage(truth, followed)
+        parity.at(self.recording.step)
+
+    def _device_distances(self, truth: Replayed) -> dict[str, Distances]:
+        recording, true = self.recording, _results(truth)
+        outputs = self._device_outputs(true["outputs"])
+        if RETURNED_LOSS in outputs:
+            losses = (
+                float(outputs[RETURNED_LOSS].mean()),
+                float(true["outputs"][RETURNED_LOSS].mean()),
+            )
+            self.parity.losses[recording.step] = losses
+        true["outputs"] = {
+            name: t for name, t in true["outputs"].items() if name not in self.parity.unseen_outputs
+        }
+        gradients, recording.seen.gradients = recording.seen.gradients, {}
+        if recording.skipped:
+            self.parity.skips[recording.step] = self._doubt_skip(gradients)
+            gradients = true["gradients"] = {}
+        self.truths = {
+            kind: (Gradients if kind == "gradients" else Values)(true[kind], self.limits)
+            for kind in KINDS
+        }
+        results = {"outputs": outputs, "gradients": gradients, "buffers": recording.after.buffers}
+        return {kind: self.truths[kind].distances(results[kind]) for kind in KINDS}
+
+    def _device_outputs(self, truths: Tensors) -> Tensors:
+        """Of all ranks together. A mean over one rank's rows is no part of the whole batch's."""
+        outputs = {}
+        for name, truth in truths.items():
+            parts = [recording.seen.outputs.get(name) for recording in self.recordings]
+            several = len(parts) > 1
+            whole = joined(parts, truth.shape) if several else parts[0]
+            if whole is not None and (truth.dim() or not several):
+                outputs[name] = whole
+            elif several or self._compiled:
+                self.parity.unseen_outputs.add(name)
+        return outputs
+
+    def _judge(self, found: dict[str, Distances], noise: dict[str, Distances]) -> None:
+        """Rounding is simulated only while a tensor fails for the ceiling on its noise."""
+        rounding: dict[str, dict[str, float]] = {kind: {} for kind in KINDS}
+        for shift in (*_SHIFTS, None):
+            errors = {k: self.truths[k].errors(found[k], noise[k], rounding[k]) for k in KINDS}
+            doubtful = any(e.capped and 1 < e.share < math.inf for k in KINDS for e in errors[k])
+            if shift is None or not doubtful:
+                break
+            for kind, now in self.distances(self.replay(Arithmetic.ROUNDED, shift=shift)).items():
+                rounding[kind] = {n: max(rounding[kind].get(n, 0), now[n]) for n in now}
+        self.parity.outputs, self.parity.gradients, self.parity.buffers = errors.values()
+
+    def _doubt_skip(self, gradients: Tensors) -> str:
+        if _finite(gradients):
+            return "every gradient was finite"
+        scale = self.recording.loss_scale * _OVERFLOW_MARGIN * len(self.recordings)
+        if _finite(self.replay(Arithmetic.WORKING, loss_scale=scale).seen.gradients):
+            return f"nothing overflows on the CPU, even at {_OVERFLOW_MARGIN} times its scale"
+        return ""
+
+    def _require_repeatable(self, working: Replayed) -> None:
+        """A step with random numbers of its own would drown every comparison in noise."""
+        if working.drew_unseen or cast(Following, working.choices).missing_draws:
+            again = self.replay(Arithmetic.WORKING, seed=1).seen.outputs
+            if any(limits.distance(again.get(n), t) > 0 for n, t in working.seen.outputs.items()):
+                raise _hidden("The step draws random numbers that no reference can repeat.")
+
+    def _note_coverage(self, truth: Replayed, followed: Following) -> None:
+        parity = self.parity
+        parity.narrowed, parity.trusted_draws = truth.narrowed, set(followed.draws)
+        parity.fused_dropouts = set(followed.fused)
+        parity.unseen_branches = set(followed.missing_branches) if self._compiled else set()
+        for rank, recording in enumerate(self.recordings):
+            seen = recording.seen
+            parity.masks += [
+                masks.summarize(
+                    place, recording.step, rank, dropout, seen.choices.get(place),
+                    seen.dropout_samples.get(place),
+                )
+                for place, dropout in followed.dropouts.items()
+            ]  # fmt: skip
+            if self.limits.dtype not in seen.dtypes | {torch.float32} and not self._rounds_short():
+                parity.full_precision_steps.add(recording.step)
+        parity.output_devices = self.recording.seen.output_devices
+
+    def _rounds_short(self) -> bool:
+        """Compiled code shows no types, but 16 bits leave their mark on the gradients."""
+        errors = [error.error for error in self.parity.gradients if not error.truly_zero]
+        mark = torch.finfo(self.limits.dtype).eps / 20
+        return self._compiled and not (errors and statistics.median(errors) < mark)
+
+
+def _results(replayed: Replayed) -> dict[str, Tensors]:
+    seen = replayed.seen
+    return {"outputs": seen.outputs, "gradients": seen.gradients, "buffers": replayed.buffers}
+
+
+def _finite(tensors: Tensors) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in tensors.values())
+
+
+def _hidden(cause: str) -> HiddenDrawsError:
+    return HiddenDrawsError(
+        cause, "Switch its dropout off, or draw them when the batches are made, and pass them in."
+    )

@@ -1,0 +1,58 @@
+"""torch.compile: the device runs the compiled code untouched, and a reference never runs it."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+
+from kit.replay import state
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """What `torch.compile(module)` returns. Hooks on it run outside the compiled code."""
+    return isinstance(module, torch._dynamo.OptimizedModule)
+
+
+def compiled_in_place(model: nn.Module) -> bool:
+    """By `module.compile()`, which a copy loses, or in its `forward`, which a copy would share."""
+    return any(
+        getattr(module, "_compiled_call_impl", None)
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        for module in model.modules()
+        if not is_wrapper(module)
+    )
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    return any(map(is_wrapper, model.modules())) or compiled_in_place(model)
+
+
+def watchable_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """A compiled module stands for all that it holds: a hook in there would change its graph."""
+    found = state.modules(model)
+    for name, module in state.unwrapped(model).named_modules():
+        if is_wrapper(module) and (name := state.plain_name(name)) in found:
+            inside = f"{name}." if name else ""
+            found = {n: m for n, m in found.items() if not n.startswith(inside)} | {name: module}
+    return found
+
+
+def start_afresh(model: nn.Module) -> None:
+    """Earlier passes leave graphs, and after eight of one function torch runs it eagerly."""
+    if has_compiled_parts(model):
+        torch.compiler.reset()
+
+
+def graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    if hasattr(torch.compiler, "set_stance"):  # torch 2.6
+        return torch.compiler.set_stance("force_eager")
+    stop_compiling: AbstractContextManager[Any] = torch._dynamo.config.patch(disable=True)
+    return stop_compiling

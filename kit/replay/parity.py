@@ -1,0 +1,77 @@
+"""What the comparisons found, over all the checked steps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kit.replay.limits import TensorError
+from kit.replay.masks import Mask
+
+# One step of a 16-bit gradient may be unlucky, but not by this many times its limit.
+_GROSS = 5
+
+
+@dataclass
+class Parity:
+    precision: str
+    batches_a_step: int = 1
+    ran_uncompiled: bool = False  # the model has compiled parts, and no graph was made
+    outputs: list[TensorError] = field(default_factory=list)
+    gradients: list[TensorError] = field(default_factory=list)
+    updates: list[TensorError] = field(default_factory=list)
+    # The optimizer's state, and the weights that had no gradient.
+    state: list[TensorError] = field(default_factory=list)
+    buffers: list[TensorError] = field(default_factory=list)
+    masks: list[Mask] = field(default_factory=list)
+    losses: dict[int, tuple[float, float]] = field(default_factory=dict)  # device's, and true
+    learning_rates: list[list[Any]] = field(default_factory=list)  # by step and group
+    # For each step that the loss scaler skipped: why it should not have, or nothing.
+    skips: dict[int, str] = field(default_factory=dict)
+    output_devices: dict[str, torch.device] = field(default_factory=dict)
+    full_precision_steps: set[int] = field(default_factory=set)  # nothing computed in 16 bits
+
+    # What was not compared, or not at full strength. Each holds places or operators.
+    unseen_outputs: set[str] = field(default_factory=set)
+    unseen_branches: set[str] = field(default_factory=set)
+    fused_dropouts: set[str] = field(default_factory=set)
+    trusted_draws: set[str] = field(default_factory=set)
+    narrowed: set[str] = field(default_factory=set)
+    hidden_masks: set[str] = field(default_factory=set)  # why dropout was switched off
+
+    def at(self, step: int) -> Parity:
+        for error in (*self.outputs, *self.gradients, *self.updates, *self.state, *self.buffers):
+            error.step = step
+        return self
+
+    def add(self, other: Parity) -> None:
+        for name, mine in vars(self).items():
+            if isinstance(mine, list):
+                mine.extend(getattr(other, name))
+            elif isinstance(mine, dict | set):
+                mine.update(getattr(other, name))
+
+    def deciding(self, kind: str) -> list[TensorError]:
+        """For each tensor, the step that decides: its worst, or else its median.
+
+        The median is for gradients in 16 bits, and where a tie could not be followed.
+        """
+        by_median = kind == "gradients" and (self.precision != "float32" or self.unseen_branches)
+        deciding = []
+        for steps in by_tensor(getattr(self, kind)):
+            telling = [error for error in steps if not error.blind or error.share > 1] or steps
+            ranked = sorted(telling, key=lambda error: error.share)
+            is_gross = ranked[-1].share > _GROSS and not ranked[-1].error < 0.2
+            deciding.append(ranked[len(ranked) // 2] if by_median and not is_gross else ranked[-1])
+        return deciding
+
+
+def by_tensor(errors: Iterable[TensorError]) -> list[list[TensorError]]:
+    grouped = defaultdict(list)
+    for error in errors:
+        grouped[error.where].append(error)
+    return list(grouped.values())

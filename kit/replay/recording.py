@@ -1,0 +1,74 @@
+"""Plain data about one optimizer step, whoever drove it."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kit.replay.state import State, Tensors
+from kit.tensors import to_host
+
+RETURNED_LOSS = "returned loss"
+
+
+@dataclass
+class Call:
+    """An outermost module call, for a loop that cannot be run again."""
+
+    module: str
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    gradients: Tensors = field(default_factory=dict)  # that came back to its outputs
+
+
+@dataclass
+class Seen:
+    """What a step computed, on the device or in a reference."""
+
+    outputs: Tensors = field(default_factory=dict)  # of the modules that the step itself calls
+    gradients: Tensors = field(default_factory=dict)  # as the optimizer got them
+    choices: Tensors = field(default_factory=dict)  # masks, other draws and branches, by place
+    # For each dropout call, a few of its inputs above their results.
+    dropout_samples: Tensors = field(default_factory=dict)
+    host_random: Any = None  # Python's and NumPy's generators, when the step began
+    calls: list[Call] = field(default_factory=list)
+    output_devices: dict[str, torch.device] = field(default_factory=dict)  # of every module
+    dtypes: set[torch.dtype] = field(default_factory=set)  # that operators returned
+    compiled: bool = False  # a part ran where no hook can see
+
+    def keep_loss(self, loss: torch.Tensor) -> None:
+        name = numbered(RETURNED_LOSS, self.outputs)
+        self.outputs[name] = loss.detach().clone()
+        self.output_devices[RETURNED_LOSS] = loss.device
+
+    def on_host(self) -> Seen:
+        """Only once the device has finished: reading a lazy tensor early would cut its graph."""
+        for kept in (self.outputs, self.gradients, self.choices, self.dropout_samples):
+            kept.update(to_host(kept))
+        for call in self.calls:
+            call.gradients = to_host(call.gradients)
+            call.arguments = tree_map_only(torch.Tensor, torch.Tensor.cpu, call.arguments)
+        return self
+
+
+@dataclass
+class Recording:
+    """Comparing consumes it: each tensor is dropped once it has been used."""
+
+    step: int  # from 1
+    before: State
+    seen: Seen
+    after: State  # the device's own tensors, so valid until its next step
+    groups: list[dict[str, Any]] = field(default_factory=list)  # the optimizer's hyperparameters
+    loss_scale: float = 1.0
+    skipped: bool = False  # by the loss scaler
+
+
+def numbered(name: str, taken: Container[str]) -> str:
+    """The name, or for a later use the first free one of "name #2", "name #3" and so on."""
+    candidates = chain([name], (f"{name} #{number}" for number in count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)

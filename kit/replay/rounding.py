@@ -1,0 +1,48 @@
+"""How far rounding alone can move a step: float64 arithmetic, cut short after every operator.
+
+It uses none of the CPU's short kernels, so no fault of theirs can pass for rounding.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A type's digits, but not its range. Another `shift` gives other errors of the same size."""
+
+    dtype: torch.dtype
+    shift: float = 1.0
+
+    def round(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is not torch.float64:
+            return tensor
+        fraction, exponent = torch.frexp(tensor * self.shift)
+        unit = torch.finfo(self.dtype).eps / 2
+        short = (fraction / unit).round_().mul_(unit / self.shift).mul_(exponent.double().exp2_())
+        # Whole numbers are exact in every type, and a step may count with them.
+        exact = ~short.isfinite() | (tensor == tensor.round())
+        return torch.empty_like(tensor).copy_(tensor.where(exact, short))
+
+
+class Rounding(TorchDispatchMode):
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self.grid = grid
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Views and in-place results keep their memory, and are rounded by the next operator.
+        if any(returned.alias_info for returned in func._schema.returns):
+            return result
+        with torch._C.DisableTorchFunction():
+            return tree_map_only(Tensor, self.grid.round, result)

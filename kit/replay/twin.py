@@ -1,0 +1,176 @@
+"""The model on the CPU, in plain PyTorch. It shares no code with any adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kit.replay import compiled, draws, state
+from kit.replay.choices import Choices, Following
+from kit.replay.float64 import Widening
+from kit.replay.limits import LIMITS, coarsest
+from kit.replay.observer import Observer
+from kit.replay.recording import Seen
+from kit.replay.rounding import Grid, Rounding
+from kit.replay.state import State, Tensors
+from kit.replay.tracing import Traced, Tracer
+from kit.tensors import map_tensors
+
+
+class Arithmetic(Enum):
+    EXACT = auto()  # float64: the truth
+    WORKING = auto()  # the device's precision: its error is the noise
+    ROUNDED = auto()  # float64, rounded as the working precision would be: the noise's ceiling
+
+
+@dataclass
+class Reference:
+    """One run of the twin. A training step gets this in place of a device."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    seen: Seen
+    exact: bool
+    loss_scale: float = 1
+    torch_device = torch.device("cpu")
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        short = precision != "float32" and not self.exact
+        return torch.autocast("cpu", LIMITS[precision].dtype if short else None, enabled=short)
+
+    def backward(self, loss: Tensor) -> None:
+        self._scale_gradients(self.loss_scale)  # of earlier micro-batches
+        (loss * self.loss_scale).backward()
+        self._scale_gradients(1 / self.loss_scale)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.step()
+
+    def batch(self, batch: Any) -> Any:
+        return map_tensors(batch, lambda tensor: copy_for(self.exact, tensor))
+
+    def take_gradients(self, *_: Any) -> None:
+        """Takes them away, so that the optimizer does nothing and allocates nothing."""
+        for name, weight in state.weights(self.model).items():
+            if weight.grad is not None:
+                self.seen.gradients[name], weight.grad = weight.grad, None
+
+    def _scale_gradients(self, factor: float) -> None:
+        for weight in self.model.parameters() if factor != 1 else ():
+            if weight.grad is not None:
+                weight.grad.mul_(factor)
+
+
+# What a reference runs: a notebook's own step again, or the recorded calls of a loop.
+Program = Callable[[Reference], object]
+
+
+@dataclass
+class Replayed:
+    choices: Choices
+    buffers: Tensors
+    narrowed: set[str]  # operators with no float64 kernel
+    drew_unseen: bool
+    traces: dict[str, Traced]
+
+    @property
+    def seen(self) -> Seen:
+        return self.choices.seen
+
+
+class Twin:
+    """Holds no weights between runs. `initial` is the host's model, which `copy_model` copies."""
+
+    def __init__(
+        self,
+        initial: nn.Module,
+        copy_model: Callable[[], nn.Module],
+        make_optimizer: Callable[[nn.Module], torch.optim.Optimizer],
+        precision: str,
+    ) -> None:
+        self.initial = initial
+        self.copy_model = copy_model
+        self.make_optimizer = make_optimizer
+        self.dtypes = {name: weight.dtype for name, weight in state.weights(initial).items()}
+        self.precision = coarsest(precision, self.dtypes.values())
+        # Copying is slow, and some back ends never free a copy.
+        self._hollow: dict[bool, nn.Module] = {}
+
+    def hollow(self, exact: bool) -> nn.Module:
+        """Its weights have their shapes and no memory."""
+        if exact not in self._hollow:
+            self._hollow[exact] = self.copy_model()
+            for weight in self._hollow[exact].parameters():
+                empty(weight, exact)
+        return self._hollow[exact]
+
+    @contextmanager
+    def loaded(self, start: State, exact: bool) -> Iterator[nn.Module]:
+        model = self.hollow(exact)
+        for name, weight in state.weights(model).items():
+            weight.data = start.weights[name].detach().to(weight.dtype, copy=True)
+        for name, buffer in state.buffers(model).items():
+            buffer.data = copy_for(exact, start.buffers.get(name, buffer))
+        try:
+            yield model.train()
+        finally:
+            for weight in model.parameters():
+                empty(weight, exact)
+
+    def run(
+        self,
+        program: Program,
+        start: State,
+        make_choices: Callable[[], Choices],
+        arithmetic: Arithmetic,
+        *,
+        host_random: Any = None,
+        loss_scale: float = 1,
+        under: Sequence[AbstractContextManager[Any]] = (),
+        traced: bool = False,
+        seed: int = 0,
+        shift: float = 1,
+    ) -> Replayed:
+        """No generator of the caller's moves."""
+        exact, dtype = arithmetic is not Arithmetic.WORKING, LIMITS[self.precision].dtype
+        widening = Widening({torch.float32, dtype, *self.dtypes.values()} if exact else ())
+        with self.loaded(start, exact) as model, ExitStack() as stack:
+            rounding = [Rounding(Grid(dtype, shift))] if arithmetic is Arithmetic.ROUNDED else []
+            for weight in model.parameters() if rounding else ():
+                weight.data = rounding[0].grid.round(weight.data)
+            optimizer = self.make_optimizer(model)
+            stack.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seed)
+            stack.callback(draws.set_host_random_state, draws.host_random_state())
+            draws.set_host_random_state(host_random or draws.host_random_state())
+            choices, tracer = make_choices(), Tracer(state.modules(model) if traced else {})
+            reference = Reference(model, optimizer, choices.seen, exact, 1 if exact else loss_scale)
+            stack.enter_context(optimizer.register_step_pre_hook(reference.take_gradients))
+            observer = stack.enter_context(Observer(state.modules(model)))
+            contexts: list[AbstractContextManager[Any]] = [
+                compiled.eagerly(), tracer, *under, *rounding, observer.watching(choices),
+                widening.running(),
+            ]  # fmt: skip
+            with ExitStack() as running:
+                for context in contexts:
+                    running.enter_context(context)
+                program(reference)
+            buffers = {name: buffer.detach() for name, buffer in state.buffers(model).items()}
+            unseen = isinstance(choices, Following) and choices.drew_unseen()
+        return Replayed(choices, buffers, widening.narrowed, unseen, tracer.calls)
+
+
+def copy_for(exact: bool, tensor: Tensor) -> Tensor:
+    widen = exact and tensor.is_floating_point()
+    return tensor.detach().to("cpu", torch.float64 if widen else tensor.dtype, copy=True)
+
+
+def empty(weight: Tensor, exact: bool) -> None:
+    weight.grad = None
+    weight.data = copy_for(exact, torch.zeros((), dtype=weight.dtype)).expand(weight.shape)

@@ -1,0 +1,88 @@
+"""The optimizer's step in float64, from the device's own gradients and prior state.
+
+Adam turns rounding in a tiny gradient into a whole step, so the reference's own would not do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kit.replay import limits, state
+from kit.replay.parity import Parity
+from kit.replay.recording import Recording
+from kit.replay.state import State, Tensors
+from kit.replay.twin import Twin, copy_for, empty
+from kit.tensors import map_tensors
+
+_SLICE = 4_000_000  # values; with their float64 gradients and moments they take 130 MB
+# How an optimizer computes, not what: the reference takes the plain loop.
+_KERNELS = ("foreach", "fused", "capturable")
+
+
+def compare_update(twin: Twin, recording: Recording) -> Parity:
+    """Drops the optimizer's state and the new weights from the recording as it goes."""
+    before, after, parity = recording.before, recording.after, Parity(twin.precision)
+    gradients = {} if recording.skipped else recording.seen.gradients
+    for name, weight, moments in true_updates(twin, before, gradients, recording.groups):
+        dtype = twin.dtypes[name]
+        error = limits.update_error(
+            name, before.weights[name], after.weights.pop(name), weight, dtype
+        )
+        if name in gradients:
+            parity.updates.append(error)
+        else:
+            error.blind = False
+            parity.state.append(error)
+        prior, now = (_numbers(side.optimizer.pop(name, {})) for side in (before, after))
+        parity.state += [
+            limits.optimizer_state_error(
+                f"{name}: {key}", prior.get(key), now.get(key), true, dtype
+            )
+            for key, true in _numbers(moments).items()
+        ]
+    parity.learning_rates = [[group.get("lr") for group in recording.groups]]
+    return parity.at(recording.step)
+
+
+def true_updates(
+    twin: Twin, before: State, gradients: Tensors, groups: Sequence[dict[str, Any]] = ()
+) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
+    """Each weight with its optimizer state, a slice at a time. No `groups`: the optimizer's own."""
+    model = twin.hollow(exact=True)
+    optimizer = twin.make_optimizer(model)
+    groups = groups or [dict(group) for group in optimizer.param_groups]
+    for weights in _slices(state.weights(model)):
+        for group, settings in zip(optimizer.param_groups, groups, strict=False):
+            group |= settings | {key: False for key in _KERNELS if key in settings}
+        for name, weight in weights.items():
+            weight.data = _exact(before.weights[name])
+            weight.grad = _exact(gradients.get(name))
+            if prior := before.optimizer.get(name):
+                optimizer.state[weight] = _exact(prior)
+        optimizer.step()
+        for name, weight in weights.items():
+            stepped = weight.data
+            empty(weight, exact=True)
+            yield name, stepped, optimizer.state.pop(weight, {})
+
+
+def _exact(value: Any) -> Any:
+    return map_tensors(value, lambda tensor: copy_for(True, tensor))
+
+
+def _slices(weights: Tensors) -> Iterator[Tensors]:
+    part: Tensors = {}
+    for name, weight in weights.items():
+        part[name] = weight
+        if sum(map(torch.numel, part.values())) > _SLICE:
+            yield part
+            part = {}
+    yield part
+
+
+def _numbers(values: dict[str, Any]) -> Tensors:
+    numeric = torch.Tensor | int | float
+    return {key: torch.as_tensor(v) for key, v in values.items() if isinstance(v, numeric)}

@@ -1,0 +1,413 @@
+"""The core on what real training has: each thing passes when honest, and hides no fault."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from kit import checks
+from kit.errors import InputError
+from kit.replay.float64 import Widening
+from kit.results import Status
+from kit.selftest import settings, steps
+from kit.selftest.planted import Change, Planted, Setting
+from kit.selftest.subject import make_experiment
+
+STEP_CHECKS = (checks.outputs, checks.gradients, checks.updates, checks.placement, checks.dropout)
+
+
+class Around(nn.Module):
+    """Two layers, with `middle(model, hidden)` between them."""
+
+    def __init__(self, middle, **modules):
+        super().__init__()
+        self.first, self.last, self.middle = nn.Linear(16, 16), nn.Linear(16, 4), middle
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x):
+        return self.last(self.middle(self, self.first(x)))
+
+
+def train_step(model, batch, optimizer, device):
+    loss = model(batch).float().square().mean()
+    device.backward(loss)
+    device.step(optimizer)
+    return loss
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters(), 0.01)
+
+
+def experiment_of(device, make_model, step=train_step, optimizer=adam, precision="float32", n=4):
+    batches = list(torch.randn(n, 8, 6, 16, generator=torch.Generator().manual_seed(0)))
+    recipe = checks.Recipe(make_model, optimizer, step, precision)
+    return checks.Experiment(recipe, device, batches, batches[:1])
+
+
+def not_passed(experiment):
+    results = [check(experiment) for check in STEP_CHECKS]
+    return {c.name: c.status for c in results if c.applicable and c.status is not Status.PASSED}
+
+
+def one_gradient_off(device, name="first.weight"):
+    return Planted(device, steps.scaled_gradient(1e-3, name))
+
+
+def assert_sharp(device, make_model, left=None, name="first.weight", **options):
+    """Honest, it passes, but for `left`. A tenth of a percent in one gradient fails."""
+    honest = experiment_of(device, make_model, **options)
+    assert not_passed(honest) == (left or {})
+    wrong = checks.gradients(experiment_of(one_gradient_off(device, name), make_model, **options))
+    assert [finding.where for finding in wrong.findings] == [name]
+    return honest
+
+
+def dropped_twice(model, x):
+    return F.dropout(model.drop(x).relu(), 0.3)
+
+
+def attend(model, x):
+    return F.scaled_dot_product_attention(x, x, x, dropout_p=0.2 * model.training)
+
+
+MASKED = {
+    "function": lambda m, x: F.dropout(x, 0.2, m.training),
+    "in place": lambda m, x: (y := x + 1, m.in_place(y), y)[-1],
+    "of zeros that have a gradient": lambda m, x: m.drop(x - x.detach()) + x,
+    "channels": lambda m, x: F.dropout1d(x, 0.3),
+    "checkpointed": lambda m, x: checkpoint(dropped_twice, m, x, use_reentrant=False),
+    "reentrant": lambda m, x: checkpoint(dropped_twice, m, x, use_reentrant=True),
+    "beside a checkpointed fused kernel": lambda m, x: m.drop(
+        checkpoint(attend, m, x, use_reentrant=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_the_replay_uses_the_devices_masks(cpu, name):
+    def make_model():
+        return Around(MASKED[name], drop=nn.Dropout(0.2), in_place=nn.Dropout(0.2, inplace=True))
+
+    assert checks.dropout(assert_sharp(cpu, make_model)).status is Status.PASSED
+
+
+def test_recording_leaves_the_training_as_it_is(cpu):
+    def make_model():
+        return Around(lambda m, x: m.drop(x.relu()), drop=nn.Dropout(0.5))
+
+    experiment = experiment_of(cpu, make_model)
+    recorded = [on_device for on_device, _ in experiment.parity.losses.values()]
+    assert recorded == experiment.training.steps.losses
+
+
+@pytest.mark.parametrize(
+    ("middle", "modules", "cause"),
+    [
+        (attend, dict, "A fused kernel hides its mask at model"),
+        (
+            lambda m, x: m.heads(x, x, x)[0],
+            lambda: {"heads": nn.MultiheadAttention(16, 2, dropout=0.2)},
+            "A fused kernel hides its mask at heads",
+        ),
+        (
+            lambda m, x: m.lstm(x)[0],
+            lambda: {"lstm": nn.LSTM(16, 16, 2, dropout=0.5)},
+            "random numbers that no reference can repeat",
+        ),
+    ],
+    ids=["attention", "multi-head", "lstm"],
+)
+def test_a_hidden_mask_is_named_and_never_passes(cpu, middle, modules, cause):
+    honest = assert_sharp(cpu, lambda: Around(middle, **modules()), {"dropout": Status.SKIPPED})
+    assert cause in checks.dropout(honest).detail
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda m, x: x + torch.randn_like(x),
+        lambda m, x: x * x.new_empty(len(x), 1, 1).bernoulli_(0.5),
+        lambda m, x: x * random.random(),
+    ],
+    ids=["noise", "stochastic depth", "python"],
+)
+def test_other_random_numbers_are_followed(cpu, middle):
+    honest = assert_sharp(cpu, lambda: Around(middle))
+    assert checks.checkpoint(honest).status is Status.PASSED
+
+
+def test_random_numbers_that_cannot_be_followed_are_refused(cpu):
+    noisy = experiment_of(cpu, lambda: Around(lambda m, x: F.rrelu(x, training=True)))
+    with pytest.raises(InputError, match="draws random numbers"):
+        checks.outputs(noisy)
+
+
+def test_two_calls_with_one_mask_fail(cpu):
+    def one_mask(device):
+        def forward(module, x):
+            with torch.random.fork_rng():
+                return F.dropout(x, module.p)
+
+        device.model.one.forward = lambda x: forward(device.model.one, x)
+
+    def make_model():
+        return Around(lambda m, x: m.one(x) + m.two(x), one=nn.Dropout(0.2), two=nn.Dropout(0.2))
+
+    check = checks.dropout(experiment_of(Planted(cpu, Change("", prepared=one_mask)), make_model))
+    assert [finding.where for finding in check.findings] == ["two (dropout): repeats"]
+
+
+def plain():
+    return Around(lambda m, x: F.gelu(x))
+
+
+def test_micro_batches_may_come_in_calls_of_their_own(cpu):
+    def every_second(model, batch, optimizer, device):
+        loss = model(batch).square().mean()
+        device.backward(loss / 2)
+        optimizer.calls = getattr(optimizer, "calls", 0) + 1
+        if optimizer.calls % 2 == 0:
+            device.step(optimizer)
+        return loss
+
+    honest = assert_sharp(cpu, plain, step=every_second, n=7)
+    assert sorted(honest.parity.losses) == [1, 2, 3]
+
+
+def test_a_schedule_may_set_the_rate_in_the_step(cpu):
+    def warming_up(model, batch, optimizer, device):
+        optimizer.calls = getattr(optimizer, "calls", -1) + 1
+        optimizer.param_groups[0]["lr"] = 1e-7 * optimizer.calls
+        return train_step(model, batch, optimizer, device)
+
+    honest = assert_sharp(cpu, plain, step=warming_up)
+    assert honest.parity.learning_rates[-1] == [1e-3]
+
+
+def test_updates_that_all_have_a_rate_of_zero_are_no_pass(cpu):
+    def standing_still(model, batch, optimizer, device):
+        optimizer.param_groups[0]["lr"] = 0
+        device.backward(loss := model(batch).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    check = checks.updates(experiment_of(cpu, plain, standing_still))
+    assert (check.status, "lost in rounding" in check.detail) == (Status.ERROR, True)
+
+
+class TestLossScaler:
+    def run(self, device, factor, clip=False):
+        def step(model, batch, optimizer, device):
+            for half in batch.chunk(2):
+                with device.autocast("fp16"):
+                    loss = factor * model(half).float().square().mean()
+                device.backward(loss)
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            device.step(optimizer)
+            return loss
+
+        return experiment_of(device, plain, step, precision="fp16", n=8)
+
+    @pytest.mark.parametrize("clip", [False, True])
+    def test_a_real_overflow_skips_steps_and_passes(self, cpu, clip):
+        experiment = self.run(cpu, 30, clip)
+        assert not_passed(experiment) == {}
+        assert experiment.parity.skips[1] == ""
+        assert 0 < experiment.training.steps.skipped < 8
+        assert "Skipped by the loss scaler" in checks.gradients(experiment).detail
+
+    def test_a_skipped_step_must_leave_the_weights_alone(self, cpu):
+        def nudge(device, loss):
+            device.device.backward(loss)
+            if not device.model.last.weight.grad.isfinite().all():
+                device.model.last.weight.data.mul_(0.999)
+
+        check = checks.updates(self.run(Planted(cpu, Change("", backward=nudge)), 30))
+        assert [finding.where for finding in check.findings] == ["last.weight"]
+
+    def test_a_run_of_skipped_steps_is_no_pass(self, cpu):
+        assert not_passed(self.run(cpu, 1e9)) == dict.fromkeys(
+            ["gradients", "updates"], Status.ERROR
+        )
+
+
+class TestCeiling:
+    @pytest.mark.parametrize("setting", [settings.BF16, settings.FP16, settings.BF16_WEIGHTS])
+    def test_a_fault_that_the_cpu_shares_fails_and_is_located(self, cpu, setting):
+        fault = Change("", shared=settings.too_large_but_in_float64, setting=setting)
+        experiment = make_experiment(Planted(cpu, fault))
+        assert "CPU's own" in checks.outputs(experiment).detail
+        assert "linear (Linear), forward" in repr(checks.explain(experiment))
+
+    def test_so_does_one_that_it_shares_at_some_steps_alone(self, cpu):
+        def middle(model, x):
+            late = model.first.bias.abs().max() > 0
+            return x * 1.05 if late and x.dtype == torch.float32 else x
+
+        def make_model():
+            model = Around(middle)
+            nn.init.zeros_(model.first.bias)
+            return model
+
+        assert checks.outputs(experiment_of(cpu, make_model)).status is Status.FAILED
+
+    def test_honest_rounding_above_the_ceiling_passes(self, cpu):
+        # The offset takes six of bf16's eight bits.
+        def make_model():
+            return Around(lambda m, x: (x + 48) - 48)
+
+        def step(model, batch, optimizer, device):
+            with device.autocast("bf16"):
+                loss = model(batch).float().square().mean()
+            device.backward(loss)
+            device.step(optimizer)
+            return loss
+
+        experiment = experiment_of(cpu, make_model, step, precision="bf16")
+        assert not_passed(experiment) == {}
+        assert max(error.error for error in experiment.parity.outputs) > 0.06
+
+    def test_a_gross_fault_at_one_step_is_not_outvoted_in_bf16(self, cpu):
+        def tripled(device, loss):
+            device.device.backward(3 * loss)
+
+        fault = Change("", backward=tripled, from_step=12, setting=Setting("bf16"))
+        assert checks.gradients(make_experiment(Planted(cpu, fault))).status is Status.FAILED
+
+
+def compile_module(model, backend):
+    return torch.compile(model, backend=backend)
+
+
+def compile_part(model, backend):
+    model.part = torch.compile(model.part, backend=backend)
+    return model
+
+
+def compile_in_place(model, backend):
+    model.compile(backend=backend)
+    return model
+
+
+def compile_forward(model, backend):
+    model.forward = torch.compile(model.forward, backend=backend)
+    return model
+
+
+class TestCompiled:
+    @staticmethod
+    def make_model():
+        part = nn.Sequential(nn.GELU(), nn.Dropout(0.1), nn.Linear(16, 16))
+        return Around(lambda m, x: m.part(x), part=part)
+
+    @pytest.mark.parametrize(
+        "how", [compile_module, compile_part, compile_in_place, compile_forward]
+    )
+    def test_the_device_runs_the_compiled_code_and_the_references_do_not(self, cpu, how):
+        honest = experiment_of(cpu, lambda: how(self.make_model(), "eager"))
+        assert not_passed(honest) == {"dropout": Status.SKIPPED}
+        assert "Compiled code hides" in checks.dropout(honest).detail
+        assert checks.checkpoint(honest).status is Status.PASSED
+        wrong = experiment_of(cpu, lambda: how(self.make_model(), settings.gelu_as_silu))
+        assert not_passed(wrong).keys() == {"outputs", "gradients", "dropout"}
+
+    @pytest.mark.parametrize("backend", ["eager", settings.gelu_as_silu])
+    def test_so_it_is_with_a_function_that_the_step_compiles(self, cpu, backend):
+        torch.compiler.reset()
+        loss_of = torch.compile(lambda model, x: model(x).square().mean(), backend=backend)
+
+        def step(model, batch, optimizer, device):
+            device.backward(loss := loss_of(model, batch))
+            device.step(optimizer)
+            return loss
+
+        experiment = experiment_of(cpu, plain, step, n=12)
+        experiment.train()
+        assert checks.updates(experiment).status is Status.PASSED
+        wrong = {error.step for error in experiment.parity.gradients if error.share > 1}
+        assert wrong == (set() if backend == "eager" else {1, 2, 3, 6, 11, 12})
+
+    def test_a_model_that_an_adapter_compiles(self, cpu, monkeypatch):
+        prepare = lambda model: torch.compile(model, backend=settings.gelu_as_silu)  # noqa: E731
+        monkeypatch.setattr(cpu, "prepare_model", prepare)
+        assert not_passed(experiment_of(cpu, plain)).keys() == {"outputs", "gradients"}
+
+    def test_a_compiled_model_that_ran_eagerly_fails_placement(self, cpu):
+        def broken(graph, inputs):
+            raise RuntimeError("no kernel")
+
+        with torch._dynamo.config.patch(suppress_errors=True):
+            experiment = experiment_of(cpu, lambda: torch.compile(plain(), backend=broken))
+            assert checks.placement(experiment).where == "torch.compile"
+
+
+@torch.library.custom_op("kit_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype is torch.float64:
+        raise NotImplementedError('"twice" not implemented for Double')
+    return 2 * x
+
+
+twice.register_autograd(lambda _, gradient: 2 * gradient)
+
+
+def test_an_operator_with_no_float64_kernel_runs_in_float32_and_is_named(cpu):
+    honest = assert_sharp(cpu, lambda: Around(lambda m, x: twice(x)))
+    assert "With no float64 kernel, and so in float32" in checks.gradients(honest).detail
+
+
+def test_a_real_error_in_the_reference_is_not_swallowed():
+    with Widening({torch.float32}).running(), pytest.raises(RuntimeError, match="size"):
+        torch.ones(2) + torch.ones(3)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_mixtral(cpu, precision):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}
+    config = MixtralConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
+
+    def step(model, batch, optimizer, device):
+        with device.autocast(precision):
+            loss = model(batch, labels=batch).loss
+        device.backward(loss)
+        device.step(optimizer)
+        return loss
+
+    batches = list(torch.randint(64, (3, 8, 16), generator=torch.Generator().manual_seed(0)))
+    recipe = checks.Recipe(lambda: MixtralForCausalLM(config), adam, step, precision)
+    experiment = checks.Experiment(recipe, cpu, batches, batches[:1])
+    assert not_passed(experiment) == {}
+    assert not experiment.parity.narrowed
+
+
+def test_another_expert_far_from_a_tie_fails(cpu):
+    class Router(nn.Module):
+        def forward(self, x):
+            return x.topk(4)[0].repeat(1, 1, 4)
+
+    def make_model():
+        return Around(lambda m, x: m.router(x), router=Router())
+
+    worst = Change("", module="router", forward=lambda m, x: -Router.forward(m, -x))
+    check = checks.outputs(experiment_of(Planted(cpu, worst), make_model))
+    assert "router (top-k) branch" in {finding.where for finding in check.findings}
+
+
+@pytest.mark.parametrize("margin", [None, 0.1])
+def test_a_loss_that_diverges_fails_with_no_margin_and_in_a_short_run(cpu, margin):
+    def learns(rate):
+        experiment = experiment_of(
+            cpu, plain, optimizer=lambda m: torch.optim.Adam(m.parameters(), rate)
+        )
+        return checks.learns(experiment, margin, after_steps=100).status
+
+    assert (learns(1e-6), learns(1.0)) == (Status.SKIPPED, Status.FAILED)
