@@ -1,6 +1,6 @@
 """The kit's speed, each figure beside what it replaces. `make bench` runs it on an idle machine.
 
-    .venv/bin/python benchmarks/speed.py [smoke] [trivial] [step] [stack] [report] [stop]
+    .venv/bin/python benchmarks/speed.py [smoke] [trivial] [step] [memory] [stack] [report] [stop]
 
 Exits 1 if a ratio misses its target. docs/figures.md has the figures.
 """
@@ -44,6 +44,15 @@ def seconds(*command: object, allowed: tuple[int, ...] = (0,)) -> float:
     if done.returncode not in allowed:
         sys.exit(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
     return time.perf_counter() - started
+
+
+def peak_megabytes(*command: object, cwd: Path | None = None) -> float:
+    """The resident size of the command's largest process."""
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, cwd=cwd)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{command} failed.")
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def build(*arguments: object) -> str:
@@ -91,6 +100,12 @@ def step() -> Iterator[Ratio]:
         yield Ratio(f"a steady step on {device}", ours, theirs, 1.03)
 
 
+def memory() -> Iterator[Ratio]:
+    ours = peak_megabytes(KIT, "run", "llama+small/cpu")
+    theirs = peak_megabytes(build("stock"), "-m", "benchmarks.plain_loop", cwd=ROOT)
+    yield Ratio("peak memory of llama+small/cpu, in MB", ours, theirs, 2.5)
+
+
 def stack() -> Iterator[Ratio]:
     """pip gets every wheel from disk. The kit has `stock` built, and the override in uv's cache."""
     with mock.patch.dict(os.environ, KIT_CACHE_DIR=str(Path("cache").absolute())):
@@ -110,13 +125,8 @@ def report() -> Iterator[Ratio]:
     for count in (200, 2000):
         shards = [_shard(Path("one"), Path(f"{count}-{part}"), count // 2) for part in "ab"]
         started = time.perf_counter()
-        command = [KIT, "report", *shards, "--out", f"merged-{count}"]
-        merging = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(merging.pid, 0)
+        megabytes = peak_megabytes(KIT, "report", *shards, "--out", f"merged-{count}")
         taken[count] = time.perf_counter() - started
-        megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        if status:
-            sys.exit(f"Merging {count} cases failed.")
     yield Ratio("merging 2,000 cases, against 200", taken[2000], taken[200], 12)
     yield Ratio("its memory in MB, against the limit", megabytes, MOST_MEGABYTES, 1)
 
@@ -149,7 +159,7 @@ def stop() -> Iterator[Ratio]:
 
 
 def main() -> int:
-    benchmarks = {work.__name__: work for work in (smoke, trivial, step, stack, report, stop)}
+    benchmarks = {w.__name__: w for w in (smoke, trivial, step, memory, stack, report, stop)}
     if unknown := set(sys.argv[1:]) - set(benchmarks):
         sys.exit(f"Unknown: {', '.join(unknown)}. Valid: {', '.join(benchmarks)}.")
     build("stock")
