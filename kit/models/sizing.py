@@ -24,7 +24,7 @@ SHALLOW_LAYERS = 2
 # Bytes for a frozen and for a trainable parameter, with an optimizer that keeps two moments.
 _ON_DEVICE = (4, 16)  # the weight, its gradient and the moments
 _TRAINING_HOST = (12, 12)  # the initial weights, the final ones and the loaded checkpoint
-_PARITY_HOST = (24, 56)  # also a step's prior state, and the float64 references
+_PARITY_HOST = (20, 36)  # also a step's prior state, and one float64 reference
 _LIBRARIES = 1.5e9
 
 

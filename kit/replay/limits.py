@@ -127,7 +127,8 @@ class Values:
 
     def _error(self, name: str, error: float, noise: float | None, rounding: float) -> TensorError:
         size, allowed = self.sizes[name], self.limits
-        ceiling = max(allowed.values_noise * size, rounding)
+        # Around a true zero, errors are absolute.
+        ceiling = max(allowed.values_noise * (size or 1), rounding)
         return self._beside(name, error, noise or 0, ceiling, allowed.values * size, size)
 
     def _beside(

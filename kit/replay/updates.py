@@ -15,7 +15,7 @@ from kit.replay.parity import Parity
 from kit.replay.recording import Recording
 from kit.replay.state import State, Tensors
 from kit.replay.twin import Twin, copy_for, empty
-from kit.tensors import map_tensors
+from kit.tensors import map_tensors, return_freed_memory
 
 _SLICE = 4_000_000  # values; with their float64 gradients and moments they take 130 MB
 # How an optimizer computes, not what: the reference takes the plain loop.
@@ -74,8 +74,11 @@ def _exact(value: Any) -> Any:
 
 
 def _slices(weights: Tensors) -> Iterator[Tensors]:
+    """The largest come last, when the recording has given up the most."""
     part: Tensors = {}
-    for name, weight in weights.items():
+    for name, weight in sorted(weights.items(), key=lambda item: item[1].numel() > _SLICE):
+        if weight.numel() > _SLICE:
+            return_freed_memory()
         part[name] = weight
         if sum(map(torch.numel, part.values())) > _SLICE:
             yield part
