@@ -1,4 +1,4 @@
-"""Ties in ReLU, max-pool and top-k.
+"""Ties in ReLU, max-pool, top-k and arg-max.
 
 An input within rounding of a tie may honestly go either way, and moves a gradient by up to 8%.
 So the device's choices are noted, and the references make the same ones.
@@ -88,7 +88,7 @@ class Pool:
 
 
 class TopK:
-    name = "top-k"
+    name: str = "top-k"
 
     def note(self, call: Operation) -> tuple[Any, Tensor]:
         result = call.run()
@@ -113,9 +113,43 @@ class TopK:
         return torch.return_types.topk((values, chosen)), float(gap)
 
 
+class ArgMax(TopK):
+    """Along the last axis, as a router picks one expert."""
+
+    name = "arg-max"
+
+    @staticmethod
+    def applies(call: Operation) -> bool:
+        axis, last = call.argument(1, "dim"), call.input.dim() - 1
+        return last > 0 and isinstance(axis, int) and axis in (-1, last)
+
+    def note(self, call: Operation) -> tuple[Any, Tensor]:
+        result = call.run()
+        chosen = result if isinstance(result, Tensor) else result[1]
+        return result, chosen.reshape(self.shape(call)).clone()
+
+    def shape(self, call: Operation) -> torch.Size:
+        return torch.Size([*call.input.shape[:-1], 1])
+
+    def follow(self, call: Operation, chosen: Tensor) -> tuple[Any, float]:
+        pair, gap = super().follow(Operation(torch.topk, (call.input, 1), {}), chosen)
+        if not call.argument(2, "keepdim", False):
+            pair = [part.squeeze(-1) for part in pair]
+        only_index = call.func in (torch.argmax, Tensor.argmax)
+        return pair[1] if only_index else torch.return_types.max(tuple(pair)), gap
+
+
 Branch = Relu | Pool | TopK
-BRANCHES: dict[Any, Branch] = {
+_BRANCHES: dict[Any, Branch] = {
     **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], Relu()),
     **dict.fromkeys(_POOLS, Pool()),
     **dict.fromkeys([torch.topk, Tensor.topk], TopK()),
+    **dict.fromkeys([torch.argmax, Tensor.argmax, torch.max, Tensor.max], ArgMax()),
 }
+
+
+def branch_of(call: Operation) -> Branch | None:
+    branch = _BRANCHES.get(call.func)
+    if branch is None or not call.input.is_floating_point():
+        return None
+    return None if isinstance(branch, ArgMax) and not branch.applies(call) else branch

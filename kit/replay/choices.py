@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from kit.replay import draws
-from kit.replay.branches import BRANCHES, Branch, Followed, Operation
+from kit.replay.branches import Branch, Followed, Operation, TopK, branch_of
 from kit.replay.draws import Dropout
 from kit.replay.recording import Seen
 from kit.replay.state import Tensors
@@ -58,9 +59,11 @@ class Choices(TorchFunctionMode):
         if torch.compiler.is_compiling():
             self.seen.compiled = True
             return func(*args, **(kwargs or {}))
-        result = self._choose(Operation(func, args, kwargs or {}))
+        result = self._choose(call := Operation(func, args, kwargs or {}))
         if isinstance(result, Tensor):
             self.seen.dtypes.add(result.dtype)
+        if func is F.linear and self.running and call.argument(1, "weight").dtype is torch.float32:
+            self.seen.linear_dtypes[self.running[-1]] = result.dtype
         return result
 
     def begin_dropout(self, dropout: Dropout, inputs: Tensor) -> Tensor:
@@ -77,7 +80,7 @@ class Choices(TorchFunctionMode):
     def _choose(self, call: Operation) -> Any:
         if self._finish:
             return call.run()
-        if (branch := BRANCHES.get(call.func)) and call.input.is_floating_point():
+        if branch := branch_of(call):
             return self._branch(branch, call)
         if call.func in draws.DRAWS:
             return self._draw(call)
@@ -120,7 +123,7 @@ class Noting(Choices):
 
     def _branch(self, branch: Branch, call: Operation) -> Any:
         # Another expert changes the outputs too, where another side of a ReLU's tie does not.
-        if recomputing() or not (self.branches or branch.name == "top-k"):
+        if recomputing() or not (self.branches or isinstance(branch, TopK)):
             return call.run()
         result, self.seen.choices[self._place(branch.name)] = branch.note(call)
         return result

@@ -15,7 +15,7 @@ from kit.replay import limits, masks
 from kit.replay.choices import Following
 from kit.replay.limits import Distances, Gradients, Values
 from kit.replay.parity import Parity
-from kit.replay.recording import RETURNED_LOSS, Recording
+from kit.replay.recording import RETURNED_LOSS, Recording, Seen
 from kit.replay.state import Tensors
 from kit.replay.tracing import Traced
 from kit.replay.twin import Arithmetic, Program, Replayed, Twin
@@ -90,15 +90,19 @@ class Comparison:
         found = self._device_distances(truth)
         working = self.replay(Arithmetic.WORKING)
         self._require_repeatable(working)
+        noise = self.distances(working)
+        self._allow_for_short_weights(noise)
         branches = cast(Following, working.choices).branches
         ties = limits.branch_errors(branches, followed.branches, self.limits)
-        noise = self.distances(working)
+        parity.rewritten, linear_dtypes = working.rewritten, working.seen.linear_dtypes
         del working, branches
         self._judge(found, noise)
         parity.outputs += ties
         if followed.missing_draws and any(e.share > 1 for e in parity.outputs + parity.gradients):
             raise _hidden(f"The device hides the random numbers of {followed.missing_draws[0]}.")
         self._note_coverage(truth, followed)
+        if any(self._ignores_autocast(r.seen, linear_dtypes) for r in self.recordings):
+            parity.full_precision_steps[self.recording.step] = self.twin.precision
         parity.at(self.recording.step)
 
     def _device_distances(self, truth: Replayed) -> dict[str, Distances]:
@@ -137,6 +141,14 @@ class Comparison:
                 self.parity.unseen_outputs.add(name)
         return outputs
 
+    def _allow_for_short_weights(self, noise: dict[str, Distances]) -> None:
+        """Only if the CPU shows their rounding: a table that is just read must loosen nothing."""
+        if any(e.capped for k in KINDS for e in self.truths[k].errors(noise[k], noise[k], {})):
+            self.parity.precision = self.twin.coarsest
+            self.limits = limits.LIMITS[self.twin.coarsest]
+            for truths in self.truths.values():
+                truths.limits = self.limits
+
     def _judge(self, found: dict[str, Distances], noise: dict[str, Distances]) -> None:
         """Rounding is simulated only while a tensor fails for the ceiling on its noise."""
         rounding: dict[str, dict[str, float]] = {kind: {} for kind in KINDS}
@@ -167,7 +179,7 @@ class Comparison:
     def _note_coverage(self, truth: Replayed, followed: Following) -> None:
         parity = self.parity
         parity.narrowed, parity.trusted_draws = truth.narrowed, set(followed.draws)
-        parity.fused_dropouts = set(followed.fused)
+        parity.fused_dropouts, parity.unheld = set(followed.fused), truth.unheld
         parity.unseen_branches = set(followed.missing_branches) if self._compiled else set()
         for rank, recording in enumerate(self.recordings):
             seen = recording.seen
@@ -178,15 +190,20 @@ class Comparison:
                 )
                 for place, dropout in followed.dropouts.items()
             ]  # fmt: skip
-            if self.limits.dtype not in seen.dtypes | {torch.float32} and not self._rounds_short():
-                parity.full_precision_steps.add(recording.step)
         parity.output_devices = self.recording.seen.output_devices
 
-    def _rounds_short(self) -> bool:
-        """Compiled code shows no types, but 16 bits leave their mark on the gradients."""
+    def _ignores_autocast(self, seen: Seen, on_cpu: dict[str, torch.dtype]) -> bool:
+        """`on_cpu` has the types of the linear layers, since 16-bit weights prove nothing."""
+        asked = limits.LIMITS[self.twin.precision].dtype
+        if asked is torch.float32:
+            return False
+        lowered = [seen.linear_dtypes.get(name) for name in on_cpu if on_cpu[name] is asked]
+        if lowered and all(dtype is torch.float32 for dtype in lowered):
+            return True
+        # Compiled code shows no types, but 16 bits leave their mark on the gradients.
         errors = [error.error for error in self.parity.gradients if not error.truly_zero]
-        mark = torch.finfo(self.limits.dtype).eps / 20
-        return self._compiled and not (errors and statistics.median(errors) < mark)
+        unmarked = bool(errors) and statistics.median(errors) < torch.finfo(asked).eps / 20
+        return asked not in seen.dtypes and (unmarked or not self._compiled)
 
 
 def _results(replayed: Replayed) -> dict[str, Tensors]:

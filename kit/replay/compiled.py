@@ -41,9 +41,9 @@ def watchable_modules(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def start_afresh(model: nn.Module) -> None:
+def start_afresh() -> None:
     """Earlier passes leave graphs, and after eight of one function torch runs it eagerly."""
-    if has_compiled_parts(model):
+    if torch._dynamo.utils.counters["frames"]["total"] or graphs_compiled():
         torch.compiler.reset()
 
 

@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from kit.replay.branches import Operation
 
 # With the number of trailing dimensions that share one draw.
-DROPOUTS = {F.dropout: 0, torch.dropout: 0, F.dropout1d: 1, F.dropout2d: 2, F.dropout3d: 3}
+DROPOUTS = {
+    F.dropout: 0, torch.dropout: 0, torch.dropout_: 0, F.dropout1d: 1, F.dropout2d: 2,
+    F.dropout3d: 3,
+}  # fmt: skip
 # Kernels that keep their mask to themselves, with the place of their argument `dropout_p`.
 FUSED_DROPOUTS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 # Their results carry no gradient, so a reference can take the device's as they are.
@@ -40,7 +43,10 @@ class Dropout:
         rate = call.argument(1, "p", 0.5)
         if not (rate and call.argument(2, "training", call.kwargs.get("train", True))):
             return None
-        return Dropout(float(rate), bool(call.argument(3, "inplace")), DROPOUTS[call.func])
+        in_place = call.func is torch.dropout_ or bool(call.argument(3, "inplace"))
+        # That one takes any input as rows of channels.
+        shared = call.input.dim() - 2 if call.func is F.dropout2d else DROPOUTS[call.func]
+        return Dropout(float(rate), in_place, shared)
 
     @staticmethod
     def of_module(module: nn.Module) -> Dropout | None:

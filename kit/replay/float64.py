@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -18,25 +19,32 @@ from kit.replay.choices import BACKWARDS, backward_under
 
 _CASTS = {Tensor.float: torch.float32, Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16}
 _GROUPED_PRODUCTS = {getattr(F, "grouped_mm", None), getattr(torch, "_grouped_mm", None)}
+_RMS_NORMS = (F.rms_norm, torch.rms_norm)
 
 
 class Widening(TorchFunctionMode):
     """Takes a request for any of `dtypes` as one for float64, also in a checkpointed layer.
 
     Otherwise the truth shares the CPU's rounding, and a device that rounds less is blamed.
+    Constants that follow a type, such as its epsilon, stay those of the model's type `own`.
     """
 
-    def __init__(self, dtypes: Collection[torch.dtype]) -> None:
+    def __init__(self, dtypes: Collection[torch.dtype], own: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.dtypes = dtypes
+        self.own = own
         self.narrowed: set[str] = set()  # the operators that had to run in float32
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        usual = torch.get_default_dtype()
+        usual, finfo = torch.get_default_dtype(), torch.finfo
+
+        def own_finfo(type: torch.dtype = torch.float64) -> torch.finfo:
+            return finfo(self.own if type is torch.float64 else type)
+
         torch.set_default_dtype(torch.float64 if self.dtypes else usual)
         try:
-            with self:
+            with self, mock.patch.object(torch, "finfo", own_finfo if self.dtypes else finfo):
                 yield
         finally:
             torch.set_default_dtype(usual)
@@ -53,6 +61,8 @@ class Widening(TorchFunctionMode):
             return Tensor.double(*args, **kwargs)
         wide = {name: self._widen(value) for name, value in kwargs.items()}
         call = Operation(func, tuple(map(self._widen, args)), wide)
+        if func in _RMS_NORMS and call.argument(3, "eps") is None:
+            call = Operation(func, call.args[:3], wide | {"eps": torch.finfo(torch.float32).eps})
         if func in _GROUPED_PRODUCTS and (product := _grouped_product(call)) is not None:
             return product
         try:

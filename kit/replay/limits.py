@@ -35,6 +35,8 @@ UPDATE = 1e-4
 OPTIMIZER_STATE = 1e-5
 # If the CPU's float32 is further off than this at every step, the model proves nothing.
 FLOAT32_NOISE = 1e-3
+# Logits are masked with a type's least value, or with -1e9. fp16 holds nothing below its own.
+_MASKED, _MASKED_IN_FP16 = -1e8, torch.finfo(torch.float16).min
 _CHUNK = 2**20  # values that are widened to float64 at a time
 
 Distances = Mapping[str, float]
@@ -86,6 +88,18 @@ def distance(result: torch.Tensor | None, truth: torch.Tensor) -> float:
     )
 
 
+def _masked(truth: torch.Tensor) -> torch.Tensor:
+    return truth.real.le(_MASKED)
+
+
+def _unmasked_distance(result: torch.Tensor | None, truth: torch.Tensor) -> float:
+    """Masked values need only be masked in both. Their size would drown all the others."""
+    if result is not None and result.shape == truth.shape and (masked := _masked(truth)).any():
+        both = masked & result.cpu().real.le(_MASKED_IN_FP16)
+        result, truth = result.cpu().masked_fill(both, 0), truth.masked_fill(both, 0)
+    return distance(result, truth)
+
+
 def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     dense = tensor.detach().cpu().to_dense()
     return (torch.view_as_real(dense) if dense.is_complex() else dense).flatten().split(_CHUNK)
@@ -100,7 +114,7 @@ class Values:
         self.sizes = {name: self._size(truth) for name, truth in truths.items()}
 
     def distances(self, results: Tensors) -> dict[str, float]:
-        return {name: distance(results.get(name), truth) for name, truth in self.truths.items()}
+        return {name: _unmasked_distance(results.get(name), t) for name, t in self.truths.items()}
 
     def errors(
         self, found: Distances, noise: Distances | None, rounding: Distances | None = None
@@ -123,7 +137,7 @@ class Values:
         return self.errors(self.distances(results), noise, rounding)
 
     def _size(self, truth: torch.Tensor) -> float:
-        return norm(truth.nan_to_num(0, 0, 0))
+        return norm(truth.nan_to_num(0, 0, 0).masked_fill_(_masked(truth), 0))
 
     def _error(self, name: str, error: float, noise: float | None, rounding: float) -> TensorError:
         size, allowed = self.sizes[name], self.limits
@@ -181,9 +195,12 @@ def branch_errors(
     """The device may choose another branch only where the input is within rounding of a tie."""
     errors = []
     for place, truth in truths.items():
-        inputs = truth.input.nan_to_num(0, 0, 0)
+        inputs = truth.input.nan_to_num(0, 0, 0).masked_fill_(_masked(truth.input), 0)
         rms = norm(inputs) / math.sqrt(inputs.numel())
-        noise = float((working[place].input - truth.input).nan_to_num(0, 0, 0).abs().max())
+        theirs = working.get(place, truth).input
+        # After a choice that nobody follows, the two may have routed other rows here.
+        gap = theirs - truth.input if theirs.shape == inputs.shape else torch.zeros(())
+        noise = float(gap.nan_to_num(0, 0, 0).masked_fill(_masked(truth.input), 0).abs().max())
         limit = limits.noise * noise + limits.values * rms
         errors.append(_relative(f"{place} branch", truth.distance, limit, 0, rms))
     return errors

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kit.replay.limits import TensorError
+from kit.replay.limits import LIMITS, TensorError
 from kit.replay.masks import Mask
 
 # One step of a 16-bit gradient may be unlucky, but not by this many times its limit.
@@ -18,7 +18,7 @@ _GROSS = 5
 
 @dataclass
 class Parity:
-    precision: str
+    precision: str  # whose limits applied
     batches_a_step: int = 1
     ran_uncompiled: bool = False  # the model has compiled parts, and no graph was made
     outputs: list[TensorError] = field(default_factory=list)
@@ -32,8 +32,10 @@ class Parity:
     learning_rates: list[list[Any]] = field(default_factory=list)  # by step and group
     # For each step that the loss scaler skipped: why it should not have, or nothing.
     skips: dict[int, str] = field(default_factory=dict)
+    altered_settings: dict[str, str] = field(default_factory=dict)  # the optimizer's, with how
     output_devices: dict[str, torch.device] = field(default_factory=dict)
-    full_precision_steps: set[int] = field(default_factory=set)  # nothing computed in 16 bits
+    # The steps at which autocast did nothing, with the precision that was asked for.
+    full_precision_steps: dict[int, str] = field(default_factory=dict)
 
     # What was not compared, or not at full strength. Each holds places or operators.
     unseen_outputs: set[str] = field(default_factory=set)
@@ -41,6 +43,8 @@ class Parity:
     fused_dropouts: set[str] = field(default_factory=set)
     trusted_draws: set[str] = field(default_factory=set)
     narrowed: set[str] = field(default_factory=set)
+    unheld: set[str] = field(default_factory=set)
+    rewritten: set[str] = field(default_factory=set)
     hidden_masks: set[str] = field(default_factory=set)  # why dropout was switched off
 
     def at(self, step: int) -> Parity:
@@ -49,6 +53,7 @@ class Parity:
         return self
 
     def add(self, other: Parity) -> None:
+        self.precision = max(self.precision, other.precision, key=list(LIMITS).index)
         for name, mine in vars(self).items():
             if isinstance(mine, list):
                 mine.extend(getattr(other, name))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kit.errors import InputError
 from kit.replay.state import State, Tensors
 from kit.tensors import to_host
 
@@ -38,9 +39,15 @@ class Seen:
     calls: list[Call] = field(default_factory=list)
     output_devices: dict[str, torch.device] = field(default_factory=dict)  # of every module
     dtypes: set[torch.dtype] = field(default_factory=set)  # that operators returned
+    # What each module's linear layer returned, if its weight is float32: autocast's work.
+    linear_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     compiled: bool = False  # a part ran where no hook can see
 
     def keep_loss(self, loss: torch.Tensor) -> None:
+        if not isinstance(loss, torch.Tensor):
+            raise InputError(
+                f"train_step returned a {type(loss).__name__}.", "Return the loss as a tensor."
+            )
         name = numbered(RETURNED_LOSS, self.outputs)
         self.outputs[name] = loss.detach().clone()
         self.output_devices[RETURNED_LOSS] = loss.device
@@ -66,6 +73,8 @@ class Recording:
     groups: list[dict[str, Any]] = field(default_factory=list)  # the optimizer's hyperparameters
     loss_scale: float = 1.0
     skipped: bool = False  # by the loss scaler
+    counters: dict[str, float] = field(default_factory=dict)  # the optimizer's own attributes
+    altered_settings: dict[str, str] = field(default_factory=dict)  # by the device, with how
 
 
 def numbered(name: str, taken: Container[str]) -> str:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kit.replay import compiled, draws, state
+from kit.replay import compiled, draws, optimizers, state
 from kit.replay.choices import Choices, Following
 from kit.replay.float64 import Widening
-from kit.replay.limits import LIMITS, coarsest
+from kit.replay.limits import LIMITS, coarsest, distance
 from kit.replay.observer import Observer
 from kit.replay.recording import Seen
 from kit.replay.rounding import Grid, Rounding
@@ -38,6 +38,7 @@ class Reference:
     seen: Seen
     exact: bool
     loss_scale: float = 1
+    unheld: set[str] = field(default_factory=set)  # with a gradient that the optimizer never gets
     torch_device = torch.device("cpu")
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
@@ -57,9 +58,13 @@ class Reference:
 
     def take_gradients(self, *_: Any) -> None:
         """Takes them away, so that the optimizer does nothing and allocates nothing."""
+        held = optimizers.held(self.optimizer)
         for name, weight in state.weights(self.model).items():
-            if weight.grad is not None:
-                self.seen.gradients[name], weight.grad = weight.grad, None
+            if weight.grad is not None and weight in held:
+                self.seen.gradients[name] = weight.grad
+            elif weight.grad is not None:
+                self.unheld.add(name)
+            weight.grad = None
 
     def _scale_gradients(self, factor: float) -> None:
         for weight in self.model.parameters() if factor != 1 else ():
@@ -78,6 +83,8 @@ class Replayed:
     narrowed: set[str]  # operators with no float64 kernel
     drew_unseen: bool
     traces: dict[str, Traced]
+    unheld: set[str]
+    rewritten: set[str]  # weights that the step changes itself, as by clamping
 
     @property
     def seen(self) -> Seen:
@@ -98,7 +105,8 @@ class Twin:
         self.copy_model = copy_model
         self.make_optimizer = make_optimizer
         self.dtypes = {name: weight.dtype for name, weight in state.weights(initial).items()}
-        self.precision = coarsest(precision, self.dtypes.values())
+        self.precision = precision
+        self.coarsest = coarsest(precision, self.dtypes.values())
         # Copying is slow, and some back ends never free a copy.
         self._hollow: dict[bool, nn.Module] = {}
 
@@ -138,8 +146,8 @@ class Twin:
         shift: float = 1,
     ) -> Replayed:
         """No generator of the caller's moves."""
-        exact, dtype = arithmetic is not Arithmetic.WORKING, LIMITS[self.precision].dtype
-        widening = Widening({torch.float32, dtype, *self.dtypes.values()} if exact else ())
+        exact, dtype = arithmetic is not Arithmetic.WORKING, LIMITS[self.coarsest].dtype
+        widening = Widening(self._short_types() if exact else (), self._main_type())
         with self.loaded(start, exact) as model, ExitStack() as stack:
             rounding = [Rounding(Grid(dtype, shift))] if arithmetic is Arithmetic.ROUNDED else []
             for weight in model.parameters() if rounding else ():
@@ -151,19 +159,35 @@ class Twin:
             draws.set_host_random_state(host_random or draws.host_random_state())
             choices, tracer = make_choices(), Tracer(state.modules(model) if traced else {})
             reference = Reference(model, optimizer, choices.seen, exact, 1 if exact else loss_scale)
-            stack.enter_context(optimizer.register_step_pre_hook(reference.take_gradients))
+            stack.enter_context(optimizers.before_every_hook(optimizer, reference.take_gradients))
             observer = stack.enter_context(Observer(state.modules(model)))
             contexts: list[AbstractContextManager[Any]] = [
                 compiled.eagerly(), tracer, *under, *rounding, observer.watching(choices),
                 widening.running(),
             ]  # fmt: skip
+            versions = {name: weight._version for name, weight in state.weights(model).items()}
             with ExitStack() as running:
                 for context in contexts:
                     running.enter_context(context)
                 program(reference)
             buffers = {name: buffer.detach() for name, buffer in state.buffers(model).items()}
             unseen = isinstance(choices, Following) and choices.drew_unseen()
-        return Replayed(choices, buffers, widening.narrowed, unseen, tracer.calls)
+            rewritten = {
+                name
+                for name, weight in state.weights(model).items()
+                if not exact
+                and (weight._version != versions[name] or distance(weight, start.weights[name]) > 0)
+            }
+        return Replayed(
+            choices, buffers, widening.narrowed, unseen, tracer.calls, reference.unheld, rewritten
+        )
+
+    def _short_types(self) -> set[torch.dtype]:
+        return {torch.float32, LIMITS[self.precision].dtype, *self.dtypes.values()}
+
+    def _main_type(self) -> torch.dtype:
+        real = [dtype for dtype in self.dtypes.values() if dtype.is_floating_point]
+        return max(real, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
 def copy_for(exact: bool, tensor: Tensor) -> Tensor:

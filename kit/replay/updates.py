@@ -5,12 +5,12 @@ Adam turns rounding in a tiny gradient into a whole step, so the reference's own
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from kit.replay import limits, state
+from kit.replay import limits, optimizers, state
 from kit.replay.parity import Parity
 from kit.replay.recording import Recording
 from kit.replay.state import State, Tensors
@@ -18,15 +18,14 @@ from kit.replay.twin import Twin, copy_for, empty
 from kit.tensors import map_tensors, return_freed_memory
 
 _SLICE = 4_000_000  # values; with their float64 gradients and moments they take 130 MB
-# How an optimizer computes, not what: the reference takes the plain loop.
-_KERNELS = ("foreach", "fused", "capturable")
 
 
 def compare_update(twin: Twin, recording: Recording) -> Parity:
     """Drops the optimizer's state and the new weights from the recording as it goes."""
     before, after, parity = recording.before, recording.after, Parity(twin.precision)
     gradients = {} if recording.skipped else recording.seen.gradients
-    for name, weight, moments in true_updates(twin, before, gradients, recording.groups):
+    truths = true_updates(twin, before, gradients, recording.groups, recording.counters)
+    for name, weight, moments in truths:
         dtype = twin.dtypes[name]
         error = limits.update_error(
             name, before.weights[name], after.weights.pop(name), weight, dtype
@@ -44,19 +43,26 @@ def compare_update(twin: Twin, recording: Recording) -> Parity:
             for key, true in _numbers(moments).items()
         ]
     parity.learning_rates = [[group.get("lr") for group in recording.groups]]
+    parity.altered_settings = recording.altered_settings
     return parity.at(recording.step)
 
 
 def true_updates(
-    twin: Twin, before: State, gradients: Tensors, groups: Sequence[dict[str, Any]] = ()
+    twin: Twin,
+    before: State,
+    gradients: Tensors,
+    groups: Sequence[dict[str, Any]] = (),
+    counters: Mapping[str, float] | None = None,
 ) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
     """Each weight with its optimizer state, a slice at a time. No `groups`: the optimizer's own."""
     model = twin.hollow(exact=True)
     optimizer = twin.make_optimizer(model)
     groups = groups or [dict(group) for group in optimizer.param_groups]
-    for weights in _slices(state.weights(model)):
+    vars(optimizer).update(counters or {})
+    whole = state.weights(model)
+    for weights in _slices(whole) if optimizers.is_per_tensor(optimizer) else [whole]:
         for group, settings in zip(optimizer.param_groups, groups, strict=False):
-            group |= settings | {key: False for key in _KERNELS if key in settings}
+            group |= settings | {key: False for key in optimizers.KERNELS if key in settings}
         for name, weight in weights.items():
             weight.data = _exact(before.weights[name])
             weight.grad = _exact(gradients.get(name))

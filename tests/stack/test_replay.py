@@ -1,6 +1,7 @@
 """The core on what real training has: each thing passes when honest, and hides no fault."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,59 +13,20 @@ from kit import checks
 from kit.errors import InputError
 from kit.replay.float64 import Widening
 from kit.results import Status
-from kit.selftest import settings, steps
+from kit.selftest import settings
 from kit.selftest.planted import Change, Planted, Setting
 from kit.selftest.subject import make_experiment
-
-STEP_CHECKS = (checks.outputs, checks.gradients, checks.updates, checks.placement, checks.dropout)
-
-
-class Around(nn.Module):
-    """Two layers, with `middle(model, hidden)` between them."""
-
-    def __init__(self, middle, **modules):
-        super().__init__()
-        self.first, self.last, self.middle = nn.Linear(16, 16), nn.Linear(16, 4), middle
-        for name, module in modules.items():
-            self.add_module(name, module)
-
-    def forward(self, x):
-        return self.last(self.middle(self, self.first(x)))
-
-
-def train_step(model, batch, optimizer, device):
-    loss = model(batch).float().square().mean()
-    device.backward(loss)
-    device.step(optimizer)
-    return loss
-
-
-def adam(model):
-    return torch.optim.AdamW(model.parameters(), 0.01)
-
-
-def experiment_of(device, make_model, step=train_step, optimizer=adam, precision="float32", n=4):
-    batches = list(torch.randn(n, 8, 6, 16, generator=torch.Generator().manual_seed(0)))
-    recipe = checks.Recipe(make_model, optimizer, step, precision)
-    return checks.Experiment(recipe, device, batches, batches[:1])
-
-
-def not_passed(experiment):
-    results = [check(experiment) for check in STEP_CHECKS]
-    return {c.name: c.status for c in results if c.applicable and c.status is not Status.PASSED}
-
-
-def one_gradient_off(device, name="first.weight"):
-    return Planted(device, steps.scaled_gradient(1e-3, name))
-
-
-def assert_sharp(device, make_model, left=None, name="first.weight", **options):
-    """Honest, it passes, but for `left`. A tenth of a percent in one gradient fails."""
-    honest = experiment_of(device, make_model, **options)
-    assert not_passed(honest) == (left or {})
-    wrong = checks.gradients(experiment_of(one_gradient_off(device, name), make_model, **options))
-    assert [finding.where for finding in wrong.findings] == [name]
-    return honest
+from tests.stack.replay_support import (
+    Around,
+    adam,
+    assert_sharp,
+    experiment_of,
+    not_passed,
+    places,
+    plain,
+    step_in,
+    train_step,
+)
 
 
 def dropped_twice(model, x):
@@ -80,6 +42,8 @@ MASKED = {
     "in place": lambda m, x: (y := x + 1, m.in_place(y), y)[-1],
     "of zeros that have a gradient": lambda m, x: m.drop(x - x.detach()) + x,
     "channels": lambda m, x: F.dropout1d(x, 0.3),
+    "channels of three axes": lambda m, x: F.dropout2d(x, 0.3),
+    "in place, by name": lambda m, x: torch.dropout_(x + 1, 0.2, True),
     "checkpointed": lambda m, x: checkpoint(dropped_twice, m, x, use_reentrant=False),
     "reentrant": lambda m, x: checkpoint(dropped_twice, m, x, use_reentrant=True),
     "beside a checkpointed fused kernel": lambda m, x: m.drop(
@@ -162,8 +126,16 @@ def test_two_calls_with_one_mask_fail(cpu):
     assert [finding.where for finding in check.findings] == ["two (dropout): repeats"]
 
 
-def plain():
-    return Around(lambda m, x: F.gelu(x))
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_neighbours_that_share_a_draw_fail(cpu, axis):
+    def in_pairs(module, x):
+        half = torch.ones_like(x).chunk(2, axis)[0]
+        return x * torch.bernoulli(half * 0.8).repeat_interleave(2, axis) / 0.8
+
+    paired = Planted(cpu, Change("", module="drop", forward=in_pairs))
+    experiment = experiment_of(paired, lambda: Around(lambda m, x: m.drop(x), drop=nn.Dropout(0.2)))
+    (finding,) = checks.dropout(experiment).findings
+    assert (finding.where, f"axis {axis}" in finding.detail) == ("drop (dropout): rows", True)
 
 
 def test_micro_batches_may_come_in_calls_of_their_own(cpu):
@@ -177,6 +149,25 @@ def test_micro_batches_may_come_in_calls_of_their_own(cpu):
 
     honest = assert_sharp(cpu, plain, step=every_second, n=7)
     assert sorted(honest.parity.losses) == [1, 2, 3]
+
+
+def test_the_last_steps_are_checked_when_later_steps_take_fewer_batches(cpu):
+    def two_at_first(model, batch, optimizer, device):
+        device.backward(loss := model(batch).square().mean())
+        optimizer.calls = getattr(optimizer, "calls", 0) + 1
+        if optimizer.calls > 1:
+            device.step(optimizer)
+        return loss
+
+    late = Change("", backward=lambda d, loss: d.device.backward(1.01 * loss), from_step=19)
+    experiment = experiment_of(Planted(cpu, late), plain, two_at_first, n=20)
+    assert checks.gradients(experiment).status is Status.FAILED
+
+
+def test_a_loss_that_is_no_tensor_is_refused(cpu):
+    experiment = experiment_of(cpu, plain, lambda *step: train_step(*step).item())
+    with pytest.raises(InputError, match="returned a float"):
+        checks.outputs(experiment)
 
 
 def test_a_schedule_may_set_the_rate_in_the_step(cpu):
@@ -263,14 +254,7 @@ class TestCeiling:
         def make_model():
             return Around(lambda m, x: (x + 48) - 48)
 
-        def step(model, batch, optimizer, device):
-            with device.autocast("bf16"):
-                loss = model(batch).float().square().mean()
-            device.backward(loss)
-            device.step(optimizer)
-            return loss
-
-        experiment = experiment_of(cpu, make_model, step, precision="bf16")
+        experiment = experiment_of(cpu, make_model, step_in("bf16"), precision="bf16")
         assert not_passed(experiment) == {}
         assert max(error.error for error in experiment.parity.outputs) > 0.06
 
@@ -280,6 +264,67 @@ class TestCeiling:
 
         fault = Change("", backward=tripled, from_step=12, setting=Setting("bf16"))
         assert checks.gradients(make_experiment(Planted(cpu, fault))).status is Status.FAILED
+
+
+class TestMixedTypes:
+    @staticmethod
+    def with_a_table():
+        table = nn.Embedding(1, 16, dtype=torch.bfloat16).requires_grad_(False)
+        return Around(lambda m, x: x + m.table.weight.float(), table=table)
+
+    def test_a_16_bit_table_that_is_only_read_loosens_no_limit(self, cpu):
+        assert_sharp(cpu, self.with_a_table)
+
+    def test_nor_does_it_hide_an_autocast_that_does_nothing(self, cpu):
+        def make_model():
+            model = self.with_a_table()
+            model.middle = lambda m, x: x + m.table.weight * 2
+            return model
+
+        def placement(device):
+            experiment = experiment_of(device, make_model, step_in("bf16"), precision="bf16")
+            return places(checks.placement(experiment))
+
+        assert placement(cpu) == []
+        assert placement(Planted(cpu, Change("", autocast=nullcontext))) == ["autocast"]
+
+    def test_a_16_bit_layer_in_a_float32_run_passes(self, cpu):
+        def make_model():
+            frozen = nn.Linear(16, 16).bfloat16().requires_grad_(False)
+            return Around(lambda m, x: m.frozen(x.bfloat16()).float(), frozen=frozen)
+
+        assert not_passed(experiment_of(cpu, make_model)) == {}
+
+
+class Masked(nn.Module):
+    def forward(self, x):
+        return x.masked_fill(torch.arange(16) > 11, torch.finfo(x.dtype).min)
+
+
+class TestConstantsOfAType:
+    @staticmethod
+    def masking():
+        return Around(lambda m, x: m.mask(x).softmax(-1), mask=Masked())
+
+    def test_logits_masked_with_the_least_value_pass(self, cpu):
+        assert_sharp(cpu, self.masking)
+
+    def test_they_hide_no_error_in_the_other_logits(self, cpu):
+        # Softmax takes no notice of a shift, so only this output shows it.
+        shifted = Change("", module="mask", forward=lambda m, x: Masked.forward(m, x + 0.1))
+        check = checks.outputs(experiment_of(Planted(cpu, shifted), self.masking))
+        assert places(check) == ["mask"]
+
+    @pytest.mark.parametrize(
+        "middle",
+        [
+            lambda m, x: F.rms_norm(x * 1e-3, [16]),
+            lambda m, x: x * 1e-6 / ((x * 1e-6).abs() + torch.finfo(x.dtype).eps),
+        ],
+        ids=["rms_norm", "finfo"],
+    )
+    def test_an_epsilon_stays_that_of_the_models_type(self, cpu, middle):
+        assert not_passed(experiment_of(cpu, lambda: Around(middle))) == {}
 
 
 def compile_module(model, backend):
@@ -333,6 +378,21 @@ class TestCompiled:
         assert checks.updates(experiment).status is Status.PASSED
         wrong = {error.step for error in experiment.parity.gradients if error.share > 1}
         assert wrong == (set() if backend == "eager" else {1, 2, 3, 6, 11, 12})
+
+    def test_earlier_passes_never_push_a_compiled_function_back_to_eager(self, cpu):
+        loss_of = torch.compile(lambda m, x: m(x).square().mean(), backend=settings.gelu_as_silu)
+
+        def step(model, batch, optimizer, device):
+            device.backward(loss := loss_of(model, batch))
+            device.step(optimizer)
+            return loss
+
+        experiment = experiment_of(cpu, plain, step, n=12)
+        experiment = checks.Experiment(
+            experiment.recipe, cpu, experiment.batches, held_out=experiment.batches
+        )
+        experiment.train()
+        assert checks.gradients(experiment).status is Status.FAILED
 
     def test_a_model_that_an_adapter_compiles(self, cpu, monkeypatch):
         prepare = lambda model: torch.compile(model, backend=settings.gelu_as_silu)  # noqa: E731
@@ -400,6 +460,23 @@ def test_another_expert_far_from_a_tie_fails(cpu):
     worst = Change("", module="router", forward=lambda m, x: -Router.forward(m, -x))
     check = checks.outputs(experiment_of(Planted(cpu, worst), make_model))
     assert "router (top-k) branch" in {finding.where for finding in check.findings}
+
+
+class Switch(nn.Module):
+    """Its first two scores are equal, but for `lean`."""
+
+    def forward(self, x, lean=0.0):
+        scores = torch.cat([x[..., :1], x[..., :1] * (1 + lean), x[..., 2:4]], -1)
+        return x * (1 + scores.argmax(-1, keepdim=True))
+
+
+@pytest.mark.parametrize(("lean", "failing"), [(3e-7, []), (0.5, ["switch (arg-max) branch"])])
+def test_an_arg_max_may_go_the_other_way_only_at_a_tie(cpu, lean, failing):
+    leaning = Change("", module="switch", forward=lambda m, x: Switch.forward(m, x, lean))
+    experiment = experiment_of(
+        Planted(cpu, leaning), lambda: Around(lambda m, x: m.switch(x), switch=Switch())
+    )
+    assert places(checks.outputs(experiment)) == failing
 
 
 @pytest.mark.parametrize("margin", [None, 0.1])

@@ -58,15 +58,12 @@ def _judge_place(place: str, masks: list[Mask]) -> Iterator[Finding]:
         limit = max(1e-5, 2 * torch.finfo(mask.dtype).eps)
         detail = f"It multiplies what it keeps by {scale:.5g}, not by {1 / (1 - mask.rate):.5g}."
         yield Finding(f"{place}: scale", abs(scale * (1 - mask.rate) - 1), limit, detail=detail)
-    halves = [
-        (m.first[: len(m.middle)], m.middle)
-        for m in masks
-        if m.first is not None and m.middle is not None
-    ]
-    first, second = (torch.cat(side) for side in zip(*halves, strict=True))
-    surprise = float(_overlaps([first, second])[0, 1])
-    detail = "The two halves of a mask drop the same values."
-    yield Finding(f"{place}: rows", surprise, _SURPRISE, detail=detail)
+    pooled = [torch.cat(pairs, 1) for pairs in zip(*(m.pairs for m in masks), strict=False)]
+    surprises = [float(_overlaps(list(pair))[0, 1]) for pair in pooled]
+    worst = surprises.index(max(surprises))
+    parts = f"Neighbours along axis {worst - 1}" if worst else "The two halves"
+    detail = f"{parts} of a mask drop the same values."
+    yield Finding(f"{place}: rows", surprises[worst], _SURPRISE, detail=detail)
 
 
 def _rate(place: str, masks: list[Mask]) -> Finding:

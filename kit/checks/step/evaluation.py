@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,12 +30,16 @@ class _ForwardOnly:
         pass
 
 
-def evaluate(recipe: Recipe, model: nn.Module, batch: Any, device: Any) -> Seen:
-    """The step's outputs, still on the device."""
+def evaluate(
+    recipe: Recipe, model: nn.Module, batches: Iterable[Any], device: Any
+) -> Iterator[Seen]:
+    """Each batch's outputs, still on the device. New hooks for each would recompile the step."""
     optimizer = recipe.make_optimizer(model)
-    with Observer(watchable_modules(model)) as observer, observer.watching(Noting(False)) as seen:
-        seen.keep_loss(forward_only(recipe, model, batch, optimizer, device))
-    return seen
+    with Observer(watchable_modules(model)) as observer:
+        for batch in map(device.prepare_batch, batches):
+            with observer.watching(Noting(False)) as seen:
+                seen.keep_loss(forward_only(recipe, model, batch, optimizer, device))
+            yield seen
 
 
 def forward_only(

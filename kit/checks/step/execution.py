@@ -100,7 +100,7 @@ def not_as_asked(parity: Parity) -> list[Finding]:
     """A run that was not in its precision, or not compiled, says nothing about either."""
     problems = []
     if steps := parity.full_precision_steps:
-        detail = f"At step {min(steps)} nothing computed in {parity.precision}."
+        detail = f"At step {min(steps)} autocast computed nothing in {steps[min(steps)]}."
         problems.append(Finding("autocast", 1, 0, detail=f"{detail} So it was not checked."))
     if parity.ran_uncompiled:
         detail = "The model is compiled, and yet it ran eagerly. So the compiler was not checked."

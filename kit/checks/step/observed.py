@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,9 @@ import torch
 
 from kit.checks import xla_batch_norm
 from kit.checks.progress import steps_with_progress
-from kit.checks.step.recipe import Recipe
-from kit.checks.step.stepping import Stepper
+from kit.checks.step.recipe import Recipe, no_gradients
+from kit.checks.step.stepping import Stepper, UpdateMade
 from kit.devices import Device
-from kit.errors import InputError
 from kit.replay import compiled
 from kit.replay.compare import Comparison, HiddenDrawsError
 from kit.replay.draws import dropout_rates
@@ -37,6 +35,25 @@ def steps_to_check(steps: int, count: int) -> list[int]:
 
 
 @dataclass
+class _Plan:
+    """Whether the next step is checked. Only training shows how many batches a step takes."""
+
+    batches_left: int
+    count: int
+    is_checked: bool = True
+    owed: int = 0  # for steps that the loss scaler skipped, which show no gradient
+    _longest: int = 1
+
+    def advance(self, step: int, batches: int) -> None:
+        self.batches_left -= batches
+        self._longest = max(self._longest, batches)
+        expected = step + max(1, self.batches_left // self._longest)
+        self.is_checked = step + 1 in steps_to_check(expected, self.count)
+        if self.owed and not self.is_checked:
+            self.is_checked, self.owed = True, self.owed - 1
+
+
+@dataclass
 class ObservedRun:
     """Every step is recorded, compared or not, so that a compiling device keeps one graph."""
 
@@ -54,15 +71,13 @@ class ObservedRun:
             for batch in batches:
                 window.append(batch)
                 prepared = self.device.prepare_batch(batch)
-                seen.keep_loss(self.recipe.train_step(model, prepared, optimizer, self.stepper))
+                with suppress(UpdateMade):
+                    seen.keep_loss(self.recipe.train_step(model, prepared, optimizer, self.stepper))
                 self.device.synchronize()
                 if self.recorder.has_stepped:
                     return window
         if self.steps == 1:
-            raise InputError(
-                "train_step gave the optimizer no gradients.",
-                "It must call device.backward(loss), then device.step(optimizer).",
-            )
+            raise no_gradients()
         return []
 
 
@@ -70,7 +85,7 @@ class ObservedRun:
 def observed_run(recipe: Recipe, device: Device, dropout: bool) -> Iterator[ObservedRun]:
     return_freed_memory()
     model = device.prepare_model(recipe.new_model(dropout))
-    compiled.start_afresh(model)
+    compiled.start_afresh()
     optimizer = recipe.make_optimizer(model)
     device.seed(recipe.seed)
     device.synchronize()
@@ -96,23 +111,19 @@ def _measure(
     recipe: Recipe, device: Device, batches: Sequence[Any], checked_steps: int, dropout: bool
 ) -> Parity:
     twin, graphs = recipe.twin(dropout), compiled.graphs_compiled()
-    parity, checked = Parity(twin.precision), {1}
+    parity, plan = Parity(twin.precision), _Plan(len(batches), checked_steps)
     remaining = (batch for _, batch in steps_with_progress("Comparing", batches))
     with observed_run(recipe, device, dropout) as run:
-        while window := run.take_step(remaining, run.steps + 1 in checked):
+        while plan.batches_left and (window := run.take_step(remaining, plan.is_checked)):
             if run.steps == 1:
                 parity.batches_a_step = len(window)
-                checked = set(steps_to_check(len(batches) // len(window), checked_steps))
-            if run.steps not in checked:
-                continue
-            recording = run.recorder.collect()
-            if recording.skipped:  # it shows no gradient, so another step must
-                checked.add(next(n for n in itertools.count(run.steps) if n not in checked))
-            parity.add(compare_update(twin, recording))
-            parity.add(_compare(recipe, recording, window, dropout))
-            del recording
-            if run.steps >= max(checked):
-                break
+            if plan.is_checked:
+                recording = run.recorder.collect()
+                plan.owed += recording.skipped
+                parity.add(compare_update(twin, recording))
+                parity.add(_compare(recipe, recording, window, dropout))
+                del recording
+            plan.advance(run.steps, len(window))
         parity.ran_uncompiled = (
             compiled.has_compiled_parts(run.recorder.model) and compiled.graphs_compiled() == graphs
         )

@@ -49,7 +49,7 @@ def failing_checks(parity: Parity) -> list[str]:
 def judge_kind(kind: str, parity: Parity) -> Check:
     deciding = parity.deciding(kind)
     lost = sum(error.blind for error in deciding)
-    steps = len({error.step for error in getattr(parity, kind)})
+    steps = len({error.step for error in getattr(parity, kind) if not error.blind})
     detail = f"{len(deciding) - lost} tensors agree with float64 at {steps} steps."
     check = judge(kind, measurements(kind, parity), " ".join([detail, *caveats(kind, parity)]))
     if check.status is not Status.FAILED and (reason := why_unjudged(kind, parity)):
@@ -63,6 +63,8 @@ def measurements(kind: str, parity: Parity) -> list[Finding]:
         for steps, error in zip(
             by_tensor(getattr(parity, group)), parity.deciding(group), strict=True
         ):
+            if group == "updates" and error.where in parity.rewritten:
+                continue
             finding = error.finding(_describe(error, parity.precision))
             # The largest of all steps, so that a known fault at one hides no new one at another.
             finding.evidence = {key: _largest(steps, key) for key in error.evidence}
@@ -75,6 +77,8 @@ def measurements(kind: str, parity: Parity) -> list[Finding]:
             for step, doubt in parity.skips.items()
             if doubt
         ]
+    if kind == "updates":
+        findings += [Finding(at, 1, 0, detail=how) for at, how in parity.altered_settings.items()]
     return findings
 
 
@@ -84,6 +88,15 @@ def why_unjudged(kind: str, parity: Parity) -> str:
     lost = sum(error.blind for error in errors)
     if not errors and parity.skips and kind in ("gradients", "updates"):
         return "The loss scaler skipped every step. Train for more steps."
+    if kind == "updates" and not errors:
+        return "No weight had a gradient on the device, so no update was compared."
+    if kind == "updates" and (
+        changed := [e.where for e in errors if e.where in parity.rewritten and e.share > 1]
+    ):
+        return (
+            f"The step changes {some(changed)} itself, so the update cannot be judged. "
+            "Make the change in a step hook of the optimizer."
+        )
     if 2 * lost <= len(errors):
         return ""
     remedy = "Check a step with a learning rate above zero." if kind == "updates" else (
@@ -103,6 +116,7 @@ def caveats(kind: str, parity: Parity) -> list[str]:
         notes["With no float64 kernel, and so in float32 in the reference"] = parity.narrowed
     if kind == "gradients":
         notes["Compiled code hides these ties, so the median step decides"] = parity.unseen_branches
+        notes["Not in the optimizer, and so not compared"] = parity.unheld
         notes["Skipped by the loss scaler, for a real overflow"] = [
             f"step {n}" for n in parity.skips
         ]

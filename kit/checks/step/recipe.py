@@ -18,6 +18,13 @@ from kit.replay.draws import disable_dropout
 from kit.replay.twin import Program, Reference, Twin
 
 
+def no_gradients() -> InputError:
+    return InputError(
+        "train_step gave the optimizer no gradients.",
+        "It must call device.backward(loss), then device.step(optimizer).",
+    )
+
+
 @dataclass
 class Recipe:
     """`train_step(model, batch, optimizer, device)` returns the loss.
@@ -67,10 +74,7 @@ class Recipe:
                 loss = self.train_step(reference.model, batch, reference.optimizer, reference)
                 reference.seen.keep_loss(loss)
             if not reference.seen.gradients:
-                raise InputError(
-                    "train_step gave the optimizer no gradients.",
-                    "It must call device.backward(loss), then device.step(optimizer).",
-                )
+                raise no_gradients()
 
         return program
 

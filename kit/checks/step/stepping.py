@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from kit.replay.recorder import Recorder
 from kit.replay.recording import Seen
+
+
+class UpdateMade(Exception):
+    """Ends a step that the kit added, before a schedule is asked to go past its end."""
 
 
 class Stepper:
@@ -25,7 +29,7 @@ class Stepper:
         scales = precision == "fp16" and all(w.dtype != torch.float16 for w in self._weights)
         self._scaler = torch.amp.GradScaler(device.torch_device.type) if scales else None
         self.skipped = 0
-        self.learning_rate: float | None = None  # in place of the loop's own
+        self.learning_rate: float | None = None  # for an added step, in place of the loop's own
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._device, name)
@@ -55,8 +59,12 @@ class Stepper:
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups if self.learning_rate else ():
             group["lr"] = self.learning_rate
-        if self._recorder:
-            self._recorder.hand_over()
+        with self._recorder.handed_over() if self._recorder else nullcontext():
+            self._update(optimizer)
+        if self.learning_rate:
+            raise UpdateMade
+
+    def _update(self, optimizer: torch.optim.Optimizer) -> None:
         if not (self._scaler and self._updates):
             self._device.step(optimizer)
             return

@@ -8,7 +8,7 @@ from __future__ import annotations
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -74,20 +74,20 @@ def train(
 ) -> Training:
     """Everything that is kept is on the host, so the device is free afterwards."""
     model = device.prepare_model(recipe.new_model())
-    start_afresh(model)
+    start_afresh()
     device.seed(recipe.seed)
     device.synchronize()
 
-    def held_out_outputs(batch: Any) -> Seen:
-        seen = evaluate(recipe, model, device.prepare_batch(batch), device)
-        device.synchronize()
-        return seen.on_host()
+    def held_out_outputs() -> Iterator[Seen]:
+        for seen in evaluate(recipe, model, held_out, device):
+            device.synchronize()
+            yield seen.on_host()
 
-    before = [held_out_outputs(batch) for batch in held_out]
+    before = list(held_out_outputs())
     steps = _take_steps(recipe, device, model, batches)
     samples = count_rows(batches[0])
     timing = summarize_timing(steps.seconds, samples, steps.compile_seconds, device.peak_memory())
-    after = [held_out_outputs(batch) for batch in held_out]
+    after = list(held_out_outputs())
     training = Training(steps, timing, before, after, read_layout(model))
     training.final = state.live_state(model, state.weights(recipe.initial_model))
     device.save(model, training.checkpoint)

@@ -170,9 +170,10 @@ class Worker:
     def _held_out_outputs(self, model: Any) -> dict[int, Seen]:
         """For this replica's share of the held-out batches, by their place."""
         outputs = {}
-        for place in range(self._place, len(self.job.held_out), self.report.world_size):
-            batch = self.device.prepare_batch(self.job.held_out[place])
-            on_device = evaluate(self.recipe, model, batch, self.device)
+        places = range(self._place, len(self.job.held_out), self.report.world_size)
+        batches = [self.job.held_out[place] for place in places]
+        evaluated = evaluate(self.recipe, model, batches, self.device)
+        for place, on_device in zip(places, evaluated, strict=True):
             _run_pending()
             outputs[place] = on_device.on_host()
         return outputs
