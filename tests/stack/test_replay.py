@@ -52,6 +52,7 @@ MASKED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:dropout2d")
 @pytest.mark.parametrize("name", MASKED)
 def test_the_replay_uses_the_devices_masks(cpu, name):
     def make_model():
@@ -154,8 +155,7 @@ def test_micro_batches_may_come_in_calls_of_their_own(cpu):
 def test_the_last_steps_are_checked_when_later_steps_take_fewer_batches(cpu):
     def two_at_first(model, batch, optimizer, device):
         device.backward(loss := model(batch).square().mean())
-        optimizer.calls = getattr(optimizer, "calls", 0) + 1
-        if optimizer.calls > 1:
+        if not batch.float().equal(experiment.batches[0]):
             device.step(optimizer)
         return loss
 
@@ -298,22 +298,26 @@ class TestMixedTypes:
 
 class Masked(nn.Module):
     def forward(self, x):
-        return x.masked_fill(torch.arange(16) > 11, torch.finfo(x.dtype).min)
+        return x.masked_fill(torch.arange(4) > 2, torch.finfo(x.dtype).min)
 
 
 class TestConstantsOfAType:
     @staticmethod
-    def masking():
-        return Around(lambda m, x: m.mask(x).softmax(-1), mask=Masked())
+    def masking(device):
+        def step(model, batch, optimizer, device):
+            device.backward(loss := -model(batch).log_softmax(-1)[..., 0].mean())
+            device.step(optimizer)
+            return loss
+
+        return experiment_of(device, lambda: nn.Sequential(plain(), Masked()), step)
 
     def test_logits_masked_with_the_least_value_pass(self, cpu):
-        assert_sharp(cpu, self.masking)
+        assert not_passed(self.masking(cpu)) == {}
 
     def test_they_hide_no_error_in_the_other_logits(self, cpu):
-        # Softmax takes no notice of a shift, so only this output shows it.
-        shifted = Change("", module="mask", forward=lambda m, x: Masked.forward(m, x + 0.1))
-        check = checks.outputs(experiment_of(Planted(cpu, shifted), self.masking))
-        assert places(check) == ["mask"]
+        # Softmax takes no notice of a shift, so only the logits show it.
+        shifted = Change("", module="1", forward=lambda m, x: Masked.forward(m, x + 0.1))
+        assert not_passed(self.masking(Planted(cpu, shifted))) == {"outputs": Status.FAILED}
 
     @pytest.mark.parametrize(
         "middle",
