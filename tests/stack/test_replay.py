@@ -402,6 +402,8 @@ class TestCompiled:
         prepare = lambda model: torch.compile(model, backend=settings.gelu_as_silu)  # noqa: E731
         monkeypatch.setattr(cpu, "prepare_model", prepare)
         assert not_passed(experiment_of(cpu, plain)).keys() == {"outputs", "gradients"}
+        monkeypatch.setattr(cpu, "prepare_model", lambda model: compile_module(model, "eager"))
+        assert checks.checkpoint(experiment_of(cpu, plain)).status is Status.PASSED
 
     def test_a_compiled_model_that_ran_eagerly_fails_placement(self, cpu):
         def broken(graph, inputs):

@@ -73,7 +73,8 @@ def train(
     recipe: Recipe, device: Device, batches: Sequence[Any], held_out: Sequence[Any]
 ) -> Training:
     """Everything that is kept is on the host, so the device is free afterwards."""
-    model = device.prepare_model(recipe.new_model())
+    made = recipe.new_model()
+    model = device.prepare_model(made)
     start_afresh()
     device.seed(recipe.seed)
     device.synchronize()
@@ -90,7 +91,8 @@ def train(
     after = list(held_out_outputs())
     training = Training(steps, timing, before, after, read_layout(model))
     training.final = state.live_state(model, state.weights(recipe.initial_model))
-    device.save(model, training.checkpoint)
+    # If the adapter compiled it, the wrapper's names would not load into the user's model.
+    device.save(made if getattr(model, "_orig_mod", None) is made else model, training.checkpoint)
     return training
 
 
