@@ -143,7 +143,7 @@ def test_ranks_that_agree_on_a_wrong_step_are_caught(job, fault, kind):
     [
         ("no update", "matches-single", "learning rate above zero"),
         ("damaged weights", "matches-single", "At step 1 it is"),
-        ("no autocast", "matches-single", "nothing computed in bf16"),
+        ("no autocast", "matches-single", "computed nothing in bf16"),
         ("one seed", "dropout", "on rank 1 repeats"),
     ],
 )
