@@ -7,6 +7,8 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from kit import checks
 from kit.checks import ranks
 from kit.checks.display import Table
@@ -35,6 +37,7 @@ class Trial:
     change: Change
     failed: list[str]  # the checks that fail at a place where they pass without the change
     located: str | None = None
+    idle_statistics: bool = False  # the device never moved them: its own fault, and no false alarm
 
     @property
     def rightly_located(self) -> bool:
@@ -63,9 +66,9 @@ class Selftest:
     def trial(self, change: Change) -> Trial:
         write_record("progress", f"Planting {change.name}")
         experiment = self._experiment(change)
-        own = self._unplanted(change.setting) if change.check else self.own_failures
-        new = failures(experiment) - own
-        trial = Trial(change, sorted({check for check, _ in new}))
+        new = failures(experiment) - self._unplanted(change.setting if change.check else Setting())
+        idle = new & _idle_statistics(experiment) if new and not change.check else set()
+        trial = Trial(change, sorted({check for check, _ in new - idle}), None, bool(idle))
         if change.direction and (location := locate(experiment)):
             trial.located = f"{location.module} {location.direction}"
         return trial
@@ -88,6 +91,10 @@ class Selftest:
         check = _score("false-alarms", alarms, self.harmless, "harmless changes passed")
         if own := sorted({name for name, _ in self.own_failures}):
             check.detail += f" With nothing planted, the device itself fails: {', '.join(own)}."
+        if idle := [trial.change.name for trial in self.harmless if trial.idle_statistics]:
+            check.detail += f" It never moves batch norm's statistics with: {', '.join(idle)}."
+        if any(trial.change.setting != Setting() for trial in alarms):
+            check.detail += " An alarm in another way of training may be the device's real fault."
         return check
 
     def sensitivity(self, precision: str) -> Check:
@@ -122,6 +129,16 @@ def failures(experiment: Any) -> Failures:
         results = [*checks.model_checks(experiment, setting.margin), checks.dropout(experiment)]
     failed = {(c.name, f.where) for c in results if c.status is Status.FAILED for f in c.findings}
     return failed | {(f"{c.name} (error)", "") for c in results if c.status is Status.ERROR}
+
+
+def _idle_statistics(experiment: checks.Experiment) -> Failures:
+    """Those that end training bit for bit as they began, which no rounding explains."""
+    final = experiment.training.final.buffers
+    return {
+        ("buffers", name)
+        for name, first in experiment.recipe.new_model().named_buffers()
+        if ".running_" in name and torch.equal(first, final[name])
+    }
 
 
 def _as_only_rank(experiment: checks.Experiment) -> Check:

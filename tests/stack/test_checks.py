@@ -65,6 +65,15 @@ def test_a_harmless_change_passes(cpu, change):
     assert failures(make_experiment(Planted(cpu, change))) == set()
 
 
+def test_statistics_that_move_wrongly_in_a_harmless_change_count_as_an_alarm(selftest):
+    def hurry(device):
+        device.model.batch_norm.momentum = 0.5
+
+    change = dataclasses.replace(named(HARMLESS, "weights kept in bf16"), prepared=hurry)
+    trial = selftest.trial(change)
+    assert "buffers" in trial.failed and not trial.idle_statistics
+
+
 def test_a_tenth_of_a_percent_in_one_gradient_fails_that_tensor_alone(cpu):
     fault = steps.scaled_gradient(1e-3, "layer_norm.bias")
     check = checks.gradients(make_experiment(Planted(cpu, fault)))
@@ -231,6 +240,19 @@ class TestOnXla:
         [finding] = results["buffers"].findings
         assert finding.where == "batch_norm.running_var"
         assert finding.evidence["biased_variance_error"] < 1
+
+    @pytest.mark.slow("selftest")
+    def test_bf16_statistics_that_autocast_never_moves_are_a_fault_and_no_false_alarm(self, xla):
+        change = named(HARMLESS, "weights kept in bf16")
+        assert failures(make_experiment(Planted(xla, change))) == {
+            ("buffers", "batch_norm.running_mean"),
+            ("buffers", "batch_norm.running_var"),
+        }
+        selftest = Selftest(xla)
+        selftest.harmless = [selftest.trial(change)]
+        check = selftest.false_alarms()
+        assert check.status is Status.PASSED
+        assert "never moves batch norm's statistics with: weights kept in bf16" in check.detail
 
     def test_the_biased_variance_hides_no_other_fault_in_the_same_buffer(self, xla):
         def drift(device, optimizer):
