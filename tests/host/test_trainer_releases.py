@@ -20,7 +20,7 @@ def run(out, *arguments):
     assert (out / "results.json").exists(), done.stdout + done.stderr
     cases = json.loads((out / "results.json").read_text())["cases"]
     checks = {c["id"].split("-")[0]: {k["name"]: k for k in c["checks"]} for c in cases}
-    assert all(len(found) == 7 for found in checks.values()), done.stdout + done.stderr
+    assert all(len(found) == 12 for found in checks.values()), done.stdout + done.stderr
     return done.returncode, checks
 
 
@@ -32,8 +32,9 @@ def run_release(out, version):
 
 
 def not_passed(checks):
-    """Of the Trainer's own six checks."""
-    return {name for name, check in checks.items() if check["status"] != "passed"} - {PINNED}
+    """Llama has no dropout, and the comparison with the pins is asserted on its own."""
+    found = {name for name, check in checks.items() if check["status"] != "passed"}
+    return found - {PINNED} - (set() if checks["dropout"]["applicable"] else {"dropout"})
 
 
 def evidence(check):
