@@ -6,16 +6,18 @@ mean, which lays bare the rounding of their float32 sums; a deep model amplifies
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from kit.replay.choices import Following
 from kit.replay.compare import KINDS, Comparison
-from kit.replay.limits import TensorError, distance
-from kit.replay.twin import Arithmetic
+from kit.replay.limits import TensorError, branch_errors, distance
+from kit.replay.twin import Arithmetic, Replayed
 from kit.results import Finding, share_of_limit
 
 BIASED = "biased_variance_error"
@@ -29,14 +31,19 @@ def add_evidence(comparison: Comparison) -> None:
     if parity.precision != "float32" or not has_norm:
         return
     noise: dict[str, Any] = {kind: {} for kind in KINDS}
+    ties: dict[str, float] = {}
     if _fail(parity.outputs + parity.gradients):
-        noise = comparison.distances(comparison.replay(Arithmetic.WORKING, _OnePass))
+        imitation = comparison.replay(Arithmetic.WORKING, _OnePass)
+        noise = comparison.distances(imitation)
+        if _fail([error for error in parity.outputs if error.where not in noise["outputs"]]):
+            ties = _tie_limits(comparison, imitation)
+        del imitation
     variances = [error for error in parity.buffers if error.where.endswith("running_var")]
     biased = comparison.replay(Arithmetic.EXACT, _Biased).buffers if _fail(variances) else {}
     for kind in KINDS:
         for error in getattr(parity, kind):
             room = comparison.limits.noise * noise[kind].get(error.where, 0) / error.size
-            room = max(error.limit, room)
+            room = max(error.limit, room, ties.get(error.where, 0))
             error.evidence[ONE_PASS] = share = share_of_limit(Finding("", error.error, room))
             if error.share > 1 >= share:
                 error.remark = "a batch norm that takes its variance in one pass is as far off"
@@ -47,6 +54,14 @@ def add_evidence(comparison: Comparison) -> None:
                     share = share_of_limit(Finding("", away, room))
                     error.remark = "it matches the biased variance instead" if share <= 1 else ""
                 error.evidence[BIASED] = share
+
+
+def _tie_limits(comparison: Comparison, imitation: Replayed) -> dict[str, float]:
+    """How far from a tie a device that errs as `imitation` does may choose another branch."""
+    truth = comparison.replay(Arithmetic.EXACT)
+    theirs, truths = (cast(Following, run.choices).branches for run in (imitation, truth))
+    noise_alone = replace(comparison.limits, values=0)
+    return {error.where: error.limit for error in branch_errors(theirs, truths, noise_alone)}
 
 
 def _fail(errors: list[TensorError]) -> bool:

@@ -285,6 +285,35 @@ class TestOnXla:
         assert 0 < max(evidence(xla).values()) <= 1
         assert evidence(Planted(xla, steps.scaled_gradient(0.1, "1.weight")))["1.weight"] > 1
 
+    def test_a_one_pass_variance_explains_the_ties_that_it_tips_and_no_others(self, xla):
+        def make_model():
+            model = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU())
+            nn.init.ones_(model[0].bias)  # at the mean, no variance could tip a tie
+            return model
+
+        def train_step(model, batch, optimizer, device):
+            loss = model(batch).pow(3).mean()
+            device.backward(loss)
+            device.step(optimizer)
+            return loss
+
+        def shift(device):
+            device.model[0].register_forward_hook(lambda _module, _inputs, out: out + 0.5)
+
+        def evidence(device):
+            recipe = checks.Recipe(
+                make_model,
+                lambda model: torch.optim.SGD(model.parameters(), 0.01),
+                train_step,
+            )
+            batches = [30 + torch.randn(8, 8, 16, 16, generator=torch.Generator().manual_seed(0))]
+            experiment = checks.Experiment(recipe, device, batches, batches)
+            [tie] = [f for f in checks.outputs(experiment).findings if f.where.endswith("branch")]
+            return tie.evidence["one_pass_variance_error"]
+
+        assert 0 < evidence(xla) <= 1
+        assert evidence(Planted(xla, Change("a shifted batch norm", prepared=shift))) > 1
+
     def test_a_recompile_is_counted(self, xla):
         fault = dataclasses.replace(named(FAULTS, "a recompile each step"), from_step=12)
         check = checks.recompiles(make_experiment(Planted(xla, fault)))
