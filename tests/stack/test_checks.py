@@ -300,14 +300,21 @@ class TestOnXla:
         def shift(device):
             device.model[0].register_forward_hook(lambda _module, _inputs, out: out + 0.5)
 
+        # The first image lies closely on both sides of the tie, so that any processor's rounding
+        # tips some of it. That moves the statistics, and with them the tie, until they settle.
+        batch = 60 + torch.randn(8, 8, 16, 16, generator=torch.Generator().manual_seed(0))
+        for _ in range(20):
+            deviation, mean = torch.std_mean(batch.double(), (0, 2, 3), correction=0)
+            at_tie = (mean - deviation).view(8, 1, 1)
+            batch[0] = at_tie + torch.linspace(-3e-3, 3e-3, 256).view(16, 16)
+
         def evidence(device):
             recipe = checks.Recipe(
                 make_model,
                 lambda model: torch.optim.SGD(model.parameters(), 0.01),
                 train_step,
             )
-            batches = [30 + torch.randn(8, 8, 16, 16, generator=torch.Generator().manual_seed(0))]
-            experiment = checks.Experiment(recipe, device, batches, batches)
+            experiment = checks.Experiment(recipe, device, [batch], [batch])
             [tie] = [f for f in checks.outputs(experiment).findings if f.where.endswith("branch")]
             return tie.evidence["one_pass_variance_error"]
 
