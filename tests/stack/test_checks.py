@@ -229,6 +229,19 @@ def test_a_shallower_parity_recipe_is_the_one_compared(cpu):
     assert "too large to run there" in checks.checkpoint(experiment).detail
 
 
+def cubed_output_experiment(make_model, device, batch):
+    def train_step(model, batch, optimizer, device):
+        loss = model(batch).pow(3).mean()
+        device.backward(loss)
+        device.step(optimizer)
+        return loss
+
+    recipe = checks.Recipe(
+        make_model, lambda model: torch.optim.SGD(model.parameters(), 0.01), train_step
+    )
+    return checks.Experiment(recipe, device, [batch], [batch])
+
+
 @pytest.mark.xla
 class TestOnXla:
     def test_only_the_biased_variance_fails_and_is_recognized(self, xla):
@@ -267,19 +280,10 @@ class TestOnXla:
         def make_model():
             return nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 2))
 
-        def train_step(model, batch, optimizer, device):
-            loss = model(batch).pow(3).mean()
-            device.backward(loss)
-            device.step(optimizer)
-            return loss
-
         def evidence(device):
-            recipe = checks.Recipe(
-                make_model, lambda model: torch.optim.SGD(model.parameters(), 0.01), train_step
-            )
             # Far from zero, where the squares' mean and the mean's square all but cancel.
-            batches = [100 + torch.randn(64, 8, generator=torch.Generator().manual_seed(0))]
-            check = checks.gradients(checks.Experiment(recipe, device, batches, batches))
+            batch = 100 + torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+            check = checks.gradients(cubed_output_experiment(make_model, device, batch))
             return {f.where: f.evidence["one_pass_variance_error"] for f in check.findings}
 
         assert 0 < max(evidence(xla).values()) <= 1
@@ -290,12 +294,6 @@ class TestOnXla:
             model = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU())
             nn.init.ones_(model[0].bias)  # at the mean, no variance could tip a tie
             return model
-
-        def train_step(model, batch, optimizer, device):
-            loss = model(batch).pow(3).mean()
-            device.backward(loss)
-            device.step(optimizer)
-            return loss
 
         def shift(device):
             device.model[0].register_forward_hook(lambda _module, _inputs, out: out + 0.5)
@@ -309,12 +307,7 @@ class TestOnXla:
             batch[0] = at_tie + torch.linspace(-3e-3, 3e-3, 256).view(16, 16)
 
         def evidence(device):
-            recipe = checks.Recipe(
-                make_model,
-                lambda model: torch.optim.SGD(model.parameters(), 0.01),
-                train_step,
-            )
-            experiment = checks.Experiment(recipe, device, [batch], [batch])
+            experiment = cubed_output_experiment(make_model, device, batch)
             [tie] = [f for f in checks.outputs(experiment).findings if f.where.endswith("branch")]
             return tie.evidence["one_pass_variance_error"]
 
