@@ -16,6 +16,7 @@ from kit.host.stacks.model import (
 )
 from kit.host.stacks.resolving import resolve
 from kit.host.stacks.saving import save_wheels
+from kit.host.stacks.toml_files import has_inline_metadata
 
 __all__ = [
     "BuildError",
@@ -31,6 +32,7 @@ __all__ = [
     "cache_dir",
     "cache_entries",
     "clean_cache",
+    "has_inline_metadata",
     "lock",
     "resolve",
     "save_wheels",

@@ -41,6 +41,7 @@ class Overrides:
     with_requirements: tuple[str, ...] = ()
     constraints: Path | None = None
     upgrade: tuple[str, ...] = ()
+    only_absent: bool = False  # keep only what adds to the environment before the overrides
 
     def __bool__(self) -> bool:
         return bool(self.with_requirements or self.constraints or self.upgrade)

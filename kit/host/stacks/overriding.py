@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kit.errors import InputError, unknown_name
+from kit.host.stacks.interpreters import satisfies
 from kit.host.stacks.model import Overrides, Package
 from kit.host.stacks.pairing import TORCH, XLA, solve_paired
 from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin, read_pins
@@ -42,6 +43,22 @@ class Changes:
         for pin in added + upgraded + constraints:
             solver.spare_vendor(pin, upgraded=pin in upgraded)
         return Changes(added, upgraded, constraints, self.options)
+
+    def absent_from(self, before: dict[str, Package]) -> Changes:
+        """Those that add a package or an extra, with what sets the versions of the new ones."""
+
+        def adds(pin: Pin) -> bool:
+            if pin.name not in before:
+                return True
+            stays = not pin.url and satisfies(before[pin.name].version, pin.specifier)
+            return bool(pin.extras) and stays
+
+        return Changes(
+            list(filter(adds, self.added)),
+            [pin for pin in self.upgraded if pin.name not in before],
+            [pin for pin in self.constraints if pin.name not in before],
+            self.options,
+        )
 
 
 def read(overrides: Overrides) -> Changes:

@@ -14,6 +14,7 @@ from kit.host.stacks.model import (
     BuildError,
     EnvironmentRequest,
     Interpreter,
+    Overrides,
     Package,
     Progress,
     Resolution,
@@ -88,6 +89,10 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
         exact = {pin.name: pin.version for pin in base.requirements if pin.version}
         pins = base.preferences | exact
         before = {name: Package(name, version) for name, version in pins.items()}
+    if request.overrides.only_absent:
+        overrides = overrides.absent_from(before)
+        if not overrides.added:
+            return _resolve(replace(request, overrides=Overrides()), progress)
     after = overriding.solve(solver, base, before, overrides, bool(request.requirements))
     return Resolution(request, python, after, _moved(before, after), options)
 

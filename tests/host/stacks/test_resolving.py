@@ -144,3 +144,17 @@ def test_a_vendor_stack_keeps_the_vendors_torch(world, monkeypatch):
     assert (built.packages["other"], built.packages["library"]) == ("2.0", "1.0")
     with pytest.raises(InputError, match="never replaced"):
         world.resolve("torch==2.9.0", python=vendor)
+
+
+def test_only_absent_keeps_the_overrides_that_add_a_package(world):
+    def packages(*added, only_absent=False, **fields):
+        request = world.request(*added, **fields)
+        overrides = replace(request.overrides, only_absent=only_absent)
+        return stacks.resolve(replace(request, overrides=overrides), print).packages
+
+    pins = world.file("pins.txt", "other==2.0")
+    assert packages("library==2.0", constraints=pins, only_absent=True) == packages()
+    assert packages("libtpu==1", "library==2.0", only_absent=True) == packages("libtpu==1")
+    assert packages("torch-xla[tpu]", only_absent=True) == packages("torch-xla[tpu]") != packages()
+    pins = world.file("pins.txt", "libtpu==2")
+    assert packages("libtpu", constraints=pins, only_absent=True)["libtpu"].version == "2"
