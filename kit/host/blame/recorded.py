@@ -142,7 +142,7 @@ def option_lines(options: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def pin_lines(options: Iterable[tuple[str, str]], packages: Mapping[str, Package]) -> list[str]:
-    return [*option_lines(options), *(str(exact_pin(item)) for item in packages.values())]
+    return [*option_lines(options), *(exact_pin(item).line for item in packages.values())]
 
 
 def _is_of(key: str, prefix: str) -> bool:

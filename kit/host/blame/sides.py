@@ -92,17 +92,13 @@ def laid_over(request: EnvironmentRequest, pins: PinsFile, progress: Progress) -
     given, names = request.overrides, {pin.name for pin in pins.requirements} - {""}
     typed = [parse_pin(text, "--with") for text in given.with_requirements]
     added = [pin for pin in typed if pin.name not in names] + pins.requirements
-    lines = [*option_lines(pins.options), *map(_line, pins.constraints)]
+    lines = [*option_lines(pins.options), *(pin.line for pin in pins.constraints)]
     lines += [f"-c {given.constraints.absolute().as_uri()}"] if given.constraints else []
     upgrade = tuple(t for t in given.upgrade if parse_pin(t, "--upgrade").name not in names)
     with scratch() as folder:
         write_lines(folder / "side.txt", lines)
-        overrides = Overrides(tuple(map(_line, added)), folder / "side.txt", upgrade)
+        overrides = Overrides(tuple(pin.line for pin in added), folder / "side.txt", upgrade)
         return stacks.resolve(replace(request, overrides=overrides), progress)
-
-
-def _line(pin: Pin) -> str:
-    return str(pin) if pin.name else pin.url or ""
 
 
 @dataclass(frozen=True)

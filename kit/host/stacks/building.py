@@ -8,6 +8,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from kit.host.stacks import cache, contents
+from kit.host.stacks.hashes import batches, refusals
 from kit.host.stacks.interpreters import declared, inspect, satisfies
 from kit.host.stacks.model import (
     BuildError,
@@ -70,10 +71,12 @@ def _build(
     settings = load_settings(resolution.request.sources, resolution.options)
 
     def install(wanted: Iterable[Package], *options: str) -> None:
-        with scratch() as temporary:
-            pins = write_lines(temporary / "pins.txt", [package.requirement for package in wanted])
-            command = ["pip", "install", "--no-deps", "--python", str(folder / "bin/python")]
-            uv([*command, *options, "-r", pins], settings, f"install {label}", progress)
+        command = ["pip", "install", "--no-deps", "--python", str(folder / "bin/python")]
+        with scratch() as temporary, refusals():
+            for hashed, lines in batches(wanted):
+                pins = write_lines(temporary / "pins.txt", lines)
+                arguments = [*command, *options, *["--require-hashes"] * hashed, "-r", pins]
+                uv(arguments, settings, f"install {label}", progress)
 
     create = ["venv", "--no-project", "--python", str(base.executable), str(folder)]
     uv(create, settings, "make an environment", progress)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
-import sys
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
@@ -14,15 +14,12 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from kit.errors import InputError
 from kit.host.stacks import cache
 from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.hashes import file_digest
 from kit.host.stacks.model import Interpreter, Package, Progress
 from kit.host.stacks.pins import Pin
 from kit.host.stacks.settings import Settings, local_path
+from kit.host.stacks.toml_files import tomllib
 from kit.host.stacks.tools import ToolError, scratch, uv, write_lines
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 
 def identify(pin: Pin, python: Interpreter, settings: Settings, progress: Progress) -> Package:
@@ -130,23 +127,20 @@ def at_commit(url: str, commit: str) -> str:
 
 
 def _digest(path: Path) -> str:
-    if path.is_dir():
-        return _folder_digest(path)
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+    return _folder_digest(path) if path.is_dir() else file_digest(path)
 
 
 def _folder_digest(root: Path) -> str:
     digest = hashlib.sha256()
+    for path in source_files(root):
+        digest.update(os.fsencode(f"{path.relative_to(root)}\0{_digest(path)}"))
+    return digest.hexdigest()
+
+
+def source_files(root: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(root):
         folders[:] = sorted(name for name in folders if _is_source(Path(parent, name), root))
-        for path in sorted(Path(parent, name) for name in names):
-            if path.is_file():
-                digest.update(os.fsencode(f"{path.relative_to(root)}\0{_digest(path)}"))
-    return digest.hexdigest()
+        yield from filter(Path.is_file, sorted(Path(parent, name) for name in names))
 
 
 def _is_source(folder: Path, root: Path) -> bool:

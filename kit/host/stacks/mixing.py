@@ -16,8 +16,8 @@ Packages = dict[str, Package]
 
 def exact_pin(package: Package) -> Pin:
     if package.url:
-        return Pin(package.name, url=package.url, where=package.name)
-    return Pin(package.name, f"==={package.version}")
+        return Pin(package.name, url=package.url, where=package.name, hashes=package.hashes)
+    return Pin(package.name, f"==={package.version}", where=package.name, hashes=package.hashes)
 
 
 class Mixer:
@@ -59,6 +59,7 @@ class Mixer:
             + [pin for pin in self.roots if pin.name in present],
             [pin for pin in pins.values() if not pin.url],
             {name: item.version for name, item in preferred.items() if not item.url},
+            hashed=self._hashed(pins),
         )
         # One of the pair follows the other only where the two environments show that it does.
         fixed = {
@@ -70,6 +71,13 @@ class Mixer:
             return solve_paired(
                 self.solver, question, fixed if pins.keys() & fixed else (TORCH, XLA)
             )
+
+    def _hashed(self, chosen: Mapping[str, Pin]) -> list[Pin]:
+        """Each end's hashes hold wherever its version is taken; the first's, if both have it."""
+        ends = [*self.second.values(), *self.first.values()]
+        builds = {(item.name, item.version): item for item in ends if item.hashes and not item.url}
+        own = {name for name, pin in chosen.items() if pin.url or pin.hashes}
+        return [exact_pin(item) for item in builds.values() if item.name not in own]
 
     def _roots(self, *sides: Resolution) -> list[Pin]:
         """What is wanted for itself. The rest is installed only while something needs it."""

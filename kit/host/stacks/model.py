@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,15 +89,24 @@ class Package:
     url: str | None = field(default=None, repr=False)  # if no index gives it; may hold a password
     source: str | None = None  # that origin as reports show it, with its hash or commit
     stamp: str = ""  # of a wheel in a --find-links folder, which can change under one name
+    hashes: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # "sha256:…"
 
     @property
     def requirement(self) -> str:
         # `==2.9.0` would also take 2.9.0+cpu, which has other dependencies.
-        return f"{self.name} @ {self.url}" if self.url else f"{self.name}==={self.version}"
+        text = f"{self.name} @ {self.url}" if self.url else f"{self.name}==={self.version}"
+        return text + hash_options(self.hashes)
 
     @property
     def identity(self) -> str:
-        return f"{self.name}=={self.version} {self.source or self.stamp}".strip()
+        """With the hashes, so that nothing built under other hashes, or none, stands in for it."""
+        plain = f"{self.name}=={self.version} {self.source or self.stamp}".strip()
+        allowed = hashlib.sha256(hash_options(self.hashes).encode()).hexdigest()[:20]
+        return f"{plain} hashes:{allowed}" if self.hashes else plain
+
+
+def hash_options(hashes: frozenset[str]) -> str:
+    return "".join(f" --hash={text}" for text in sorted(hashes))
 
 
 @dataclass(frozen=True)

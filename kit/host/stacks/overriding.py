@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from kit.errors import InputError, unknown_name
 from kit.host.stacks.interpreters import satisfies
@@ -20,6 +20,7 @@ class Changes:
     upgraded: list[Pin]
     constraints: list[Pin]
     options: list[tuple[str, str]]
+    outranked: list[Pin] = field(default_factory=list)  # their hashes hold if their version does
 
     @property
     def names(self) -> set[str]:
@@ -35,14 +36,12 @@ class Changes:
         higher = {pin.name for pin in added + upgraded}
         if higher & {TORCH, XLA}:  # the two move together
             higher |= {TORCH, XLA}
-        constraints = [
-            pin
-            for pin in here(self.constraints)
-            if pin.name not in higher and (pin.specifier or pin.url)
-        ]
+        given = [pin for pin in here(self.constraints) if pin.specifier or pin.url or pin.hashes]
+        constraints = [pin for pin in given if pin.name not in higher]
+        outranked = [pin for pin in given if pin.name in higher and pin.version]
         for pin in added + upgraded + constraints:
             solver.spare_vendor(pin, upgraded=pin in upgraded)
-        return Changes(added, upgraded, constraints, self.options)
+        return Changes(added, upgraded, constraints, self.options, outranked)
 
     def absent_from(self, before: dict[str, Package]) -> Changes:
         """Those that add a package or an extra, with what sets the versions of the new ones."""
@@ -58,6 +57,7 @@ class Changes:
             [pin for pin in self.upgraded if pin.name not in before],
             [pin for pin in self.constraints if pin.name not in before],
             self.options,
+            [pin for pin in self.outranked if pin.name not in before],
         )
 
 
@@ -83,7 +83,9 @@ def solve(
     def lowered(pin: Pin) -> Pin:
         # A stack's .in file fixes what defines it. The pins of a user's file are like a lock's.
         gives_way = pin.name in changes.names or (own_file and pin.version)
-        return pin.unpinned() if gives_way else pin
+        if gives_way:
+            return pin.unpinned()
+        return pin if pin.url else replace(pin, hashes=frozenset())  # see _lasting_hashes
 
     while True:
         urls = [pin for pin in changes.constraints if pin.url and pin.name in present]
@@ -91,10 +93,11 @@ def solve(
         question = Question(
             [pin for pin in requirements if pin.name not in solver.excluded],
             [pin for pin in changes.constraints if not pin.url]
-            + [pin for pin in base.constraints if not pin.version and lowered(pin) == pin],
+            + [lowered(pin) for pin in base.constraints if not pin.version and lowered(pin) == pin],
             {name: package.version for name, package in before.items() if not package.url},
             upgrade,
             floating=any(not pin.version and not pin.url for pin in changes.added),
+            hashed=_lasting_hashes(base, before, changes),
         )
         try:
             after = solve_paired(solver, question, changes.names)
@@ -109,3 +112,20 @@ def solve(
         if name in before and before[name].version == after[name].version:
             solver.progress(f"{name} stays at {after[name].version}: no newer release fits")
     return after
+
+
+def _lasting_hashes(base: Question, before: dict[str, Package], changes: Changes) -> list[Pin]:
+    """A version that stays keeps its hashes, unless an override names another build or hashes."""
+    given = [pin for pin in base.requirements + base.hashed if pin.hashes and not pin.url]
+    held = {name: item for name, item in before.items() if item.hashes and not item.url}
+    pins = [pin for pin in given if pin.name not in held] + changes.outranked
+    pins += [
+        replace(pin, specifier=f"=={held[pin.name].version}") for pin in given if pin.name in held
+    ]
+
+    def replaces(override: Pin, pin: Pin) -> bool:
+        other_build = "+" in override.specifier and override.version != pin.version
+        return override.name == pin.name and bool(override.url or override.hashes or other_build)
+
+    overrides = changes.added + changes.constraints
+    return [pin for pin in pins if not any(replaces(override, pin) for override in overrides)]

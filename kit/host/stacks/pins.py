@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 
 from kit.errors import InputError
 from kit.host.stacks.credentials import without_credentials
-from kit.host.stacks.model import Interpreter
+from kit.host.stacks.model import Interpreter, hash_options
 from kit.host.stacks.settings import local_path
 from kit.textfiles import read_text
 
@@ -24,7 +24,8 @@ MAX_REQUIREMENTS = 10_000
 MAX_LINE = 4096  # without its hashes
 
 _COMMENT = re.compile(r"(^|\s)#.*")
-_HASH = re.compile(r"\s--hash[=\s]\s*\w+:\w+")
+_HASH = re.compile(r"(?:^|\s)--hash[=\s]\s*(\S+)")
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
 _OPTION = re.compile(r"(--[a-z-]+|-[a-z])[=\s]*(.*)")
 _NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[([^\]]*)\])?\s*@\s*(.+)")
 _EXTRAS = re.compile(r"(.+)\[([\w\s,.-]*)\]")
@@ -35,7 +36,9 @@ _LONG_NAMES = {
     "-r": "requirement", "-c": "constraint", "-e": "editable", "-i": "index-url", "-f": "find-links"
 }  # fmt: skip
 _INDEX_OPTIONS = {"index-url", "extra-index-url", "find-links", "no-index", "trusted-host"}
-_PASSED_OVER = {"require-hashes", "prefer-binary", "only-binary", "no-binary", "use-feature"}
+# The last two are the kit's own. They carry uv's settings of that name through files of pins.
+_SOLVER_OPTIONS = {"pre", "override-dependency", "exclude-dependency"}
+_PASSED_OVER = {"prefer-binary", "only-binary", "no-binary", "use-feature"}
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,17 @@ class Pin:
     marker: str = ""
     url: str | None = field(default=None, repr=False)
     where: str = field(default="", compare=False)
+    hashes: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __str__(self) -> str:
         extras = f"[{','.join(sorted(self.extras))}]" if self.extras else ""
         text = self.name + extras + (f" @ {self.url}" if self.url else self.specifier)
         return f"{text} ; {self.marker}" if self.marker else text
+
+    @property
+    def line(self) -> str:
+        """As a file of pins has it."""
+        return (str(self) if self.name else self.url or "") + hash_options(self.hashes)
 
     @property
     def version(self) -> str | None:
@@ -67,7 +76,7 @@ class Pin:
             raise InputError(f"{self.where}: {error}", "Correct the marker.") from None
 
     def unpinned(self) -> Pin:
-        return replace(self, specifier="", url=None)
+        return replace(self, specifier="", url=None, hashes=frozenset())
 
 
 @dataclass
@@ -93,12 +102,13 @@ def read_pins(path: Path) -> PinsFile:
 
 def parse_pin(text: str, where: str, folder: Path | None = None) -> Pin:
     """A requirement, wheel, folder or URL. A path is relative to `folder`, or else to here."""
-    text = text.strip()
+    hashes = checked_hashes(_HASH.findall(text), where)
+    text = _HASH.sub("", text).strip()
     if len(text) > MAX_LINE:
         raise InputError(f"{where}: longer than {MAX_LINE} characters.", "Is it the right file?")
     try:
         if _is_location(text):
-            return _parse_location(text, where, folder)
+            return replace(_parse_location(text, where, folder), hashes=hashes)
         parsed = Requirement(text)
     except (InvalidRequirement, InvalidMarker, RecursionError, ValueError):
         raise InputError(
@@ -108,7 +118,18 @@ def parse_pin(text: str, where: str, folder: Path | None = None) -> Pin:
         ) from None
     extras = frozenset(map(canonicalize_name, parsed.extras))
     name, marker = canonicalize_name(parsed.name), str(parsed.marker or "")
-    return Pin(name, str(parsed.specifier), extras, marker, where=where)
+    return Pin(name, str(parsed.specifier), extras, marker, where=where, hashes=hashes)
+
+
+def checked_hashes(texts: Iterable[str], where: str) -> frozenset[str]:
+    hashes = frozenset(text.strip("\"'").lower() for text in texts)
+    for text in sorted(hashes):
+        if not _DIGEST.fullmatch(text):
+            raise InputError(
+                f"{where}: {text[:140]!r} is not a whole sha256, sha384 or sha512 hash.",
+                "Write it as `pip hash FILE` does.",
+            )
+    return hashes
 
 
 def _is_location(text: str) -> bool:
@@ -151,6 +172,7 @@ def _locate(path: Path, folder: Path | None) -> Path:
 def _read(path: Path, result: PinsFile, into: list[Pin], parents: tuple[Path, ...]) -> None:
     result.files.append(path)
     parents = (*parents, Path(os.path.realpath(path)))
+    start, needs_hashes = len(into), False
     for number, line, frozen_name in _logical_lines(read_text(path)):
         where = f"{path}, line {number}"
         option = _OPTION.fullmatch(line)
@@ -164,16 +186,26 @@ def _read(path: Path, result: PinsFile, into: list[Pin], parents: tuple[Path, ..
         elif name in ("requirement", "constraint"):
             nested = _nested(value, path, where, parents, len(result.files))
             _read(nested, result, into if name == "requirement" else result.constraints, parents)
-        elif name in _INDEX_OPTIONS or name == "pre":
+        elif name in _INDEX_OPTIONS | _SOLVER_OPTIONS:
             if name == "find-links" and (folder := local_path(value)):
                 value = str(_locate(folder, path.parent))
             result.options.append((name, value))
+        elif name == "require-hashes":
+            needs_hashes = True
+        elif name == "hash":
+            raise InputError(f"{where}: a hash of no requirement.", "End the line above with \\.")
         elif name not in _PASSED_OVER:
             raise InputError(f"{where}: unknown option {line.split()[0][:20]!r}.", "Remove it.")
         if len(result.requirements) + len(result.constraints) > MAX_REQUIREMENTS:
             raise InputError(
                 f"{where}: more than {MAX_REQUIREMENTS:,} requirements.", "Is it the right file?"
             )
+    if needs_hashes and (bare := next((pin for pin in into[start:] if not pin.hashes), None)):
+        raise InputError(
+            f"{bare.where}: {without_credentials(bare.line)} has no hash, and {path.name} says "
+            "--require-hashes.",
+            "Add its --hash, or remove that option.",
+        )
 
 
 def _nested(name: str, parent: Path, where: str, parents: tuple[Path, ...], count: int) -> Path:
@@ -207,7 +239,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str, str]]:
         parts.append(part.removesuffix("\\"))
         if part.endswith("\\"):
             continue
-        if line := _HASH.sub("", "".join(parts)).strip():
+        if line := "".join(parts).strip():
             line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda match: os.getenv(match[1], match[0]), line)
             yield number - len(parts) + 1, line, frozen_name
             frozen_name = ""

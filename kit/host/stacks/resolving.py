@@ -112,7 +112,12 @@ def solver_for(
     for file in map(read_pins, settings.constraints):
         always += applying(file.requirements + file.constraints, python)
     always = [pin for pin in always if pin.specifier]
-    return Solver(python, settings, progress, always, vendor, "pre" in dict(options))
+    overridden, left_out = (
+        sorted({value for name, value in options if name == f"{kind}-dependency"})
+        for kind in ("override", "exclude")
+    )
+    pre = "pre" in dict(options)
+    return Solver(python, settings, progress, always, vendor, pre, overridden, left_out)
 
 
 def _base_question(
@@ -130,11 +135,13 @@ def _base_question(
         requirements = [_as_locked(pin, locked, request, solver) for pin in requirements]
         if not stack.vendor_packages:  # a vendor's torch brings pins of its own
             constraints += [pin for pin in locked if pin.version]
-    urls = {pin.name: pin.url for pin in constraints if pin.url}
+    urls = {pin.name: pin for pin in constraints if pin.url}
     # A need that the stack already states is left out, so that all workloads ask the same.
     lacking = [need for need in needs if not any(_covers(pin, need) for pin in requirements)]
     requirements = [
-        replace(pin, url=urls[pin.name]) if pin.name in urls else pin
+        replace(pin, url=url.url, hashes=url.hashes or pin.hashes)
+        if (url := urls.get(pin.name))
+        else pin
         for pin in requirements + lacking
     ]
     for pin in requirements:
@@ -143,6 +150,7 @@ def _base_question(
         [pin for pin in requirements if pin.name not in solver.excluded],
         [pin for pin in constraints if pin.specifier],
         {pin.name: pin.version for pin in locked if pin.version},
+        hashed=[pin for pin in constraints + locked * (not request.requirements) if pin.hashes],
     )
 
 

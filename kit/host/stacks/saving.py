@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kit.errors import InputError
 from kit.host.stacks import cache
+from kit.host.stacks.hashes import batches, refusals
 from kit.host.stacks.model import Progress, Resolution
 from kit.host.stacks.settings import load_settings
 from kit.host.stacks.tools import pip, scratch, write_lines
@@ -17,9 +18,12 @@ def save_wheels(resolution: Resolution, folder: Path, progress: Progress) -> Non
         raise InputError("The interpreter of --python has no wheels to save.", "Name a stack.")
     settings = load_settings(resolution.request.sources, resolution.options)
     progress(f"Saving {len(resolution.packages)} wheels in {folder}")
-    with cache.writing(), scratch() as temporary:
+    with cache.writing(), scratch() as temporary, refusals():
         folder.mkdir(parents=True, exist_ok=True)
         pins = temporary / "pins.txt"
-        write_lines(pins, [package.requirement for package in resolution.packages.values()])
-        command = ["wheel", "--no-deps", "--wheel-dir", str(folder), "--requirement", str(pins)]
-        pip(resolution.interpreter, command, settings, "save the wheels", progress)
+        for hashed, lines in batches(resolution.packages.values()):
+            write_lines(pins, lines)
+            # A source archive with a hash is saved as it is: a wheel built from it would not match.
+            command = ["download", "--dest"] if hashed else ["wheel", "--wheel-dir"]
+            command += [str(folder), "--no-deps", "--requirement", str(pins)]
+            pip(resolution.interpreter, command, settings, "save the wheels", progress)

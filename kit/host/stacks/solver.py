@@ -1,4 +1,4 @@
-"""Asks uv for a resolution, and remembers the answer so that a built stack needs no index."""
+"""Asks uv which versions meet a set of requirements."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from dataclasses import dataclass, field, replace
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from kit.errors import InputError
+from kit.errors import InputError, KitError
 from kit.host.stacks import cache
-from kit.host.stacks.credentials import without_credentials
 from kit.host.stacks.direct import identify
+from kit.host.stacks.hashes import check_local, with_hashes
 from kit.host.stacks.interpreters import satisfies
+from kit.host.stacks.memory import Answer, is_cut_off, recalled
 from kit.host.stacks.model import Interpreter, Package, Progress
 from kit.host.stacks.pins import Pin, parse_pin
-from kit.host.stacks.settings import Settings, stamp
+from kit.host.stacks.settings import Settings, local_path, stamp
 from kit.host.stacks.tools import ToolError, compile_pins
 
 
@@ -31,6 +32,7 @@ class Question:
     preferences: dict[str, str] = field(default_factory=dict)
     upgrade: tuple[str, ...] = ()
     floating: bool = False  # the answer may change as the index does
+    hashed: list[Pin] = field(default_factory=list)  # count only if their version is the answer
 
 
 @dataclass
@@ -41,14 +43,19 @@ class Solver:
     always: list[Pin] = field(default_factory=list)  # constraints that no override outranks
     excluded: Sequence[str] = ()
     prereleases: bool = False
+    overridden: Sequence[str] = ()  # what other packages ask of these does not count
+    left_out: Sequence[str] = ()  # never installed for another package's sake
     _direct: dict[str, Package] = field(default_factory=dict)
 
     def package(self, pin: Pin) -> Package:
         """What a pin with a URL stands for. A branch is looked up once."""
+        if pin.hashes:
+            check_local(pin)
         if pin.url not in self._direct:
             found = identify(pin, self.python, self.settings, self.progress)
             self._direct[pin.url or ""] = self._direct[found.url or ""] = found
-        return self._direct[pin.url or ""]
+        package = self._direct[pin.url or ""]
+        return package if local_path(pin.url or "") else replace(package, hashes=pin.hashes)
 
     def named(self, pin: Pin) -> Pin:
         return pin if pin.name else replace(pin, name=self.package(pin).name)
@@ -63,7 +70,13 @@ class Solver:
             )
 
     def solve(self, question: Question) -> dict[str, Package]:
-        direct = {pin.name: self.package(pin) for pin in question.requirements if pin.url}
+        # Of two pins with one URL, the one that has hashes comes last, and so stays.
+        urls = sorted(
+            (pin for pin in question.requirements if pin.url), key=lambda p: len(p.hashes)
+        )
+        direct = {pin.name: self.package(pin) for pin in urls}
+        pins = question.requirements + question.constraints + question.hashed + self.always
+        hashed = [pin for pin in pins if pin.hashes and not pin.url]
         wanted = [
             replace(pin, url=self.package(pin).url) if pin.url else pin
             for pin in question.requirements
@@ -73,63 +86,106 @@ class Solver:
             "constraints.txt": sorted(
                 {pin.name + pin.specifier for pin in question.constraints + self.always}
             ),
-            "excluded.txt": sorted(self.excluded),
-            "pins.txt": self._preferences(question),
+            "excluded.txt": sorted({*self.excluded, *self.left_out} - self._asked_for(wanted)),
+            "pins.txt": self.preferences(question),
         }
-        answer = self._answer(files, question, direct)
+        for name in self.overridden:
+            lines = [str(pin) for pin in wanted if pin.name == name]
+            files.setdefault("overrides.txt", []).extend(lines or [name])
         packages = {}
-        for line, wheel_stamp in answer.items():
+        for line, wheel_stamp in self._answer(files, question, direct, hashed).items():
             pin = parse_pin(line, "the resolution")
             packages[pin.name] = (
                 self.package(pin)
                 if pin.url
                 else Package(pin.name, pin.version or "", stamp=wheel_stamp)
             )
-        return dict(sorted((packages | direct).items()))
+        packages |= direct
+        return {name: with_hashes(packages[name], hashed) for name in sorted(packages)}
 
-    def _preferences(self, question: Question) -> list[str]:
+    def preferences(self, question: Question) -> list[str]:
         """Told to prefer 2.13.0, uv passes over 2.13.0+cpu, which pip would take."""
         exact = {pin.name for pin in question.requirements + question.constraints if pin.version}
         local = {line.partition("+")[0]: line for line in self._stamps() if "+" in line}
+        for pin in question.hashed:  # that very build is wanted
+            local.pop(f"{pin.name}=={pin.version}", None)
         lines = [
             f"{name}=={pin}" for name, pin in question.preferences.items() if name not in exact
         ]
         return sorted(local.get(line, line) for line in lines)
 
-    def _answer(
-        self, files: dict[str, list[str]], question: Question, direct: dict[str, Package]
-    ) -> dict[str, str]:
-        identities = sorted(package.identity for package in direct.values())
-        key = cache.key_of(files, identities, self.python.markers, self.prereleases)
-        memory = cache.cache_dir() / "resolutions" / f"{key}.json"
-        sources = cache.key_of(self.settings.fingerprint())
-        remembered = {} if question.upgrade else cache.read_json(memory)
-        if sources in remembered and not question.floating:
-            return remembered[sources]
-        try:
-            pins = self._compile(files, question.upgrade)
-        except ToolError as error:
-            cut_off = error.unreachable or (self.settings.offline and not self.settings.no_index)
-            if cut_off and remembered:
-                self.progress("The package index is out of reach: using the last resolution")
-                return remembered.get(sources) or [*remembered.values()][-1]
-            if error.no_solution and not cut_off:
-                raise ConflictError(
-                    re.sub(r"^.*?No solution found[^:]*:\s*(cause:)?\s*", "", error.output),
-                    "Change or drop one of these requirements.",
-                ) from None
-            raise
-        stamps = self._stamps()
-        answer = {str(pin): stamps.get(str(pin), "") for pin in pins if pin.name not in direct}
-        if not question.upgrade and all(line == without_credentials(line) for line in answer):
-            remembered.pop(sources, None)
-            with suppress(OSError):  # only time is lost
-                cache.write_json(memory, remembered | {sources: answer})
-        return answer
+    def _asked_for(self, wanted: list[Pin]) -> set[str]:
+        return {pin.name for pin in wanted} - set(self.excluded)
 
-    def _compile(self, files: dict[str, list[str]], upgrade: Sequence[str]) -> list[Pin]:
+    def _answer(
+        self,
+        files: dict[str, list[str]],
+        question: Question,
+        direct: dict[str, Package],
+        hashed: list[Pin],
+    ) -> Answer:
+        def ask() -> Answer:
+            pins = self._compile(files, question.upgrade)
+            while others := self._other_builds(pins, hashed):
+                pins = self._without(others, files, question.upgrade)
+            stamps = self._stamps()
+            return {str(pin): stamps.get(str(pin), "") for pin in pins if pin.name not in direct}
+
+        identities = sorted(package.identity for package in direct.values())
+        parts: list[object] = [files, identities, self.python.markers, self.prereleases]
+        key = cache.key_of(*parts, *sorted(pin.line for pin in hashed))
+        try:
+            if question.upgrade:
+                return ask()
+            return recalled(key, ask, question.floating, self.settings, self.progress)
+        except ToolError as error:
+            raise self.explained(error) from None
+
+    def explained(self, error: ToolError) -> KitError:
+        if error.no_solution and not is_cut_off(error, self.settings):
+            return ConflictError(
+                re.sub(r"^.*?No solution found[^:]*:\s*(cause:)?\s*", "", error.output),
+                "Change or drop one of these requirements.",
+            )
+        return error
+
+    def _other_builds(self, answer: list[Pin], hashed: list[Pin]) -> list[Pin]:
+        """Builds such as 2.13.0+cpu, taken for a pin whose hashes are those of another build."""
+        others = []
+        for build in (pin for pin in answer if "+" in (pin.version or "")):
+            open_pins = [pin for pin in hashed if "+" not in pin.specifier]
+            package = with_hashes(Package(build.name, build.version or ""), open_pins)
+            if package.hashes:
+                files = {"wanted.in": [str(build)], "constraints.txt": [], "excluded.txt": []}
+                (offered,) = self._compile(files, (), "--no-deps", "--generate-hashes")
+                others += [build] * package.hashes.isdisjoint(offered.hashes)
+        return others
+
+    def _without(
+        self, builds: list[Pin], files: dict[str, list[str]], upgrade: Sequence[str]
+    ) -> list[Pin]:
+        """Resolves again with the plain releases. `files` keeps them."""
+        names = ", ".join(map(str, builds))
+        self.progress(f"Passing over {names}: the pinned hashes are of another build")
+        files["constraints.txt"] += [
+            f"{pin.name}==={(pin.version or '').partition('+')[0]}" for pin in builds
+        ]
+        try:
+            return self._compile(files, upgrade)
+        except ToolError as error:
+            if not error.no_solution or is_cut_off(error, self.settings):
+                raise
+            raise ConflictError(
+                f"{names} matches none of its pin's hashes. {self.explained(error).cause}",
+                "Add the source of the pinned build, or take this one by its full version with "
+                "--with.",
+            ) from None
+
+    def _compile(
+        self, files: dict[str, list[str]], upgrade: Sequence[str], *more: str
+    ) -> list[Pin]:
         self.progress("Resolving packages")
-        options = ["--python", str(self.python.executable)]
+        options = ["--python", str(self.python.executable), *more]
         options += [f"--upgrade-package={name}" for name in upgrade]
         options += ["--prerelease=allow"] * self.prereleases
         return compile_pins(files, options, self.settings, "resolve the packages", self.progress)

@@ -39,7 +39,7 @@ class ToolError(BuildError):
         text = " ".join(re.sub("[×╰├─▶│]", "", " ".join(lines)).split())
         self.unreachable = bool(_UNREACHABLE.search(text))
         self.no_solution = "No solution found" in text or "conflicting URLs" in text
-        self.output = text
+        self.output = self.whole_output = text
         if len(text) > _MAX_MESSAGE:
             self.output = f"{text[: _MAX_MESSAGE // 2]} … {text[-_MAX_MESSAGE // 2 :]}"
         if "No space left" in text:
@@ -83,8 +83,10 @@ def compile_pins(
         url = {name: write_lines(folder / name, lines) for name, lines in files.items()}
         command = ["pip", "compile", url["wanted.in"], "--no-header", "--no-annotate", *options]
         command += ["--constraints", url["constraints.txt"], "--excludes", url["excluded.txt"]]
+        if files.get("overrides.txt"):
+            command += ["--overrides", url["overrides.txt"]]
         command += ["--output-file", str(folder / "pins.txt")]
-        lines = uv(command, settings, doing, progress).splitlines()
+        lines = uv(command, settings, doing, progress).replace("\\\n", "").splitlines()
     return [parse_pin(line, "the resolution") for line in lines if line[:1].isalnum()]
 
 

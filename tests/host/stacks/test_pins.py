@@ -10,6 +10,7 @@ from kit.host.stacks.settings import load_settings
 from kit.host.stacks.tools import uv
 
 CONSTRAINTS = Path(__file__).parents[3] / "constraints"
+HASHES = f" \\\n  --hash=sha256:{'ab' * 32} \\\n  --hash=sha256:{'cd' * 32}"
 CLEAN = ["torch-xla==2.9.0", "torch==2.9.0+cpu", "ray[train]==2.61.0"]
 
 
@@ -20,7 +21,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, seed):
     for pin in CLEAN:
         name, version = pin.split("==")
         name = pick([str.upper, str.title, str])(name).replace("-", pick("-_."))
-        end = pick(["", " ", "\t# né", " \\\n  --hash=sha256:ab \\\n  --hash=sha256:cd"])
+        end = pick(["", " ", "\t# né", HASHES])
         lines += [
             pick(["", "# pins", " \t"]),
             name + pick(["==", " == ", "\xa0=="]) + version + end,

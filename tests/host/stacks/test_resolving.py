@@ -157,4 +157,5 @@ def test_only_absent_keeps_the_overrides_that_add_a_package(world):
     assert packages("libtpu==1", "library==2.0", only_absent=True) == packages("libtpu==1")
     assert packages("torch-xla[tpu]", only_absent=True) == packages("torch-xla[tpu]") != packages()
     pins = world.file("pins.txt", "libtpu==2")
-    assert packages("libtpu", constraints=pins, only_absent=True)["libtpu"].version == "2"
+    world.publish("chip", "1.0", ["libtpu"])
+    assert packages("chip", constraints=pins, only_absent=True)["libtpu"].version == "2"

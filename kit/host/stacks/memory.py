@@ -1,0 +1,41 @@
+"""Remembers what uv answered, so that a built environment needs no index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from kit.host.stacks import cache
+from kit.host.stacks.credentials import without_credentials
+from kit.host.stacks.model import Progress
+from kit.host.stacks.settings import Settings
+from kit.host.stacks.tools import ToolError
+
+Answer = dict[str, str]  # a line of pins -> the stamp of its wheel in a --find-links folder
+
+
+def recalled(
+    key: str, ask: Callable[[], Answer], floating: bool, settings: Settings, progress: Progress
+) -> Answer:
+    """A floating question is asked each time, and its last answer serves if that fails."""
+    memory = cache.cache_dir() / "resolutions" / f"{key}.json"
+    sources = cache.key_of(settings.fingerprint())
+    remembered = cache.read_json(memory)
+    if sources in remembered and not floating:
+        return remembered[sources]
+    try:
+        answer = ask()
+    except ToolError as error:
+        if is_cut_off(error, settings) and remembered:
+            progress("The package index is out of reach: using the last resolution")
+            return remembered.get(sources) or [*remembered.values()][-1]
+        raise
+    if all(line == without_credentials(line) for line in answer):
+        remembered.pop(sources, None)
+        with suppress(OSError):  # only time is lost
+            cache.write_json(memory, remembered | {sources: answer})
+    return answer
+
+
+def is_cut_off(error: ToolError, settings: Settings) -> bool:
+    return error.unreachable or (settings.offline and not settings.no_index)
