@@ -19,8 +19,8 @@ from kit.host.stacks import EnvironmentRequest, Overrides, Resolution, Sources, 
 from kit.host.stacks.direct import recorded_url
 from kit.host.stacks.mixing import exact_pin
 from kit.host.stacks.model import Package, Progress
-from kit.host.stacks.pins import PinsFile, read_pins
-from kit.host.stacks.resolving import solver_for
+from kit.host.stacks.pins import PinsFile
+from kit.host.stacks.preparing import read_file, solver_for
 from kit.host.stacks.settings import local_path
 from kit.host.stacks.tools import scratch, write_lines
 from kit.results import CaseResult, RunResult
@@ -88,9 +88,12 @@ class Recorded:
                 "Name a run in which its environment was built.",
             )
         python = request.python if stack.vendor_packages else None
-        file = self.settings().environment.requirements or stack.lock_file
-        wanted = read_pins(file) if file.exists() else PinsFile()
-        solver = solver_for(replace(request, python=python), tuple(wanted.options), progress)
+        request = replace(request, python=python)
+        # A script's inline metadata is not in the command, and the case's own request has it.
+        script = request.requirements if str(request.requirements).endswith(".py") else None
+        file = self.settings().environment.requirements or script or stack.lock_file
+        wanted = read_file(file, request, progress) if file.exists() else PinsFile()
+        solver = solver_for(request, tuple(wanted.options), progress)
         moved = {item.name: item.source for item in case.moved}
         direct = [solver.named(pin) for pin in wanted.requirements if pin.url]
         urls = {pin.name: pin.url for pin in direct if pin.name not in moved}
@@ -100,10 +103,16 @@ class Recorded:
             for name, version in case.packages.items()
             if solver.python.packages.get(name) != version  # the vendor's are there already
         ]
+        hashed = [
+            pin.line
+            for pin in wanted.requirements + wanted.constraints
+            if pin.hashes and pin.name not in moved and pin.version == case.packages.get(pin.name)
+        ]
         with scratch() as folder:
             pins = folder / "recorded.txt"
-            write_lines(pins, [*option_lines(wanted.options), *lines])
-            exact = replace(request, requirements=pins, python=python, overrides=Overrides())
+            write_lines(folder / "hashed.txt", hashed)
+            write_lines(pins, [*option_lines(wanted.options), *lines, "-c hashed.txt"])
+            exact = replace(request, requirements=pins, overrides=Overrides())
             try:
                 resolution = stacks.resolve(exact, progress)
             except InputError as error:

@@ -16,10 +16,12 @@ from kit.host.report.folder import results_file
 from kit.host.secrets import HIDDEN
 from kit.host.stacks import EnvironmentRequest, Overrides, Resolution, Sources, Stack
 from kit.host.stacks.model import Progress
-from kit.host.stacks.pins import Pin, PinsFile, parse_pin, read_pins
+from kit.host.stacks.pins import PinsFile, parse_pin, read_pins
+from kit.host.stacks.preparing import read_file
+from kit.host.stacks.projects import Project, find_project
 from kit.host.stacks.tools import scratch, write_lines
 
-Side = Stack | Recorded | PinsFile
+Side = Stack | Recorded | PinsFile | Project
 
 
 def read_side(text: str, case_id: str, catalog: Catalog) -> Side:
@@ -34,7 +36,7 @@ def read_side(text: str, case_id: str, catalog: Catalog) -> Side:
     if not path.is_dir() and path.suffix.lower() != ".json":
         if path.suffix == ".whl":
             return PinsFile([parse_pin(str(path.absolute()), text)])
-        return read_pins(path)
+        return find_project(path) or read_pins(path)
     run, work = read_run(path), case_id.partition("@")[0]
     cases = [case for case in run.cases if case.id == case_id]
     cases = cases or [case for case in run.cases if case.id.partition("@")[0] == work]
@@ -84,6 +86,8 @@ def resolve_side(
         python = request.python or side.settings().environment.python
         stack = side.stack(catalog, request.stack)
         return side.resolve(replace(request, stack=stack, python=python), progress)
+    if isinstance(side, Project):  # a whole environment, as for -r
+        return stacks.resolve(replace(request, requirements=side.path), progress)
     return laid_over(request, side, progress)
 
 
@@ -93,7 +97,10 @@ def laid_over(request: EnvironmentRequest, pins: PinsFile, progress: Progress) -
     typed = [parse_pin(text, "--with") for text in given.with_requirements]
     added = [pin for pin in typed if pin.name not in names] + pins.requirements
     lines = [*option_lines(pins.options), *(pin.line for pin in pins.constraints)]
-    lines += [f"-c {given.constraints.absolute().as_uri()}"] if given.constraints else []
+    if given.constraints:
+        limits = read_file(given.constraints, request, progress, versions_only=True)
+        lines += option_lines(limits.options)
+        lines += [pin.line for pin in limits.requirements + limits.constraints]
     upgrade = tuple(t for t in given.upgrade if parse_pin(t, "--upgrade").name not in names)
     with scratch() as folder:
         write_lines(folder / "side.txt", lines)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from kit.host.stacks.settings import Settings, clean_environment
 from kit.host.stacks.tools import ToolError, uv
 
 _PROBE_SECONDS = 120
+_MINORS = range(10, 20)  # the kit needs 3.10
 
 
 def inspect(executable: Path, packages: bool = True) -> Interpreter:
@@ -102,6 +104,24 @@ def stack_python(stack: Stack, settings: Settings, progress: Progress) -> Interp
                 "your own with --python.",
             ) from None
     return inspect(Path(found.strip()).resolve(), packages=False)
+
+
+def fitting_version(
+    stack: Stack, wanted: str, settings: Settings, progress: Progress
+) -> str | None:
+    """The Python nearest to the stack's that meets a `requires-python`, if there is one."""
+    own = int(stack.python.split(".")[1])
+    nearest = sorted(_MINORS, key=lambda minor: (abs(minor - own), -minor))
+    series = [n for n in nearest if any(satisfies(f"3.{n}.{patch}", wanted) for patch in range(40))]
+    requests = [f"{wanted},==3.{minor}.*" for minor in series]
+    for install, request in [*((False, r) for r in requests), *((True, r) for r in requests[:1])]:
+        with suppress(ToolError):
+            if install:
+                progress(f"Fetching Python {wanted}")
+                uv(["python", "install", "--no-bin", request], settings, "fetch it", progress)
+            find = ["python", "find", "--system", "--no-project", "--show-version", request]
+            return uv(find, settings, "find Python", progress).strip()
+    return None
 
 
 def vendor_python(stack: Stack, python: Path | None) -> Interpreter:

@@ -8,7 +8,8 @@ from kit.host.stacks import cache
 from kit.host.stacks.model import Package, Progress, Resolution
 from kit.host.stacks.pairing import TORCH, XLA, solve_paired
 from kit.host.stacks.pins import Pin, applying, read_pins
-from kit.host.stacks.resolving import needs_of, solver_for
+from kit.host.stacks.preparing import solver_for
+from kit.host.stacks.resolving import needs_of
 from kit.host.stacks.solver import Question
 
 Packages = dict[str, Package]

@@ -8,7 +8,7 @@ from kit.errors import InputError, unknown_name
 from kit.host.stacks.interpreters import satisfies
 from kit.host.stacks.model import Overrides, Package
 from kit.host.stacks.pairing import TORCH, XLA, solve_paired
-from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin, read_pins
+from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin
 from kit.host.stacks.solver import ConflictError, Question, Solver
 
 
@@ -61,8 +61,8 @@ class Changes:
         )
 
 
-def read(overrides: Overrides) -> Changes:
-    file = read_pins(overrides.constraints) if overrides.constraints else PinsFile()
+def read(overrides: Overrides, file: PinsFile) -> Changes:
+    """`file` holds the pins of --constraints."""
     added = [parse_pin(text, "--with") for text in overrides.with_requirements]
     upgraded = [parse_pin(text, "--upgrade") for text in overrides.upgrade]
     if any(pin.url for pin in upgraded):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from packaging.utils import canonicalize_name
-
 from kit.errors import InputError, KitError
 from kit.host.stacks import cache, interpreters, overriding
 from kit.host.stacks.direct import at_commit
@@ -22,7 +20,7 @@ from kit.host.stacks.model import (
 )
 from kit.host.stacks.pairing import solve_paired
 from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin, read_pins
-from kit.host.stacks.settings import load_settings
+from kit.host.stacks.preparing import read_file, solver_for, with_fitting_python
 from kit.host.stacks.solver import ConflictError, Question, Solver
 from kit.results import MovedPackage
 
@@ -36,7 +34,7 @@ def resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
     with cache.writing():
         if request.python and not request.stack.vendor_packages:
             return _existing(request, interpreters.named_python(request.python))
-        return _resolve(request, progress)
+        return _resolve(with_fitting_python(request, progress), progress)
 
 
 def needs_of(request: EnvironmentRequest, python: Interpreter) -> list[Pin]:
@@ -62,9 +60,11 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
     stack = request.stack
     if not request.requirements and not stack.lock_file.exists():
         raise InputError(f"There is no {stack.lock_file}.", f"Run `kit lock {stack.name}`.")
-    wanted = read_pins(request.requirements or stack.wanted_file)
+    wanted = read_file(request.requirements or stack.wanted_file, request, progress)
     lock = read_pins(stack.lock_file) if stack.lock_file.exists() else PinsFile()
-    overrides = overriding.read(request.overrides)
+    file = request.overrides.constraints
+    limits = read_file(file, request, progress, versions_only=True) if file else PinsFile()
+    overrides = overriding.read(request.overrides, limits)
     options = (*wanted.options, *overrides.options)
     solver = solver_for(request, options, progress)
     python = solver.python
@@ -95,29 +95,6 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
             return _resolve(replace(request, overrides=Overrides()), progress)
     after = overriding.solve(solver, base, before, overrides, bool(request.requirements))
     return Resolution(request, python, after, _moved(before, after), options)
-
-
-def solver_for(
-    request: EnvironmentRequest, options: tuple[tuple[str, str], ...], progress: Progress
-) -> Solver:
-    stack = request.stack
-    settings = load_settings(request.sources, options)
-    if stack.vendor_packages:
-        python = interpreters.vendor_python(stack, request.python)
-    else:
-        python = interpreters.stack_python(stack, settings, progress)
-    vendor = [str(canonicalize_name(name)) for name in stack.vendor_packages]
-    # What the kit installs comes first on the path, so it must suit the vendor's packages.
-    always = [pin for name in vendor for pin in interpreters.declared(python, name)]
-    for file in map(read_pins, settings.constraints):
-        always += applying(file.requirements + file.constraints, python)
-    always = [pin for pin in always if pin.specifier]
-    overridden, left_out = (
-        sorted({value for name, value in options if name == f"{kind}-dependency"})
-        for kind in ("override", "exclude")
-    )
-    pre = "pre" in dict(options)
-    return Solver(python, settings, progress, always, vendor, pre, overridden, left_out)
 
 
 def _base_question(

@@ -18,7 +18,8 @@ from kit.host.stacks.memory import Answer, is_cut_off, recalled
 from kit.host.stacks.model import Interpreter, Package, Progress
 from kit.host.stacks.pins import Pin, parse_pin
 from kit.host.stacks.settings import Settings, local_path, stamp
-from kit.host.stacks.tools import ToolError, compile_pins
+from kit.host.stacks.toml_files import tomllib
+from kit.host.stacks.tools import ToolError, compile_pins, scratch, uv, write_lines
 
 
 class ConflictError(InputError):
@@ -155,11 +156,20 @@ class Solver:
         for build in (pin for pin in answer if "+" in (pin.version or "")):
             open_pins = [pin for pin in hashed if "+" not in pin.specifier]
             package = with_hashes(Package(build.name, build.version or ""), open_pins)
-            if package.hashes:
-                files = {"wanted.in": [str(build)], "constraints.txt": [], "excluded.txt": []}
-                (offered,) = self._compile(files, (), "--no-deps", "--generate-hashes")
-                others += [build] * package.hashes.isdisjoint(offered.hashes)
+            if package.hashes and package.hashes.isdisjoint(self._offered(build)):
+                others.append(build)
         return others
+
+    def _offered(self, pin: Pin) -> set[str]:
+        """The hashes of its files. Only for this format does uv compute those that none lists."""
+        command = ["pip", "compile", "--no-deps", "--format", "pylock.toml"]
+        command += ["--python", str(self.python.executable)]
+        with scratch() as folder:
+            command.append(write_lines(folder / "wanted.in", [str(pin)]))
+            text = uv(command, self.settings, f"find the hashes of {pin}", self.progress)
+        (found,) = tomllib.loads(text)["packages"]
+        files = [*found.get("wheels", ()), found.get("sdist", {})]
+        return {":".join(item) for file in files for item in file.get("hashes", {}).items()}
 
     def _without(
         self, builds: list[Pin], files: dict[str, list[str]], upgrade: Sequence[str]
@@ -181,11 +191,9 @@ class Solver:
                 "--with.",
             ) from None
 
-    def _compile(
-        self, files: dict[str, list[str]], upgrade: Sequence[str], *more: str
-    ) -> list[Pin]:
+    def _compile(self, files: dict[str, list[str]], upgrade: Sequence[str]) -> list[Pin]:
         self.progress("Resolving packages")
-        options = ["--python", str(self.python.executable), *more]
+        options = ["--python", str(self.python.executable)]
         options += [f"--upgrade-package={name}" for name in upgrade]
         options += ["--prerelease=allow"] * self.prereleases
         return compile_pins(files, options, self.settings, "resolve the packages", self.progress)

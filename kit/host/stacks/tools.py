@@ -86,7 +86,7 @@ def compile_pins(
         if files.get("overrides.txt"):
             command += ["--overrides", url["overrides.txt"]]
         command += ["--output-file", str(folder / "pins.txt")]
-        lines = uv(command, settings, doing, progress).replace("\\\n", "").splitlines()
+        lines = uv(command, settings, doing, progress).splitlines()
     return [parse_pin(line, "the resolution") for line in lines if line[:1].isalnum()]
 
 

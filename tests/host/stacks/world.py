@@ -1,5 +1,6 @@
 """A package index of tiny wheels, and a stack over it."""
 
+import hashlib
 import inspect
 import pickle
 import subprocess
@@ -13,7 +14,7 @@ PYTHON = "{}.{}".format(*sys.version_info)
 
 def wheel(folder, name, version, requires=(), code="", tag="py3-none-any"):
     import base64
-    import hashlib
+    import hashlib  # again, since `project` copies this function alone
     import pathlib
     import zipfile
 
@@ -38,7 +39,11 @@ def wheel(folder, name, version, requires=(), code="", tag="py3-none-any"):
     return path
 
 
-def project(folder, name, version, code=""):
+def digest(file):
+    return f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
+
+
+def project(folder, name, version, code="", requires=()):
     """A source folder that builds with nothing from an index."""
     folder.mkdir(exist_ok=True)
     (folder / "pyproject.toml").write_text(
@@ -46,7 +51,7 @@ def project(folder, name, version, code=""):
     )
     (folder / "backend.py").write_text(
         f"{inspect.getsource(wheel)}\ndef build_wheel(out, *args, **kwargs):\n"
-        f"    return wheel(out, {name!r}, {version!r}, code={code!r}).name\n"
+        f"    return wheel(out, {name!r}, {version!r}, {requires!r}, code={code!r}).name\n"
     )
     return folder
 
@@ -80,8 +85,16 @@ class World:
     def publish(self, name, version, requires=(), index=None, **options):
         folder = (index or self.index) / name
         wheel(folder, name, version, requires, **options)
-        links = [f'<a href="{file.name}">{file.name}</a>' for file in folder.glob("*.whl")]
+        links = [
+            f'<a href="{file.name}#{digest(file).replace(":", "=")}">{file.name}</a>'
+            for file in folder.glob("*.whl")
+        ]
         (folder / "index.html").write_text("\n".join(links))
+
+    def hashed(self, name, version):
+        """The line that pins a published wheel by its hash."""
+        (file,) = (self.index / name).glob(f"*-{version}-*.whl")
+        return f"{name}=={version} --hash={digest(file)}"
 
     def file(self, name, text):
         (self.root / name).write_text(text + "\n", encoding="utf-8")
