@@ -102,6 +102,7 @@ class Solver:
                 else Package(pin.name, pin.version or "", stamp=wheel_stamp)
             )
         packages |= direct
+        _require_met(question.requirements, packages)
         return {name: with_hashes(packages[name], hashed) for name in sorted(packages)}
 
     def preferences(self, question: Question) -> list[str]:
@@ -205,3 +206,15 @@ class Solver:
                 name, version, _, _ = parse_wheel_filename(file.name)
                 stamps[f"{name}=={version}"] = stamps.get(f"{name}=={version}", "") + stamp(file)
         return stamps
+
+
+def _require_met(requirements: list[Pin], packages: dict[str, Package]) -> None:
+    """uv also obeys the overrides of a project that the kit is started in, and says nothing."""
+    for pin in requirements:
+        found = packages.get(pin.name)
+        if found and not satisfies(found.version, pin.specifier.replace("===", "==")):
+            raise InputError(
+                f"{pin.name}{pin.specifier} is wanted, and uv's settings force {found.version}.",
+                "Change override-dependencies in pyproject.toml or uv.toml, or run the kit from "
+                "another folder.",
+            )

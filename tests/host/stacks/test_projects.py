@@ -195,10 +195,11 @@ def test_an_index_and_overrides_of_uvs_are_followed(app, world, tmp_path):
     assert app.versions(app.write(wanted, more), *names) == expected
     script = app.folder / "train.py"
     block = textwrap.indent(f"dependencies = {wanted}\n{more}", "# ")
-    script.write_text(f"# /// script\n{block}\n# ///\n")
+    script.write_text(f"# /// script\n{block}\n# ///\n", "utf-8-sig")
     before = app.files()
     assert app.versions(script, *names) == expected
     assert app.files() == before
+    script.write_text(script.read_text("utf-8-sig"), "utf-8")  # uv misreads the mark
     app.uv("lock", "--script", "train.py")
     assert world.resolve(requirements=script).packages["torch"].hashes
     alone = shutil.move(app.lock(wanted, more), tmp_path / "old.lock")
@@ -244,3 +245,13 @@ def test_a_lock_for_other_platforms_is_refused(app, world):
     lock = app.lock(["other"], "[tool.uv]\nenvironments = [\"sys_platform == 'win32'\"]")
     with pytest.raises(InputError, match="is only for sys_platform"):
         world.resolve(requirements=lock)
+
+
+@pytest.mark.slow
+def test_an_override_of_the_working_folder_never_silently_undoes_a_pin(app, world, monkeypatch):
+    lock = app.lock(["library==1.0"], '[tool.uv]\noverride-dependencies = ["tokens==2.0"]')
+    assert world.moved("tokens==1.0", requirements=lock) == {"tokens": "1.0"}
+    monkeypatch.chdir(app.folder)
+    assert app.versions(lock, "library", "tokens") == ["1.0", "2.0"]
+    with pytest.raises(InputError, match="tokens"):
+        world.resolve("tokens<2", requirements=lock)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from pathlib import Path
 
 from kit.errors import InputError
@@ -55,14 +56,22 @@ def _resolved(project: Project, files: dict[str, list[str]], solver: Solver) -> 
     solver.progress(f"Resolving {project.path}")
     with scratch() as folder:
         if project.kind == "script":  # `uv pip compile` would pass over its sources
-            command = ["export", "--script", project.path.name, "--no-hashes"]
-            command += ["--directory", str(project.folder)]
+            command = _export_command(project, folder)
         else:
             command = _compile_command(project, files, folder)
         command += ["--python", str(solver.python.executable), "--no-annotate", "--no-header"]
         settings = building_elsewhere(solver.settings, folder)
         text = uv(command, settings, "read it", solver.progress)
     return dict.fromkeys(text.splitlines(), "")
+
+
+def _export_command(project: Project, folder: Path) -> list[str]:
+    """With no lock beside the script, uv resolves it and writes none."""
+    script = project.folder / project.path.name
+    if script.read_bytes().startswith(codecs.BOM_UTF8):  # uv would miss a block on the first line
+        script = folder / script.name
+        write_lines(script, [read_text(project.path)])
+    return ["export", "--directory", str(script.parent), f"--script={script.name}", "--no-hashes"]
 
 
 def _compile_command(project: Project, files: dict[str, list[str]], folder: Path) -> list[str]:
