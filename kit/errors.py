@@ -30,6 +30,10 @@ class DeviceBrokenError(DeviceUnavailableError):
     """Its software is installed and does not load. That is a finding, so never a skip."""
 
 
+class ScriptError(KitError):
+    """A watched script crashed, or took no step that could be checked."""
+
+
 class ValidationFailedError(KitError):
     """Raised by a notebook's last cell, so that plain papermill fails too."""
 

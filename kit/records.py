@@ -20,10 +20,11 @@ from kit.results import Blame, Check, Finding, Location, Scope, Status, Timing, 
 RECORDS_VARIABLE = "KIT_RECORDS"
 FILES_VARIABLE = "KIT_FILES"  # a folder for the files that a case's report links to
 PINNED_VARIABLE = "KIT_PINNED"  # what the stack before the overrides computed
+DEADLINE_VARIABLE = "KIT_DEADLINE"  # the kernel's, in seconds since the epoch
 
 Kind = Literal[
     "declared", "device", "scope", "parameters", "check", "timing", "workaround", "progress",
-    "location", "blame", "closing",
+    "location", "blame", "warning", "observed", "module", "closing",
 ]  # fmt: skip
 _LAST_HOLDS = {"scope": Scope, "timing": Timing, "location": Location, "blame": Blame}
 
@@ -50,6 +51,9 @@ class Evidence:
     workarounds: list[str] = field(default_factory=list)
     location: Location | None = None
     blame: Blame | None = None
+    warnings: list[str] = field(default_factory=list)
+    observed: dict[str, str] = field(default_factory=dict)  # how a watched script trains
+    modules: list[str] = field(default_factory=list)  # the files of the user's own
     closed: bool = False
     unreadable: list[str] = field(default_factory=list)  # why, for each such record
 
@@ -95,9 +99,11 @@ def _add(evidence: Evidence, kind: str, value: Any) -> None:
             evidence.device = read_as(dict[str, str], value, kind)
         case "parameters":
             evidence.parameters |= to_json(read_as(dict[str, Any], value, kind))
-        case "workaround":
-            if (sentence := read_as(str, value, kind)) not in evidence.workarounds:
-                evidence.workarounds.append(sentence)
+        case "observed":
+            evidence.observed = read_as(dict[str, str], value, kind)
+        case "workaround" | "warning" | "module":
+            if (text := read_as(str, value, kind)) not in (kept := getattr(evidence, f"{kind}s")):
+                kept.append(text)
         case "closing":
             evidence.closed = True
         case _ if kind != "progress":

@@ -98,6 +98,7 @@ class Scope:
     size: str
     weights: str  # "random", or the name of the pretrained model
     caveats: list[str] = field(default_factory=list)
+    covers: str = ""  # completes "Covers ...", in place of the size and the weights
 
 
 @dataclass
@@ -168,6 +169,7 @@ class CaseResult:
     shared_machine: bool = False  # other cases ran beside it, so its timings are no baseline
     # Why its notebook gave no complete evidence, whatever the checks said that it did record.
     crash: str | None = None
+    observed: dict[str, str] = field(default_factory=dict)  # how a watched script trains
 
 
 @dataclass

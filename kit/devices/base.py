@@ -123,6 +123,10 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Run all pending work, and wait for it."""
 
+    def wait(self) -> None:
+        """Wait for the work that has been started. A lazy device need not start the rest."""
+        self.synchronize()
+
     def save(self, model: torch.nn.Module, path: Path) -> None:
         """Save the weights so that a machine without this device can `torch.load` them."""
         import torch
@@ -165,6 +169,10 @@ class Device(ABC):
     def accelerate_config(self) -> dict[str, Any]:
         """Entries of accelerate's config file, for one process on this device."""
         return {"distributed_type": "NO"}
+
+    def script_environment(self) -> dict[str, str]:
+        """Variables that lead a script to this device, if it takes the best one that it finds."""
+        return {}
 
     def accelerate_environment(self) -> dict[str, str]:
         """Variables that `accelerate launch` needs beside that file."""

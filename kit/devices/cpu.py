@@ -39,5 +39,8 @@ class Cpu(Device):
     def trainer_arguments(self) -> dict[str, Any]:
         return {"use_cpu": True}
 
+    def script_environment(self) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ""}
+
     def accelerate_config(self) -> dict[str, Any]:
         return super().accelerate_config() | {"use_cpu": True}

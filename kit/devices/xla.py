@@ -89,12 +89,16 @@ class Xla(Device):
 
     def synchronize(self) -> None:
         import torch_xla
-        import torch_xla.core.xla_model as xm
 
         # Even with nothing pending, a sync visits every live tensor: 3% of a short step.
         traced = _tensors_traced()
         if traced is None or traced != self._tensors_at_last_step:
             torch_xla.sync()
+        self.wait()
+
+    def wait(self) -> None:
+        import torch_xla.core.xla_model as xm
+
         xm.wait_device_ops()
 
     def save(self, model: torch.nn.Module, path: Path) -> None:

@@ -8,7 +8,7 @@ import html
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -53,9 +53,29 @@ def hide_named(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _hidden(name, value) for name, value in values.items()}
 
 
+def hide_arguments(words: Sequence[Any]) -> list[Any]:
+    """A command line, without the values of such options as `--hub_token`."""
+    hidden = list(words)
+    for place, value in _secret_arguments(words):
+        hidden[place] = words[place].removesuffix(value) + HIDDEN
+    return hidden
+
+
+def _secret_arguments(words: Sequence[Any]) -> Iterator[tuple[int, str]]:
+    for place, word in enumerate(words):
+        if isinstance(word, str):
+            name, equals, value = word.partition("=")
+            before = str(words[place - 1]) if place else ""
+            follows = before.startswith("-") and "=" not in before and not word.startswith("-")
+            if follows and is_secret(before.lstrip("-").replace("-", "_"), word):
+                yield place, word
+            elif equals and is_secret(name.lstrip("-").replace("-", "_"), value):
+                yield place, value
+
+
 def _hidden(name: str, value: Any) -> Any:
     if isinstance(value, list):
-        return [_hidden(name, item) for item in value]
+        return [_hidden(name, item) for item in hide_arguments(value)]
     if isinstance(value, dict):
         return hide_named(value)
     return HIDDEN if is_secret(name, value) else value
@@ -105,6 +125,7 @@ def _in_values(values: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(value, dict):
             yield from _in_values(value)
         elif isinstance(value, list):
+            yield from (secret for _, secret in _secret_arguments(value))
             yield from (secret for item in value for secret in _in_values({name: item}))
         elif is_secret(name, value):
             yield from (str(value), *str(value).splitlines())

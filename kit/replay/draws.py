@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kit.replay import compiled
 from kit.replay.branches import Operation
 
 # With the number of trailing dimensions that share one draw.
@@ -105,6 +108,23 @@ def disable_dropout(model: nn.Module) -> None:
     """Zero every dropout rate, but stay in training mode, which batch norm needs."""
     for module, name in dropout_rates(model):
         setattr(module, name, 0.0)
+
+
+@contextmanager
+def without_hidden_dropout(model: nn.Module) -> Iterator[set[str]]:
+    """Where no mask can be read. Gives what it switched off, as sentences."""
+    hidden = {
+        rate: "A recurrent layer" if isinstance(part, nn.RNNBase) else "Compiled code"
+        for part in model.modules()
+        if isinstance(part, nn.RNNBase) or compiled.is_wrapper(part)
+        for rate in dropout_rates(part)
+        if rate[0].training
+    }
+    with ExitStack() as undo:
+        for module, name in hidden:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, 0.0)
+        yield {f"{what} hides its dropout's mask." for what in hidden.values()}
 
 
 def host_random_state() -> Any:

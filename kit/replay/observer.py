@@ -10,25 +10,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from kit.replay import compiled
 from kit.replay.choices import Choices, recomputing
 from kit.replay.draws import Dropout
-from kit.replay.recording import Call, Seen
+from kit.replay.recording import Seen
 from kit.tensors import named_tensors
 
 
 class Observer(ExitStack):
-    """Its hooks stay while it is entered, so that compiled code meets the same ones at each step.
+    """Its hooks stay while it is entered, so that compiled code always meets the same ones."""
 
-    `keep_calls` is for a loop that cannot be run again.
-    """
-
-    def __init__(self, modules: dict[str, nn.Module], keep_calls: bool = False) -> None:
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
         super().__init__()
         self.modules = modules
-        self.keep_calls = keep_calls
         self._choices: Choices | None = None  # during a step
         self._calls: Counter[str] = Counter()
 
@@ -46,10 +41,14 @@ class Observer(ExitStack):
     def is_watching(self) -> bool:
         return self._choices is not None
 
+    def follow(self, choices: Choices) -> None:
+        """For a step whose driver enters `choices` itself."""
+        self._choices, self._calls = choices, Counter()
+
     @contextmanager
     def watching(self, choices: Choices) -> Iterator[Seen]:
         """Keeps what a step computes where it is."""
-        self._choices, self._calls = choices, Counter()
+        self.follow(choices)
         choices.seen.compiled = any(map(compiled.is_wrapper, self.modules.values()))
         try:
             with choices:
@@ -61,9 +60,6 @@ class Observer(ExitStack):
         if torch.compiler.is_compiling() or (choices := self._choices) is None:
             return None
         if not recomputing():
-            if self.keep_calls and not choices.running:
-                copies = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
-                choices.seen.calls.append(Call(name, copies))
             choices.running.append(name or "model")
         if compiled.is_wrapper(module):
             choices.__exit__(None, None, None)
@@ -94,17 +90,4 @@ class Observer(ExitStack):
         call = name if self._calls[name] == 1 else f"{name} #{self._calls[name]}"
         for key, tensor in tensors.items():
             seen.outputs[f"{call}: {key or 'output'}"] = tensor.detach().clone()
-        return _hooked(output, seen.calls[-1]) if self.keep_calls else None
-
-
-def _hooked(output: Any, call: Call) -> Any:
-    """Clones, since a hook on an output itself also sees the gradient from inside the model."""
-    output = tree_map_only(torch.Tensor, lambda t: t.clone() if t.requires_grad else t, output)
-
-    def keep(key: str, gradient: torch.Tensor) -> None:
-        call.gradients[key] = gradient.detach() + call.gradients.get(key, 0)
-
-    for key, tensor in named_tensors(output):
-        if tensor.requires_grad:
-            tensor.register_hook(partial(keep, key))
-    return output
+        return None

@@ -22,13 +22,9 @@ class Recorder(Observer):
     """`initial` is the model as the host made it, before any device saw it."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        initial: nn.Module,
-        keep_calls: bool = False,
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, initial: nn.Module
     ) -> None:
-        super().__init__(watchable_modules(model), keep_calls)
+        super().__init__(watchable_modules(model))
         self.model = model
         self.optimizer = optimizer
         self.initial = initial

@@ -8,22 +8,12 @@ from itertools import chain, count
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kit.errors import InputError
 from kit.replay.state import State, Tensors
 from kit.tensors import to_host
 
 RETURNED_LOSS = "returned loss"
-
-
-@dataclass
-class Call:
-    """An outermost module call, for a loop that cannot be run again."""
-
-    module: str
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    gradients: Tensors = field(default_factory=dict)  # that came back to its outputs
 
 
 @dataclass
@@ -36,7 +26,6 @@ class Seen:
     # For each dropout call, a few of its inputs above their results.
     dropout_samples: Tensors = field(default_factory=dict)
     host_random: Any = None  # Python's and NumPy's generators, when the step began
-    calls: list[Call] = field(default_factory=list)
     output_devices: dict[str, torch.device] = field(default_factory=dict)  # of every module
     dtypes: set[torch.dtype] = field(default_factory=set)  # that operators returned
     # What each module's linear layer returned, if its weight is float32: autocast's work.
@@ -56,9 +45,6 @@ class Seen:
         """Only once the device has finished: reading a lazy tensor early would cut its graph."""
         for kept in (self.outputs, self.gradients, self.choices, self.dropout_samples):
             kept.update(to_host(kept))
-        for call in self.calls:
-            call.gradients = to_host(call.gradients)
-            call.arguments = tree_map_only(torch.Tensor, torch.Tensor.cpu, call.arguments)
         return self
 
 

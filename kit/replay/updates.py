@@ -5,7 +5,7 @@ Adam turns rounding in a tiny gradient into a whole step, so the reference's own
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ from kit.replay.twin import Twin, copy_for, empty
 from kit.tensors import map_tensors, return_freed_memory
 
 _SLICE = 4_000_000  # values; with their float64 gradients and moments they take 130 MB
+
+
+def resolvable_rate(dtypes: Collection[torch.dtype]) -> float:
+    """For weights of these types. At 1e-6, rounding a float32 one is already 68% of its update."""
+    return 0.1 if {torch.bfloat16, torch.float16}.intersection(dtypes) else 1e-3
 
 
 def compare_update(twin: Twin, recording: Recording) -> Parity:

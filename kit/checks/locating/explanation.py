@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -14,9 +15,12 @@ from kit.checks.locating.plots import plot_depth
 from kit.checks.locating.reproducer import write_reproducer
 from kit.checks.plots import Picture
 from kit.checks.step.experiment import Experiment
+from kit.devices import Device
 from kit.records import FILES_VARIABLE, write_record
 from kit.replay import state
 from kit.results import Location
+
+NOTHING_DIFFERS = "No output, gradient or buffer differs from the references."
 
 
 @dataclass(repr=False)
@@ -38,21 +42,25 @@ class Explanation:
 def explain(experiment: Experiment) -> Explanation:
     """Find the first module whose inputs agree and whose result does not. Free unless one fails."""
     if first_failing_step(experiment) is None:
-        return Explanation("No output, gradient or buffer differs from the references.")
+        return Explanation(NOTHING_DIFFERS)
     write_record("progress", "Locating the fault")
+    return explain_search(lambda: locate(experiment), experiment.device)
+
+
+def explain_search(search: Callable[[], Located | None], device: Device) -> Explanation:
     try:
-        located = locate(experiment)
+        located = search()
         if located is None:
             return Explanation(
                 "No module is at fault: look at the code between them, the loss and the step."
             )
-        location = _describe(experiment, located)
+        location = _describe(located)
         write_record("location", location)
         if located.step.unrepeatable:
             text = f"{location.detail} No script shows it alone, since {located.step.unrepeatable}."
             return Explanation(text, plot_depth(located))
         folder = Path(os.environ.get(FILES_VARIABLE) or tempfile.mkdtemp(prefix="kit-"))
-        script = write_reproducer(experiment, located, folder / "reproducer")
+        script = write_reproducer(device, located, folder / "reproducer")
     # The verdict is already on record. A failed search must not turn it into a crash.
     except Exception as error:
         return Explanation(f"The search for the fault stopped: {type(error).__name__}: {error}")
@@ -63,8 +71,8 @@ def explain(experiment: Experiment) -> Explanation:
     return Explanation(text, plot_depth(located))
 
 
-def _describe(experiment: Experiment, located: Located) -> Location:
-    kind = type(state.modules(experiment.parity_recipe.initial_model)[located.module]).__name__
+def _describe(located: Located) -> Location:
+    kind = type(state.modules(located.step.twin.initial)[located.module]).__name__
     name, result = located.module or "model", located.culprit.result
     assert result is not None
     detail = (

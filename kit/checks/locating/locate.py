@@ -44,7 +44,7 @@ class Located:
         return self.culprit.module
 
 
-def first_failing_step(experiment: Experiment) -> int | None:
+def first_failing_step(experiment: parity.Compared) -> int | None:
     """Of the first among outputs, gradients and buffers that fails."""
     for check in (parity.outputs, parity.gradients, parity.buffers):
         result = check(experiment)
@@ -65,23 +65,23 @@ def locate(experiment: Experiment) -> Located | None:
         step = trace_step(
             experiment.parity_recipe, experiment.device, experiment.batches, number, dropout
         )
-        if located := _search(step):
+        if located := search(step):
             return located
     return None
 
 
-def _search(step: TracedStep) -> Located | None:
-    search = _Search(step)
-    forward, backward = search.forward(), search.backward(shared=False)
+def search(step: TracedStep) -> Located | None:
+    steps = _Search(step)
+    forward, backward = steps.forward(), steps.backward(shared=False)
     # Wrong buffers do not spread within a step, and a shared weight's gradient gathers every
     # user's error. So those two are asked last.
     for direction, comparisons in [
         ("forward", forward),
         ("backward", backward),
-        ("backward", search.backward(shared=True)),
-        ("forward", search.buffers()),
+        ("backward", steps.backward(shared=True)),
+        ("forward", steps.buffers()),
     ]:
-        if culprit := search.innermost_culprit(comparisons):
+        if culprit := steps.innermost_culprit(comparisons):
             return Located(direction, culprit, step, forward, backward)
     return None
 

@@ -17,7 +17,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 from kit.checks.locating.locate import Located
-from kit.checks.step.experiment import Experiment
 from kit.devices import Device
 from kit.replay import state
 from kit.replay.limits import LIMITS
@@ -26,15 +25,14 @@ _TEMPLATE = Path(__file__).with_name("reproducer.py.txt")
 _PACKAGES = ("torch", "torch_xla", "transformers", "diffusers")
 
 
-def write_reproducer(experiment: Experiment, located: Located, folder: Path) -> Path:
+def write_reproducer(device: Device, located: Located, folder: Path) -> Path:
     """Write reproduce.py and tensors.safetensors, and return the script's path."""
-    twin = experiment.parity_recipe.twin(dropout=False)
-    with twin.loaded(located.step.before, exact=False) as model:
-        return _write(model, experiment, located, folder)
+    with located.step.twin.loaded(located.step.before, exact=False) as model:
+        return _write(model, device, located, folder)
 
 
-def _write(model: nn.Module, experiment: Experiment, located: Located, folder: Path) -> Path:
-    step, precision = located.step, experiment.recipe.precision
+def _write(model: nn.Module, device: Device, located: Located, folder: Path) -> Path:
+    step, precision = located.step, located.step.twin.precision
     module, call = state.modules(model)[located.module], step.device[located.culprit.call]
     prefix = f"{located.module}." if located.module else ""
     own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
@@ -63,7 +61,7 @@ def _write(model: nn.Module, experiment: Experiment, located: Located, folder: P
             f"{located.module or 'The model'} ({type(module).__name__}), {located.direction}"
         ),
         versions=_versions(),
-        open_device=_open_device(experiment.device),
+        open_device=_open_device(device),
         make_module=_constructor(model, located.module, folder),
         arguments=_source(call.arguments, ""),
         needs_gradient=sorted(call.input_gradients),
@@ -93,7 +91,7 @@ def _constructor(model: nn.Module, name: str, folder: Path) -> str:
             pass  # the repr of a container, for one, is no constructor
     parts = name.split(".") if name else []
     for depth in range(len(parts), -1, -1):
-        owner = modules[".".join(parts[:depth])]
+        owner = modules.get(".".join(parts[:depth]))
         if from_library := _library_constructor(owner):
             return f"{from_library}.get_submodule({'.'.join(parts[depth:])!r})"
     (folder / "module.pickle").write_bytes(cloudpickle.dumps(module))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +10,17 @@ from typing import Any
 from kit.checks.step.observed import observed_run
 from kit.checks.step.recipe import Recipe
 from kit.devices import Device
+from kit.replay import state
 from kit.replay.compare import Comparison
-from kit.replay.layout import read_layout
 from kit.replay.limits import TensorError
 from kit.replay.state import State, Tensors
 from kit.replay.tracing import Traced, Tracer
-from kit.replay.twin import Arithmetic
+from kit.replay.twin import Arithmetic, Twin
 
 
 @dataclass
 class TracedStep:
+    twin: Twin
     number: int
     precision: str
     before: State
@@ -46,12 +48,19 @@ def trace_step(
         recording = run.recorder.collect()
     results = recording.seen.gradients | State({}, recording.after.buffers).copied().buffers
     comparison = Comparison(recipe.twin(dropout), recipe.program(window), [recording], traced=True)
-    parity, traces, layout = comparison.parity, comparison.traces, read_layout(recipe.initial_model)
+    return traced_step(comparison, tracer, results)
+
+
+def traced_step(comparison: Comparison, tracer: Tracer, results: Tensors) -> TracedStep:
+    parity, traces, recording = comparison.parity, comparison.traces, comparison.recording
+    modules = state.modules(comparison.twin.initial).values()
+    uses = Counter(id(weight) for module in modules for weight in module._parameters.values())
     unrepeatable = (
         "it needs the step's random numbers" if parity.masks or parity.trusted_draws else ""
     )
     return TracedStep(
-        number,
+        comparison.twin,
+        recording.step,
         parity.precision,
         recording.before,
         tracer.on_host(),
@@ -61,6 +70,6 @@ def trace_step(
         parity.gradients,
         parity.buffers,
         results,
-        tied={place.tied_to for name, place in layout.items() if place.tied_to != name},
+        tied={n for n, w in state.weights(comparison.twin.initial).items() if uses[id(w)] > 1},
         unrepeatable="the model is compiled" if recording.seen.compiled else unrepeatable,
     )

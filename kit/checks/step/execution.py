@@ -30,17 +30,21 @@ def placement(experiment: Experiment) -> Check:
 
 
 def recompiles(experiment: Experiment) -> Check:
-    counts = experiment.training.steps.compilations
+    return judge_compilations(experiment.training.steps.compilations, WARMUP_STEPS)
+
+
+def judge_compilations(counts: list[int] | None, warmup: int, first: int = 1) -> Check:
+    """`counts` are by step, from the one whose number is `first`."""
     if counts is None:
         return not_applicable("recompiles", "This device does not count compilations.")
-    if len(counts) <= WARMUP_STEPS:
+    if len(counts) <= warmup:
         return Check("recompiles", Status.SKIPPED, detail="No step came after the warm-up.")
     problems = [
         Finding(f"step {step}", count, 0, detail=f"It compiled {count} more graph(s).")
-        for step, count in enumerate(counts, 1)
-        if count and step > WARMUP_STEPS
+        for step, count in enumerate(counts, first)
+        if count and step >= first + warmup
     ]
-    detail = f"{sum(counts)} graph(s) were compiled, all in the first {WARMUP_STEPS} steps."
+    detail = f"{sum(counts)} graph(s) were compiled, all in the first {warmup} steps."
     check = count_problems("recompiles", problems, detail)
     check.evidence = {WARMUP_GRAPHS: sum(counts)}
     return check
@@ -48,11 +52,14 @@ def recompiles(experiment: Experiment) -> Check:
 
 def fallbacks(experiment: Experiment, expected: Iterable[str] = ()) -> Check:
     """`expected` adds operators to those that the adapter expects."""
-    counts = experiment.training.steps.fallbacks
-    if counts is None:
-        return not_applicable("fallbacks", "This device does not count fallbacks to the CPU.")
     reasons = dict.fromkeys(expected, "the notebook expects it")
     reasons |= experiment.device.expected_fallbacks
+    return judge_fallbacks(experiment.training.steps.fallbacks, reasons)
+
+
+def judge_fallbacks(counts: dict[str, int] | None, reasons: Mapping[str, str]) -> Check:
+    if counts is None:
+        return not_applicable("fallbacks", "This device does not count fallbacks to the CPU.")
     problems = [
         Finding(name, 1, 0, {"calls": calls}, detail=f"It ran on the CPU {calls} time(s).")
         for name, calls in counts.items()
@@ -77,7 +84,7 @@ def misplaced(
         now = layout.get(name)
         if now is None:
             problems[name] = "The prepared model has lost it."
-        elif not _is_on(now.device, target):
+        elif not is_on(now.device, target):
             problems[name] = f"It is on {now.device}, not on {target}."
         elif now.tied_to != was.tied_to:
             problems[name] = f"It was one tensor with {was.tied_to}, and no longer is."
@@ -92,7 +99,7 @@ def stray_outputs(devices: Mapping[str, torch.device], target: torch.device) -> 
     return [
         Finding(name, 1, 0, detail=f"Its output is on {device}, not on {target}.")
         for name, device in devices.items()
-        if not _is_on(device, target)
+        if not is_on(device, target)
     ]
 
 
@@ -108,5 +115,5 @@ def not_as_asked(parity: Parity) -> list[Finding]:
     return problems
 
 
-def _is_on(device: torch.device, target: torch.device) -> bool:
+def is_on(device: torch.device, target: torch.device) -> bool:
     return device.type == target.type and target.index in (None, device.index)

@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from kit.checks import xla_batch_norm
 from kit.checks.progress import steps_with_progress
 from kit.checks.step.recipe import Recipe, no_gradients
@@ -20,12 +18,8 @@ from kit.replay.draws import dropout_rates
 from kit.replay.parity import Parity
 from kit.replay.recorder import Recorder
 from kit.replay.recording import Recording
-from kit.replay.updates import compare_update
+from kit.replay.updates import compare_update, resolvable_rate
 from kit.tensors import return_freed_memory
-
-# At 1e-6, rounding a float32 weight is already 68% of its update.
-_RESOLVABLE_RATE = 1e-3
-_RESOLVABLE_RATE_IN_16_BITS = 0.1
 
 
 def steps_to_check(steps: int, count: int) -> list[int]:
@@ -142,9 +136,7 @@ def _check_larger_update(
     run: ObservedRun, batches: Sequence[Any], parity: Parity, dropout: bool
 ) -> None:
     twin = run.recipe.twin(dropout)
-    trained = {twin.dtypes[error.where] for error in parity.updates}
-    short = trained & {torch.bfloat16, torch.float16}
-    rate = _RESOLVABLE_RATE_IN_16_BITS if short else _RESOLVABLE_RATE
+    rate = resolvable_rate({twin.dtypes[error.where] for error in parity.updates})
     by_group = list(zip(*parity.learning_rates, strict=False))
     if any(None in rates for rates in by_group) or all(max(rates) >= rate for rates in by_group):
         return

@@ -85,7 +85,7 @@ def matches_pinned(experiment: Experiment) -> Check:
         recipe = experiment.parity_recipe
         now = _float64_step(recipe, start, pinned["batches"], follow, renamed("gradients"))
         shared_outputs = {k: t for k, t in pinned["outputs"].items() if k in now["outputs"]}
-        findings = _differences(
+        findings = differences(
             now, shared_outputs, renamed("gradients"), renamed("updates"), renamed("buffers")
         )
     check = judge(NAME, findings, "In float64, a step gives what it gave before the overrides.")
@@ -153,7 +153,7 @@ def _float64_step(
     }
 
 
-def _differences(
+def differences(
     now: dict[str, Any], outputs: Tensors, gradients: Tensors, updates: Tensors, buffers: Tensors
 ) -> list[Finding]:
     allowed = LIMITS["float32"]

@@ -11,13 +11,17 @@ WARMUP_STEPS = 2
 
 
 def summarize_timing(
-    seconds: list[float], samples: int, compile_seconds: float | None, peak_memory: int | None
+    seconds: list[float],
+    samples: int,
+    compile_seconds: float | None,
+    peak_memory: int | None,
+    warmup: int = WARMUP_STEPS,
 ) -> Timing:
-    timing = Timing(seconds, WARMUP_STEPS, compile_seconds, peak_memory_bytes=peak_memory)
-    steady = seconds[WARMUP_STEPS:]
+    timing = Timing(seconds, warmup, compile_seconds, peak_memory_bytes=peak_memory)
+    steady = seconds[warmup:]
     if steady:
         timing.steady_step_seconds = statistics.median(steady)
-        timing.samples_per_second = samples / timing.steady_step_seconds
+        timing.samples_per_second = samples / timing.steady_step_seconds or None
     if len(steady) > 1:
         lower, _, upper = statistics.quantiles(steady, method="inclusive")
         timing.step_spread_seconds = upper - lower

@@ -17,7 +17,7 @@ from transformers import PrinterCallback
 
 from kit.checks.step.pinned import stored_tensors
 from kit.checks.trainer.plain import LEARNING_RATE, PlainStep, Truth, plain_step, plain_twin
-from kit.checks.trainer.recorded import REAL_TRAINING, RecordingWatcher
+from kit.checks.trainer.recorded import REAL_TRAINING, TrainerRecorder
 from kit.checks.trainer.rows import (
     FULL_WINDOW,
     Epoch,
@@ -137,10 +137,10 @@ class Experiment:
         return plain | {kind: run.updates[0] for kind, run in runs.items()}
 
     def _replayed(self, dropout: bool) -> Parity:
-        new_model = functools.partial(self.new_model, dropout)
-        with RecordingWatcher(new_model, self.device, self.initial_model) as watcher:
+        watcher = Watcher(self.new_model(dropout), self.device)
+        with TrainerRecorder(self.device, lambda: watcher.run.max_norm) as recorder:
             self.train(watcher, self.rows, REAL_TRAINING)
-        return watcher.parity
+        return recorder.parity
 
     def new_model(self, dropout: bool = False) -> nn.Module:
         model = copy.deepcopy(self.initial_model)

@@ -1,57 +1,49 @@
-"""The Trainer's own steps through the core. It cannot be called again, so its calls are kept."""
+"""The Trainer's own steps through the core, recorded as a script's are."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
 
 from torch import nn
 
-from kit.checks.trainer.watching import Watcher
 from kit.devices import Device
-from kit.replay.calls import optimizer_like, recorded_calls
-from kit.replay.compare import Comparison
+from kit.replay.loop import tape
+from kit.replay.loop.recorder import LoopRecorder
+from kit.replay.loop.step import LoopStep, apart
 from kit.replay.parity import Parity
-from kit.replay.recorder import Recorder
-from kit.replay.twin import Twin
-from kit.replay.updates import compare_update
 
 # The optimizer, schedule and clipping stay the Trainer's own, or the user's.
 REAL_TRAINING = {"num_train_epochs": 1, "max_steps": 3, "learning_rate": 1e-3}
 
 
-class RecordingWatcher(Watcher, ExitStack):
-    """Compares each step as it ends."""
+class TrainerRecorder(LoopRecorder):
+    """Compares each step as it ends. `max_norm` is the norm to which the Trainer must clip."""
 
-    def __init__(
-        self, new_model: Callable[[], nn.Module], device: Device, initial: nn.Module
-    ) -> None:
-        Watcher.__init__(self, new_model(), device)
-        ExitStack.__init__(self)
-        self.new_model = new_model
-        self.initial = initial
-        self._step = ExitStack()
+    def __init__(self, device: Device, max_norm: Callable[[], float | None]) -> None:
+        super().__init__(device.synchronize)
+        self.parity = Parity("float32")
+        self.max_norm = max_norm
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
-        optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
-        make_optimizer = optimizer_like(optimizer, self.model)
-        self._twin = Twin(self.initial, self.new_model, make_optimizer, "float32")
-        self.parity = Parity(self._twin.precision)
-        self._recorder = Recorder(self.model, optimizer, self.initial, keep_calls=True)
-        self.enter_context(self._recorder)
-        self.enter_context(self._step)
+    def wants(self, number: int) -> bool:
+        return True
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # A release that lets a short window spill into the next epoch begins a step twice.
-        if not self._recorder.is_watching:
-            self.device.synchronize()
-            self._step.enter_context(self._recorder.step(state.global_step + 1))
+    def ended(self, step: LoopStep | None) -> None:
+        assert step
+        if problem := step.taping.gradient_problem or "".join(u.problem for u in step.updates):
+            raise tape.UnreplayableError(problem)
+        self._clip_as_told(step)
+        self.parity.add(step.parity)
+        self.parity.add(apart(lambda: step.compare(step.playback()).parity))
+        self.parity.hidden_masks |= step.taping.alterations
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._step.close()
-        super().on_step_end(args, state, control)
-        recording = self._recorder.collect()
-        self.parity.add(compare_update(self._twin, recording))
-        program = recorded_calls(recording.seen.calls, "float32", args.max_grad_norm)
-        self.parity.add(Comparison(self._twin, program, [recording]).parity)
+    def _clip_as_told(self, step: LoopStep) -> None:
+        """The references follow the Trainer's arguments, and not what it made of them."""
+        clip, events = nn.utils.clip_grad.clip_grad_norm_, step.taping.events
+        events[:] = [event for event in events if getattr(event, "func", None) is not clip]
+        if max_norm := self.max_norm():
+            weights = list(step.stage.live.weights.values())
+            arguments = tape.Packed(
+                ((weights, max_norm), {}), lambda w: tape.Named("weight", self.names.of(w))
+            )
+            place = next(n for n, event in enumerate(events) if isinstance(event, tape.Handover))
+            events.insert(place, tape.Op(clip, arguments, with_gradient=False))

@@ -22,6 +22,7 @@ class Run:
     epochs: list[list[Seen]] = field(default_factory=list)
     batches_by_step: dict[int, int] = field(default_factory=dict)  # micro-batches fed until then
     losses: dict[int, float] = field(default_factory=dict)  # as logged, by step
+    max_norm: float | None = None  # to which its arguments say that it clips
     mean_loss: float | None = None  # the `train_loss` of the closing log
     updates: list[Tensors] = field(default_factory=list)  # of each step, from the initial weights
     saved_weights: Tensors = field(default_factory=dict)  # when the checkpoint was written
@@ -50,6 +51,9 @@ class Watcher(TrainerCallback):
     def _note_rows(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if model.training:
             self.run.epochs[-1].append([identity(row) for row in kwargs["input_ids"].cpu()])
+
+    def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        self.run.max_norm = args.max_grad_norm
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         self.run.epochs.append([])

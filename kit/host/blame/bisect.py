@@ -72,6 +72,7 @@ def bisect(
             pin = candidates.pin(label) if candidates and label else None
             given += [PinsFile([pin]) if pin else sides.read_side(text or "", job.case.id, catalog)]
     subject = replace(subject, settings=sides.with_their_settings(subject.settings, given))
+    subject = replace(subject, selection=sides.with_their_arguments(subject.selection, given))
     job = _one_job(subject)
     # The ends choose the stack, and -r cannot be given beside --stack.
     subject = replace(subject, selection=replace(job.case.selection, stack=None))

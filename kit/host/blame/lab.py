@@ -15,6 +15,7 @@ from kit.host.blame.recorded import pin_lines
 from kit.host.blame.search import PAIR, Mix
 from kit.host.blame.sides import Ends
 from kit.host.blame.subject import Subject
+from kit.host.execution.folder import reads_the_same
 from kit.host.execution.observer import Observer
 from kit.host.report import read_run
 from kit.host.stacks import Overrides
@@ -190,4 +191,5 @@ def _finished(folder: Path) -> CaseResult | None:
         run = read_run(folder)
     except InputError:
         return None
-    return run.cases[0] if run.cases and not run.interrupted else None
+    holds = run.cases and not run.interrupted and reads_the_same(folder, run.cases[0].id)
+    return run.cases[0] if holds else None

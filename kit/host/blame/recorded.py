@@ -43,7 +43,12 @@ class Recorded:
     def selection(self) -> Selection:
         target, values = self._command()
         device = values.get("--device", [None])[-1]
-        return Selection((str(self._found(target)) if is_path(target) else target,), device=device)
+        return Selection(
+            (str(self._found(target)) if is_path(target) else target,),
+            device=device,
+            watch="--watch" in values,
+            arguments=tuple(values.get("--", ())),
+        )
 
     def settings(self) -> Settings:
         """Without the overrides, since the recorded packages hold their effect."""
@@ -131,7 +136,8 @@ class Recorded:
             words = iter(shlex.split(self.case.rerun)[2:])
             target, values = next(words, self.case.id), dict[str, list[str]]()
             for flag in words:
-                values.setdefault(flag, []).append("" if flag in SWITCHES else next(words))
+                taken = list(words) if flag == "--" else ["" if flag in SWITCHES else next(words)]
+                values.setdefault(flag, []).extend(taken)
         except (ValueError, StopIteration):
             raise self._damaged() from None
         return target, values

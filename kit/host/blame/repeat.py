@@ -10,6 +10,7 @@ from kit.errors import KitError
 from kit.host.blame.recorded import Recorded, pin_lines
 from kit.host.blame.speed import step_time
 from kit.host.blame.subject import Subject
+from kit.host.execution.folder import reads_the_same
 from kit.host.execution.machine import describe_machine
 from kit.host.execution.observer import Observer
 from kit.host.execution.shell import SHELL, shown_variables
@@ -75,6 +76,10 @@ class Repeater:
         job, *others = plan_run(catalog, selection, settings).jobs
         if others or not _same_code(side, job):
             raise KitError(f"The notebook has changed since {side.folder} ran.")
+        if job.case.workload.script and not reads_the_same(side.folder, side.case.id):
+            raise KitError(f"The script, or a file of its, has changed since {side.folder} ran.")
+        if any(HIDDEN in word for word in selection.arguments):
+            raise KitError("An argument of the script is secret.")
         stack, python = side.stack(catalog, job.request.stack), job.request.python
         subject = Subject(catalog, selection, settings).on_stack(stack)
         self.folder.mkdir(parents=True)

@@ -10,7 +10,7 @@ from kit.errors import InputError
 from kit.host import stacks
 from kit.host.blame.recorded import Recorded, option_lines
 from kit.host.planning.catalog import Catalog
-from kit.host.planning.options import Settings
+from kit.host.planning.options import Selection, Settings
 from kit.host.report import read_run
 from kit.host.report.folder import results_file
 from kit.host.secrets import HIDDEN
@@ -74,6 +74,17 @@ def with_their_settings(typed: Settings, sides: Sequence[Side]) -> Settings:
         timeout=next((other.timeout for other in everyone if other.timeout), None),
         ray_address=next((other.ray_address for other in everyone if other.ray_address), None),
     )
+
+
+def with_their_arguments(typed: Selection, sides: Sequence[Side]) -> Selection:
+    """A script that was given none takes those of the runs among the sides."""
+    brought = {side.selection().arguments for side in sides if isinstance(side, Recorded)}
+    if typed.arguments or not brought:
+        return typed
+    if len(brought) > 1 or any(HIDDEN in word for words in brought for word in words):
+        why = "differ between the two runs" if len(brought) > 1 else "hold a hidden secret"
+        raise InputError(f"The script's arguments {why}.", "Give them after --.")
+    return replace(typed, arguments=brought.pop())
 
 
 def resolve_side(

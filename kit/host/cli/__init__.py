@@ -12,9 +12,11 @@ from kit import __version__
 from kit.errors import InputError, KitError
 from kit.host.cli import authoring, blaming, environments, listing, running, selftest
 from kit.host.cli.console import complain
+from kit.host.cli.options import WithScriptArguments
 
 EXAMPLES = """\b
 Examples:
+  kit run train.py -- --lr 3e-4    your own script, unchanged
   kit run                          four tiny models on the CPU and on torch_xla
   kit run bert/xla-cpu -p steps=20
   kit run llama/cpu --upgrade transformers
@@ -34,7 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command(epilog=running.EXAMPLES)(running.run)
+app.command(cls=WithScriptArguments, epilog=running.EXAMPLES)(running.run)
 app.command("list")(listing.list_catalog)
 app.command()(environments.doctor)
 app.command()(environments.lock)
@@ -44,7 +46,7 @@ app.command(epilog=authoring.LAB_EXAMPLES)(authoring.lab)
 app.command()(authoring.init)
 app.command()(running.report)
 app.command(epilog=blaming.COMPARE_EXAMPLES)(blaming.compare)
-app.command(epilog=blaming.BISECT_EXAMPLES)(blaming.bisect)
+app.command(cls=WithScriptArguments, epilog=blaming.BISECT_EXAMPLES)(blaming.bisect)
 app.command()(selftest.selftest)
 
 

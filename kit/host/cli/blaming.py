@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from kit.errors import InputError
 from kit.host.cli import console
@@ -27,6 +27,7 @@ A side is a stack's name, a run's folder, or a file of pins laid over the case's
 Examples:
   kit bisect bert/xla-cpu --good xla-2.5 --bad xla
   kit bisect bert-trainer/cpu --good old.txt --bad outputs/today --check accumulation
+  kit bisect train.py --good old.txt --bad new.txt -- --model gpt2
   kit bisect llama/cpu --repo ../transformers --good v4.45.2 --bad main
   kit bisect bert/xla-cpu --candidates nightlies.txt
 
@@ -77,7 +78,10 @@ def show(result: Comparison, page: Path) -> None:
 
 @shared.with_environment()
 def bisect(
-    case: Annotated[str, Argument(metavar="CASE", help="One case, or a notebook's path.")],
+    context: Context,
+    case: Annotated[
+        str, Argument(metavar="CASE", help="One case, or a script's or notebook's path.")
+    ],
     good: Annotated[str | None, Option(metavar="SIDE", help="Where the case works.")] = None,
     bad: Annotated[str | None, Option(metavar="SIDE", help="Where it does not.")] = None,
     check: Annotated[
@@ -97,6 +101,7 @@ def bisect(
     device: shared.DeviceName = None,
     parameters: shared.Parameters = None,
     stack: shared.StackName = None,
+    watch: shared.Watch = False,
     *,
     environment: EnvironmentOptions,
     timeout: shared.Timeout = None,
@@ -116,7 +121,8 @@ def bisect(
     from kit.host.report.text import plural
 
     question = searching.Question(good, bad, check, repo, build, candidates)
-    selection = Selection((case,), device=device, stack=stack)
+    arguments = shared.script_arguments(context)
+    selection = Selection((case,), device=device, stack=stack, watch=watch, arguments=arguments)
     settings = Settings(split_assignments(parameters or ()), environment, timeout, ray_address)
     subject = Subject(load_catalog(), selection, settings, console.command_line())
     with TrialProgress() as progress:

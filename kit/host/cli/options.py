@@ -9,14 +9,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
+from typer.core import TyperCommand
 
 if TYPE_CHECKING:
     from kit.host.planning.options import EnvironmentOptions
 
 Requirements = Annotated[
     Path | None,
-    Option("-r", "--requirements", metavar="FILE", help="Use your own pins in place of a stack."),
+    Option(
+        "-r", "--requirements", metavar="FILE", help="Your own pins or lock, in place of a stack."
+    ),
 ]
 Python = Annotated[
     Path | None,
@@ -63,7 +66,24 @@ Measure = Annotated[
         help="To compare speed, run every case again, or none. Default: those in doubt.",
     ),
 ]
+Watch = Annotated[
+    bool, Option("--watch", help="Check a notebook that knows nothing of the kit, as a script.")
+]
 Command = Callable[..., None]
+
+
+class WithScriptArguments(TyperCommand):
+    """After a script's path, all that follows `--` is the script's. Without one, it is cases."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours = args[: args.index("--")] if "--" in args else args
+        if any(word.lower().endswith(".py") or word == "--watch" for word in ours):
+            args, ctx.meta["arguments"] = ours, tuple(args[len(ours) + 1 :])
+        return super().parse_args(ctx, args)
+
+
+def script_arguments(context: Context) -> tuple[str, ...]:
+    return context.meta.get("arguments", ())
 
 
 def _environment(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from kit.errors import InputError, KitError
 from kit.host.cli import blaming, console
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 EXAMPLES = """\b
 Examples:
   kit run                                        the suite smoke
+  kit run train.py --device xla-cpu -- --lr 3e-4 your own script, with its arguments
+  kit run train.py -r uv.lock --upgrade transformers
   kit run bert/xla-cpu -p steps=20 -p precision=bf16
   kit run '*/xla-cpu' --with ./torch_xla.whl     your build, under the pinned libraries
   kit run llama/cpu -r requirements.txt          your own pins
@@ -31,15 +33,19 @@ Examples:
 
 @shared.with_environment()
 def run(
+    context: Context,
     cases: Annotated[
         list[str] | None,
-        Argument(metavar="[CASE|NOTEBOOK]...", help="NAME[+VARIANT]/DEVICE[@STACK], or a path."),
+        Argument(
+            metavar="[CASE|SCRIPT|NOTEBOOK]...", help="NAME[+VARIANT]/DEVICE[@STACK], or a path."
+        ),
     ] = None,
     suite: Annotated[list[str] | None, Option(metavar="NAME", help="Add a suite's cases.")] = None,
     device: shared.DeviceName = None,
     parameters: shared.Parameters = None,
     out: shared.Out = None,
     stack: shared.StackName = None,
+    watch: shared.Watch = False,
     *,
     environment: EnvironmentOptions,
     jobs: Annotated[
@@ -72,7 +78,10 @@ def run(
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {jobs}.")
     part = None if shard is None else parse_shard(shard)
-    selection = Selection(tuple(cases or ()), tuple(suite or ()), device, stack, part)
+    arguments = shared.script_arguments(context)
+    selection = Selection(
+        tuple(cases or ()), tuple(suite or ()), device, stack, part, watch, arguments
+    )
     typed = split_assignments(parameters or ())
     strictness = Strictness("--strict" if strict else "--no-skips" if no_skips else "")
     settings = Settings(typed, environment, timeout, ray_address, strictness)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kit.errors import InputError, KitError
-from kit.host.execution import outcome
+from kit.host.execution import inputs, outcome
 from kit.host.execution.environments import Built
 from kit.host.execution.execute import Execution, execute
 from kit.host.execution.folder import case_folder, clear_case
@@ -61,15 +61,17 @@ class CaseRunner:
                     no_reference = error
             if self.stop.is_set():
                 return outcome.interrupted(job, self.secrets, environment)
-            started = time.monotonic()
+            started, began_ns = time.monotonic(), time.time_ns()
             execution = run_in(job, environment, variables)
+            if job.case.workload.script and PINNED_VARIABLE in variables:
+                Path(variables[PINNED_VARIABLE]).unlink(missing_ok=True)
         if no_reference:
             _mark_uncompared(execution, no_reference)
         result = outcome.judged(
             job, environment, execution.evidence, execution.ending, self.secrets
         )
         result.seconds = round(time.monotonic() - started, 3)
-        self._save(result, execution)
+        self._save(job, result, execution, began_ns)
         return result
 
     def fingerprint(self, job: Job, environment: Environment, before: Built | None) -> str:
@@ -86,7 +88,7 @@ class CaseRunner:
         text = json.dumps(parts, sort_keys=True).encode()
         return hashlib.pbkdf2_hmac("sha256", text, job.case.id.encode(), rounds).hex()
 
-    def _save(self, result: CaseResult, execution: Execution) -> None:
+    def _save(self, job: Job, result: CaseResult, execution: Execution, began_ns: int) -> None:
         log, notebook = (case_folder(result.id) / name for name in ("log.txt", "notebook.ipynb"))
         try:
             write_atomically(self.folder / log, [self.secrets.hide(execution.log)])
@@ -94,6 +96,8 @@ class CaseRunner:
             node = self.secrets.hide_within(execution.node)
             write_atomically(self.folder / notebook, [json.dumps(node, indent=1)])
             result.notebook = notebook.as_posix()
+            kept = self.folder / case_folder(result.id) / inputs.FILE
+            inputs.keep_inputs(kept, job.all_parameters, execution.evidence.modules, began_ns)
         except Exception as error:
             outcome.mark_unsaved(result, error, self.secrets)
 

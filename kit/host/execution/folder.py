@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from kit.errors import InputError
 from kit.fields import read_as
+from kit.host.execution import inputs
 from kit.host.report import read_run
 from kit.host.report.files import write_atomically
 from kit.host.report.migration import migrate
@@ -120,6 +121,11 @@ def keep_case(folder: Path, result: CaseResult, fingerprint: str) -> None:
     write_atomically(folder / case_folder(result.id) / _RECORD, [json.dumps(record)])
 
 
+def reads_the_same(folder: Path, case_id: str) -> bool:
+    """Whether the user's files and modules are as they were when this case ran."""
+    return inputs.inputs_unchanged(folder / case_folder(case_id) / inputs.FILE)
+
+
 def kept_case(folder: Path, case_id: str, fingerprint: str | None) -> CaseResult | None:
     """The earlier result, if the case finished, and with this fingerprint if one is given."""
     try:
@@ -128,6 +134,8 @@ def kept_case(folder: Path, case_id: str, fingerprint: str | None) -> CaseResult
             return None
         result = migrate(read_as(CaseResult, record["case"], "case"), record["case"])
     except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if fingerprint and not reads_the_same(folder, case_id):
         return None
     whole = all(name and (folder / name).is_file() for name in (result.report, result.notebook))
     return result if whole and result.status not in (Status.ERROR, Status.SKIPPED) else None

@@ -18,6 +18,8 @@ from ipykernel.iostream import OutStream
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 
+from kit.imports import report_local_imports
+
 TEARDOWN = "[The kernel is shutting down]"  # execute.py looks for it
 STUCK_EXIT_SECONDS = 25  # the stacks are logged shortly before execute.py gives up
 END_CHARACTERS = 50_000  # kept of a cell's output on each stream: this much head, this much tail
@@ -100,6 +102,7 @@ def main() -> None:
         for stream in (sys.stdout, sys.stderr):
             assert app.shell and isinstance(stream, BoundedStream)
             app.shell.events.register("post_run_cell", stream.end_cell)
+        report_local_imports()
         app.start()
         # ipykernel's exit handler closes sockets on which this thread may still be sending.
         # Now and then that hangs or aborts the exit, and would fail an honest case.

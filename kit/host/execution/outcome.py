@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kit.errors import DeviceUnavailableError
 from kit.host.execution.folder import case_folder
-from kit.host.execution.verdict import INTERRUPTED, Ending, Verdict, judge, not_run
+from kit.host.execution.verdict import INTERRUPTED, Ending, Verdict, judge, not_run, resemblances
 from kit.host.planning.plan import Job
 from kit.host.secrets import Secrets, hide_named
 from kit.host.stacks import Environment, UnsupportedPlatformError
@@ -19,16 +19,17 @@ def judged(
 ) -> CaseResult:
     case, parameters = job.case, job.all_parameters | evidence.parameters
     where = case.workload_of(job.notebook), case.device, parameters
+    installed = environment.packages, environment.direct
     verdict = judge(
         evidence,
         ending,
         device=case.device,
         required=case.required,
-        entries=[
-            e for e in job.known if e.covers(*where, environment.packages, environment.direct)
-        ],
+        entries=[entry for entry in job.known if entry.covers(*where, *installed)],
         strictness=job.strictness,
     )
+    elsewhere = [e for e in job.known if e.covers(None, *where[1:], *installed)]
+    verdict.warnings += [*evidence.warnings, *resemblances(verdict.checks, elsewhere)]
     if evidence.location and evidence.location.reproducer:
         evidence.location.reproducer = f"{case_folder(case.id)}/{evidence.location.reproducer}"
     return _result(job, verdict, secrets, environment, evidence)
@@ -93,6 +94,7 @@ def _result(
         workarounds=evidence.workarounds,
         location=evidence.location,
         blame=evidence.blame,
+        observed=evidence.observed,
     )
     if environment:
         result.packages, result.moved = environment.packages, environment.moved

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import nbformat
 
 from kit.errors import KitError
 from kit.host.execution.execute import Execution
+from kit.host.execution.inputs import inputs_unchanged, keep_inputs
 from kit.host.execution.shell import shown_variables
 from kit.host.planning.notebook import Notebook
 from kit.host.planning.plan import EXPERIMENT_TAG, Job
@@ -22,29 +24,36 @@ from kit.host.stacks import Environment, cache
 def pinned_reference(
     job: Job, before: Environment, code: Path, run: Callable[[Job, Environment], Execution]
 ) -> Path:
-    """The file, computed once. Raises KitError if the stack before the overrides cannot."""
+    """The file, computed once. Raises KitError if the stack before the overrides cannot.
+
+    A script may read any file, so its reference serves one run alone.
+    """
     folder = cache.cache_dir() / "references"
     cache.hold(folder)
     folder.mkdir(exist_ok=True)
     packages = [str(before.python), before.python_version, before.packages, before.direct]
     work = [job.notebook.digest, code.name, job.parameters, job.input_stamps()]
-    path = folder / f"{cache.key_of(work, packages, shown_variables())}.pt"
-    problem = ""
+    key = cache.key_of(work, packages, shown_variables())
+    path = folder / f"{token_hex() if job.case.workload.script else key}.pt"
+    read, problem, began_ns = folder / f"{key}.json", "", time.time_ns()
     # The device may be what the overrides bring or mend. The reference needs only the CPU.
     for device in dict.fromkeys([job.case.device, DEFAULT_DEVICE]):
-        if path.exists():
+        if path.exists() and inputs_unchanged(read):
             return path
         unfinished = folder / f"{token_hex()}.part"
         notebook = _saving_notebook(job.notebook, unfinished)
         parameters = job.parameters | ({"device": device} if "device" in job.parameters else {})
-        ending = run(replace(job, notebook=notebook, parameters=parameters), before).ending
+        execution = run(replace(job, notebook=notebook, parameters=parameters), before)
+        ending = execution.ending
         problem = (
             ending.fault or (ending.exception and f"{ending.exception}: {ending.message}") or ""
         )
         if problem or not unfinished.exists():
             unfinished.unlink(missing_ok=True)
         else:
-            return unfinished.replace(path)
+            unfinished.replace(path)
+            keep_inputs(read, job.all_parameters, execution.evidence.modules, began_ns)
+            return path
     raise KitError(problem or "It saved no reference.")
 
 

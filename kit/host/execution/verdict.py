@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from kit.errors import DeviceBrokenError, DeviceUnavailableError, InputError, ValidationFailedError
+from kit.errors import (
+    DeviceBrokenError,
+    DeviceUnavailableError,
+    InputError,
+    ScriptError,
+    ValidationFailedError,
+)
 from kit.host.planning.known import KnownEntry
 from kit.host.planning.options import Strictness
 from kit.host.planning.selection import DEFAULT_DEVICE
@@ -14,7 +20,9 @@ from kit.results import Check, KnownFault, Status, worst
 
 INTERRUPTED = "The run was interrupted before this case finished."
 _WRONG = (Status.FAILED, Status.ERROR)
-_EXPLAINED = [kind.__name__ for kind in (InputError, DeviceUnavailableError, DeviceBrokenError)]
+_EXPLAINED = [
+    kind.__name__ for kind in (InputError, ScriptError, DeviceUnavailableError, DeviceBrokenError)
+]
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,18 @@ def judge(
         if entry.check in passed and not entry.sometimes
     ]
     return verdict
+
+
+def resemblances(checks: Sequence[Check], entries: Sequence[KnownEntry]) -> list[str]:
+    """A fault that is documented for other workloads excuses nothing here, but says what to do."""
+    return [
+        f"{check.name} fails as the documented fault {entry.id} does: {entry.title}. "
+        f"{entry.workaround or entry.cause}"
+        for check in checks
+        for entry in entries
+        if check.status is Status.FAILED and entry.check == check.name and check.findings
+        if all(finding.known is None and entry.explains(finding) for finding in check.findings)
+    ]
 
 
 def _judge_check(check: Check, entries: Sequence[KnownEntry], strictness: Strictness) -> Check:

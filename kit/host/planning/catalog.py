@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from packaging.requirements import Requirement
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from kit.errors import InputError, unknown_name
 from kit.host.planning.known import KnownEntry
@@ -21,6 +21,7 @@ PACKAGE = Path(__file__).resolve().parents[2]
 SHIPPED = PACKAGE / "shipped" if (PACKAGE / "shipped").is_dir() else PACKAGE.parent
 CATALOG_FILE = Path("notebooks/catalog.toml")
 STACKS_FILE = Path("constraints/stacks.toml")
+SCRIPT_NOTEBOOK = SHIPPED / "notebooks/script.ipynb"
 NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
@@ -42,7 +43,10 @@ Seconds = Annotated[float, Field(gt=0, le=1e7)]
 
 class Workload(Table):
     description: str = ""
-    notebook: str  # relative to its file when written, absolute once loaded
+    # These two are relative to their file when written, and absolute once loaded.
+    notebook: str = ""
+    script: str | None = None  # or a notebook that knows nothing of the kit
+    arguments: list[str] = Field(default_factory=list)  # the script's
     needs: Requirements = Field(default_factory=list)
     needs_with: dict[str, Requirements] = Field(default_factory=dict)  # by parameter, if it is set
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
@@ -53,6 +57,21 @@ class Workload(Table):
     seconds: Seconds = 30
     seconds_for: dict[str, Seconds] = Field(default_factory=dict)  # by a wildcard on the case's id
     clean_exit: bool = False  # judge the kernel's teardown as a check
+
+    @model_validator(mode="after")
+    def _runs_one_thing(self) -> Workload:
+        if bool(self.notebook) == bool(self.script) or (self.arguments and not self.script):
+            raise ValueError("give either `notebook`, or `script` with its `arguments`")
+        return self
+
+    def in_folder(self, folder: Path) -> Workload:
+        """A script runs through the notebook that watches it."""
+        path = str(folder / (self.script or self.notebook).replace("\\", "/"))
+        if not self.script:
+            return self.model_copy(update={"notebook": path})
+        parameters = {"script": path, "arguments": self.arguments} | self.parameters
+        changes = {"notebook": str(SCRIPT_NOTEBOOK), "script": path, "parameters": parameters}
+        return self.model_copy(update=changes)
 
     def applies_on(self, device: str) -> bool:
         def among(patterns: list[str]) -> bool:
@@ -153,8 +172,7 @@ def _add_stacks(catalog: Catalog, path: Path) -> None:
 def _add_workloads(catalog: Catalog, path: Path) -> None:
     file = read_toml(path, CatalogFile)
     for name, workload in file.workloads.items():
-        notebook = path.parent / workload.notebook.replace("\\", "/")
-        catalog.workloads[name] = workload.model_copy(update={"notebook": str(notebook)})
+        catalog.workloads[name] = workload.in_folder(path.parent)
     catalog.suites |= file.suites
     for name, suite in file.suites.items():
         for other in suite.include:

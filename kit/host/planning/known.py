@@ -45,6 +45,7 @@ class KnownEntry(Table):
     id: str
     title: str
     cause: str
+    workaround: str = ""
     workloads: list[str]
     devices: list[str]
     check: str
@@ -65,13 +66,16 @@ class KnownEntry(Table):
 
     def covers(
         self,
-        workload: str,
+        workload: str | None,
         device: str,
         parameters: Mapping[str, Any],
         packages: Mapping[str, str],
         direct: Collection[str],
     ) -> bool:
-        """Whether the fault is expected in this case. `direct` packages came from no index."""
+        """Whether the fault is expected in this case. `direct` packages came from no index.
+
+        With no `workload`: whether it can occur in any, on this device and with these packages.
+        """
         unreleased = {canonicalize_name(name) for name in direct}
         released = {
             key: version
@@ -79,7 +83,7 @@ class KnownEntry(Table):
             if (key := canonicalize_name(name)) not in unreleased
         }
         return (
-            any(fnmatchcase(workload, pattern) for pattern in self.workloads)
+            (workload is None or any(fnmatchcase(workload, pattern) for pattern in self.workloads))
             and any(fnmatchcase(device, pattern) for pattern in self.devices)
             and all(item in parameters.items() for item in self.parameters.items())
             and all(

@@ -10,21 +10,25 @@ from pathlib import Path
 
 from kit.errors import InputError
 from kit.host.planning.catalog import Device
+from kit.host.secrets import hide_arguments
 from kit.host.stacks import EnvironmentRequest, Overrides, Sources, Stack
 
 
 @dataclass(frozen=True)
 class Selection:
-    cases: tuple[str, ...] = ()  # selectors, and paths of notebooks
+    cases: tuple[str, ...] = ()  # selectors, and paths of notebooks and scripts
     suites: tuple[str, ...] = ()
     device: str | None = None
     stack: str | None = None
     shard: tuple[int, int] | None = None  # (I, N), counted from 1
+    watch: bool = False  # the notebooks know nothing of the kit, and run as scripts do
+    arguments: tuple[str, ...] = ()  # the scripts'
 
     def words(self) -> list[str]:
         """Of one case, as a command line names it."""
         flags = {"--device": self.device, "--stack": self.stack}
-        return [*self.cases, *(w for flag, name in flags.items() if name for w in (flag, name))]
+        named = [word for flag, name in flags.items() if name for word in (flag, name)]
+        return [*self.cases, *["--watch"] * self.watch, *named]
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ class Settings:
             raise InputError(f"--timeout must be above 0 and at most 1e7, not {self.timeout:g}.")
 
 
-SWITCHES = ("--offline", Strictness.NO_SKIPS.value, Strictness.STRICT.value)  # they take no value
+# They take no value.
+SWITCHES = ("--offline", "--watch", Strictness.NO_SKIPS.value, Strictness.STRICT.value)
 
 
 def rerun_command(selection: Selection, settings: Settings) -> str:
@@ -98,4 +103,5 @@ def rerun_command(selection: Selection, settings: Settings) -> str:
     ]
     words = [word for flag, value in valued if value for word in (flag, str(value))]
     switches = filter(None, ["--offline" * environment.sources.offline, settings.strictness.value])
-    return shlex.join(["kit", "run", *selection.words(), *words, *switches])
+    arguments = ["--", *hide_arguments(selection.arguments)] if selection.arguments else []
+    return shlex.join(["kit", "run", *selection.words(), *words, *switches, *arguments])

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from kit.errors import InputError, unknown_name
+from kit.host.planning import scripts
 from kit.host.planning.catalog import SHIPPED, Catalog, within
 from kit.host.planning.known import KnownEntry
 from kit.host.planning.notebook import Notebook, read_notebook
 from kit.host.planning.options import Selection, Settings, Strictness, rerun_command
 from kit.host.planning.selection import Case, other_shards, select
 from kit.host.secrets import HIDDEN, Secrets, hide_named
-from kit.host.stacks import EnvironmentRequest, Overrides
+from kit.host.stacks import EnvironmentRequest, Overrides, has_inline_metadata
 
 DEFAULT_TIMEOUT = 1800.0
 # Marks the cell after which a notebook's `experiment` can save a reference for matches-pinned.
@@ -42,8 +43,8 @@ class Job:
         return self.notebook.defaults | self.parameters
 
     def input_stamps(self) -> list[tuple[str, int, int]]:
-        """The size and time of each file under `model` and `data`, which change under one name."""
-        named = (self.all_parameters.get(name) for name in ("model", "data"))
+        """The size and time of each file under these parameters, which change under one name."""
+        named = (self.all_parameters.get(name) for name in ("model", "data", "script"))
         roots = [Path(os.path.expanduser(path)) for path in named if path and isinstance(path, str)]
         paths = (p for root in roots if os.path.exists(root) for p in [root, *root.rglob("*")])
         return sorted(
@@ -81,15 +82,16 @@ def plan_run(
     cases = select(catalog, selection, settings.environment)
     read = cache(read_notebook)
     notebooks = {case.id: read(Path(case.workload.notebook)) for case in cases}
-    _check_names(settings, list(notebooks.values()))
+    watched = [name for case in cases for name in scripts.own_parameters(case.workload.script)]
+    _check_names(settings, list(notebooks.values()), watched)
     jobs = [_job(catalog, case, notebooks[case.id], settings, against_pinned) for case in cases]
     elsewhere = other_shards(cases, *selection.shard or (1, 1))
     secrets = Secrets([job.all_parameters for job in jobs], [repr(settings)])
     return Plan([job for job in jobs if job.case.id not in elsewhere], elsewhere, secrets)
 
 
-def _check_names(settings: Settings, notebooks: list[Notebook]) -> None:
-    declared = {name for notebook in notebooks for name in notebook.parameters}
+def _check_names(settings: Settings, notebooks: list[Notebook], watched: list[str]) -> None:
+    declared = {name for notebook in notebooks for name in notebook.parameters} | {*watched}
     for name in settings.parameters:
         if name in _SET_BY_OPTION:
             raise InputError(f"{name} cannot be set with -p.", f"Use {_SET_BY_OPTION[name]}.")
@@ -114,10 +116,18 @@ def _job(
     if address := settings.ray_address if "ray_address" in declared else None:
         parameters["ray_address"] = address
 
-    hidden = hide_named(parameters)
-    shown = {
-        name: text if hidden[name] == parameters[name] else HIDDEN for name, text in typed.items()
-    }
+    own = scripts.own_parameters(script := case.workload.script)
+    typed |= {name: text for name, text in settings.parameters.items() if name in own}
+    values = {name: own[name].parse(text) for name, text in typed.items() if name in own}
+    if values:
+        parameters["values"] = values
+    if script:
+        scripts.check_steps(parameters)
+        settings = _with_inline_metadata(case, Path(script), settings)
+
+    given = parameters | values
+    hidden = hide_named(given)
+    shown = {name: text if hidden[name] == given[name] else HIDDEN for name, text in typed.items()}
     stack = catalog.stack(case.stack)
     needs = case.workload.needs_for(notebook.defaults | parameters)
     request = settings.environment.request(stack, case.device_row, needs)
@@ -126,12 +136,15 @@ def _job(
         and bool(request.overrides)
         and any(EXPERIMENT_TAG in cell.metadata.tags for cell in notebook.node.cells)
     )
+    # A script cannot run at all without the packages that --with adds for it.
+    added = request.overrides.with_requirements if script else ()
+    before = Overrides(added, only_absent=True) if added else Overrides()
     return Job(
         case=case,
         notebook=notebook,
         parameters=parameters,
         request=request,
-        pinned_request=replace(request, overrides=Overrides()) if compares else None,
+        pinned_request=replace(request, overrides=before) if compares else None,
         timeout=settings.timeout or case.workload.timeout or DEFAULT_TIMEOUT,
         known=tuple(catalog.known.values()),
         strictness=settings.strictness,
@@ -139,6 +152,14 @@ def _job(
             case.selection, replace(settings, parameters=shown, ray_address=address)
         ),
     )
+
+
+def _with_inline_metadata(case: Case, script: Path, settings: Settings) -> Settings:
+    named = case.names_stack or case.stack != case.device_row.stack
+    if named or settings.environment.replaces_stack or not scripts.is_script(str(script)):
+        return settings
+    requirements = script if has_inline_metadata(script) else None
+    return replace(settings, environment=replace(settings.environment, requirements=requirements))
 
 
 def catalog_parameters(case: Case, notebook: Notebook) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Turns selectors, suites and notebook paths into cases."""
+"""Turns selectors, suites and the paths of notebooks and scripts into cases."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from kit.errors import InputError, unknown_name
 from kit.host.planning.catalog import Catalog, Device, Workload
 from kit.host.planning.notebook import Notebook, read_notebook
 from kit.host.planning.options import EnvironmentOptions, Selection
+from kit.host.planning.scripts import is_script
 from kit.textfiles import read_text
 
 DEFAULT_SUITE = "smoke"
@@ -31,7 +32,8 @@ class Case:
     workload: Workload
     device_row: Device
     required: bool  # the user named the device, so its absence is an error
-    from_path: bool = False  # a notebook given by its path, with no catalog row
+    from_path: bool = False  # a notebook or script given by its path, with no catalog row
+    names_stack: bool = False  # by --stack, which outranks a script's inline metadata
 
     @property
     def id(self) -> str:
@@ -51,10 +53,17 @@ class Case:
     @property
     def selection(self) -> Selection:
         """What selects this case alone."""
+        script = self.workload.script
+        named = self.stack if script and self.names_stack else None
         if not self.from_path:
-            return Selection((self.id,))
-        moved = self.stack if self.stack != self.device_row.stack else None
-        return Selection((self.workload.notebook,), device=self.device, stack=moved)
+            return Selection((self.id,), stack=named)
+        return Selection(
+            (script or self.workload.notebook,),
+            device=self.device,
+            stack=self.stack if self.stack != self.device_row.stack else named,
+            watch=bool(script) and not is_script(script or ""),
+            arguments=tuple(self.workload.arguments),
+        )
 
     def workload_of(self, notebook: Notebook) -> str:
         """A copy of a workload's notebook counts as that workload."""
@@ -75,7 +84,14 @@ def select(
     selector = _Selector(catalog, selection, environment.may_bring_plug_ins)
     found: list[Case] = []
     for text in selection.cases:
-        found += [selector.notebook(Path(text))] if is_path(text) else selector.expand(text, True)
+        if is_script(text) or (selection.watch and is_path(text)):
+            found.append(selector.script(Path(text), selection.arguments))
+        elif is_path(text):
+            found.append(selector.notebook(Path(text)))
+        else:
+            found += selector.expand(text, True)
+    if selection.watch and not any(case.workload.script for case in found):
+        raise InputError("--watch is for a notebook of your own.", "Give its path.")
     for suite in selection.suites or (() if selection.cases else (DEFAULT_SUITE,)):
         found += selector.suite(suite)
     cases: dict[str, Case] = {}
@@ -83,12 +99,14 @@ def select(
         # In the user's own environment, cases that differ only by stack are the same work.
         key = case.id.partition("@")[0] if environment.replaces_stack else case.id
         first = cases.setdefault(key, case)
-        cases[key] = replace(first, required=first.required or case.required)
+        cases[key] = replace(
+            first, required=first.required or case.required, names_stack=bool(selection.stack)
+        )
     return list(cases.values())
 
 
 def is_path(text: str) -> bool:
-    return text.lower().endswith(".ipynb")
+    return text.lower().endswith(".ipynb") or is_script(text)
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -142,7 +160,7 @@ class _Selector:
     def expand(self, text: str, typed: bool) -> list[Case]:
         if not (match := _SELECTOR.fullmatch(text.strip())):
             raise InputError(
-                f"{text!r} is neither a case nor a path that ends in .ipynb.",
+                f"{text!r} is neither a case nor a path that ends in .py or .ipynb.",
                 "A case is NAME[+VARIANT]/DEVICE[@STACK], such as bert/cpu: see `kit list`.",
             )
         name, variant, device, stack = match.groups()
@@ -167,6 +185,13 @@ class _Selector:
         source = self.catalog.workloads.get(notebook.workload or "")
         needs = source.model_dump(include={"needs", "needs_with"}) if source else {}
         workload = Workload(notebook=str(path), **needs)
+        stack = self.stack or row.stack
+        return Case(self._name_for(path), "", device, stack, workload, row, True, from_path=True)
+
+    def script(self, path: Path, arguments: tuple[str, ...]) -> Case:
+        device = self.device or DEFAULT_DEVICE
+        workload = Workload(script=str(path), arguments=list(arguments)).in_folder(Path())
+        row = self._row(device)
         stack = self.stack or row.stack
         return Case(self._name_for(path), "", device, stack, workload, row, True, from_path=True)
 

@@ -239,13 +239,14 @@ def _skips(case: CaseResult) -> list[str]:
 def _coverage(cases: list[CaseResult]) -> str:
     weights: dict[str, dict[str, None]] = defaultdict(dict)
     for case in sorted(cases, key=lambda case: case.id):
-        if case.scope:
+        if case.scope and not case.scope.covers:
             weights[case.scope.size][case.scope.weights] = None
     order = {"tiny": 0, "small": 1, "full": 2}
     sizes = [
         f"size {size} with {_weights(list(weights[size]))}"
         for size in sorted(weights, key=lambda size: order.get(size, len(order)))
     ]
+    sizes += sorted({case.scope.covers for case in cases if case.scope and case.scope.covers})
     return f"Covers {'; '.join(sizes)}." if sizes else ""
 
 

@@ -1,0 +1,100 @@
+"""The check `accumulation` in a script: does a step descend the mean loss of its micro-batches?
+
+A library that scales the loss answers for it. A script's own scaling is its author's choice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kit.checks.judge import judge, not_applicable
+from kit.checks.script.shares import LIBRARIES, MicroBatch, later_factor, micro_batches
+from kit.replay.loop.playback import Playback
+from kit.replay.loop.step import LoopStep
+from kit.replay.loop.tape import UnreplayableError
+from kit.results import Check, Finding, Status
+
+NAME = "accumulation"
+# Shares are ratios of counts, which a library may hold in float32.
+LIMIT = 1e-4
+
+
+def accumulation(played: Sequence[tuple[LoopStep, Playback]]) -> tuple[Check, list[str]]:
+    """With its warnings."""
+    findings, warnings, sizes = [], {}, set()
+    for step, playback in played:
+        try:
+            batches = micro_batches(step, playback)
+        except UnreplayableError as error:
+            return Check(NAME, Status.ERROR, detail=f"It cannot be judged. {error}"), []
+        if sum(batch.labels for batch in batches):
+            window = _Window(batches)
+            sizes.add(len(batches))
+            finding, warning = window.judge(f"step {step.number}", later_factor(step))
+            findings += [finding] if finding else []
+            warnings |= dict.fromkeys([warning] if warning else [])
+    if not sizes:
+        return not_applicable(NAME, "No model computes its loss from `labels`."), []
+    detail = f"Each step descends the mean loss of its {max(sizes)} micro-batch(es)."
+    check = judge(NAME, findings, detail)
+    if len(findings) < len(played) and warnings and check.status is not Status.FAILED:
+        check = not_applicable(NAME, "The script scales the loss itself: see the warning.")
+    return check, list(warnings)
+
+
+class _Window:
+    def __init__(self, batches: list[MicroBatch]) -> None:
+        self.batches, self.count = batches, len(batches)
+        labels = sum(batch.labels for batch in batches)
+        self.by_labels = [batch.labels / labels for batch in batches]
+        self.alike = [1 / self.count] * self.count
+        self.library = batches[0].library
+        self.must_count = self.library == LIBRARIES["transformers"] and batches[0].is_causal
+
+    def judge(self, where: str, later: float) -> tuple[Finding | None, str]:
+        shares = [batch.share for batch in self.batches]
+        for candidate in (shares, [share * later for share in shares]):
+            if self._error(candidate) <= LIMIT:
+                uneven = _off(candidate, self.by_labels) > LIMIT
+                return Finding(where, self._error(candidate), LIMIT), _UNEVEN * uneven
+        own = [batch.library_share for batch in self.batches]
+        one_call_a_pass = len({batch.backward for batch in self.batches}) == self.count
+        if self.library and one_call_a_pass and self._error(own) > LIMIT:
+            return self._finding(where, own, f"{self.library} scaled it"), ""
+        twice = _off(shares, [share / self.count for share in own]) <= LIMIT
+        if self.library and twice and all(batch.is_alone for batch in self.batches):
+            why = f"{self.library} divides it by their number, and so does the script"
+            return self._finding(where, shares, why), ""
+        return None, (
+            f"{self._sentence(shares)} The script scales the loss itself, so that may be meant."
+        )
+
+    def _error(self, shares: list[float]) -> float:
+        error = _off(shares, self.by_labels)
+        return error if self.must_count else min(error, _off(shares, self.alike))
+
+    def _finding(self, where: str, shares: list[float], why: str) -> Finding:
+        evidence: dict[str, float | None] = {
+            "scale": sum(shares),
+            "summed_error": _off(shares, [1] * self.count) / LIMIT,
+            "averaged_error": _off(shares, self.alike) / LIMIT,
+        }
+        detail = f"{self._sentence(shares)[:-1]}: {why}."
+        return Finding(where, self._error(shares), LIMIT, evidence, detail=detail)
+
+    def _sentence(self, shares: list[float]) -> str:
+        batches = f"{self.count} micro-batches" if self.count > 1 else "batch"
+        if abs(sum(shares) - 1) > LIMIT:
+            return f"A step descends {sum(shares):.3g} times the mean loss of its {batches}."
+        return f"A step weighs its {batches} otherwise than by their numbers of labels."
+
+
+_UNEVEN = (
+    "Micro-batches weigh alike though their numbers of labels differ, so a step is not quite that "
+    "of one large batch."
+)
+
+
+def _off(shares: list[float], due: list[float]) -> float:
+    """Relative to the due share, or where that is none, to the whole."""
+    return max(abs(share - d) / (d or 1) for share, d in zip(shares, due, strict=True))

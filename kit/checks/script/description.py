@@ -1,0 +1,145 @@
+"""How a watched script trains, in words: what the report shows, warns of, and leaves out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+import torch
+
+from kit.checks.script.shares import backward_passes
+from kit.checks.script.watched import Watched
+from kit.checks.step import execution
+from kit.checks.step.parity import some
+from kit.checks.step.timing import summarize_timing
+from kit.replay.loop import tape
+from kit.replay.loop.playback import UNSCALE
+from kit.replay.loop.step import LoopStep
+from kit.replay.state import Tensors
+from kit.results import Timing
+
+_MOST_LISTED = 12
+
+
+def describe(watched: Watched) -> dict[str, str]:
+    updates = [update for step in watched.steps for update in step.updates]
+    weights = _weights(watched)
+    trained = {name for update in updates for name in update.gradients}
+    rates: dict[str, dict[str, None]] = {}
+    for update in updates:
+        used = (f"{group['lr']:.3g}" for group in update.groups if group.get("lr") is not None)
+        rates.setdefault(type(update.optimizer).__name__, {}).update(dict.fromkeys(used))
+    limits = {"clip_grad_norm_": "to a norm of", "clip_grad_value_": "by value, at"}
+    clips = {f"{limits[name]} {limit:g}": None for name, limit, in_time in watched.clips if in_time}
+    passes = sorted({len(backward_passes(step)) for step in watched.steps})
+    return {
+        "models": ", ".join(watched.models.values()) or "none: only tensors",
+        "optimizer": "; ".join(
+            f"{name}, at a rate of {', '.join(used) or 'its own'}" for name, used in rates.items()
+        ),
+        "precision": _precision(watched, weights),
+        "micro-batches a step": " or ".join(map(str, passes)),
+        "clipping": "; ".join(clips) or "none by torch.nn.utils",
+        "trained weights": _count([weights[name] for name in trained]),
+        "frozen weights": _count([w for w in weights.values() if not w.requires_grad]),
+        "in the optimizer, with no gradient": _listed(_starved(watched)),
+        "with a gradient, in no optimizer": _listed(watched.unheld),
+    }
+
+
+def warnings(watched: Watched) -> Iterator[str]:
+    weights = _weights(watched)
+    if starved := [name for name in _starved(watched) if weights[name].requires_grad]:
+        yield f"The optimizer holds weights that got no gradient: {some(starved)}."
+    if watched.unheld:
+        yield f"Weights get a gradient, and no optimizer holds them: {some(watched.unheld)}."
+    if watched.clips and not any(in_time for *_, in_time in watched.clips):
+        yield (
+            "The script's clipping comes after the optimizer's step, where it changes no update. "
+            "Clip between the backward pass and the step."
+        )
+    if all(map(_starts_from_old_gradients, watched.steps[1:] or watched.steps)):
+        yield "Each step adds to the gradients of the one before. Is `zero_grad()` missing?"
+
+
+def caveats(watched: Watched) -> Iterator[str]:
+    parity, target = watched.parity, watched.device.torch_device
+    hidden = sorted(parity.hidden_masks)
+    hidden += ["Fused attention hides its dropout's mask."] if parity.fused_dropouts else []
+    for cause in hidden:
+        yield (
+            f"{cause} That dropout was off in the watched steps, so the weights differ from an "
+            "unwatched run's."
+        )
+    if any(step.taping.left_fast_path for step in watched.steps):
+        yield (
+            "Watching takes nn.MultiheadAttention off its fast path, so the weights may differ "
+            "from an unwatched run's by rounding."
+        )
+    if calls := sum((step.taping.uncompared for step in watched.steps), Counter()):
+        yield (
+            f"Of a model's calls with no gradient, each step's first is compared: {calls.total()} "
+            f"more, of {some(calls)}, are not."
+        )
+    frozen = {name: w for name, w in _weights(watched).items() if not w.requires_grad}
+    if away := [name for name, w in frozen.items() if not execution.is_on(w.device, target)]:
+        yield f"These frozen weights are not on {target}: {some(away)}."
+    if watched.idle_optimizers:
+        yield f"Took no checked step, and so is not checked: {some(watched.idle_optimizers)}."
+    if parity.precision != "float32":
+        yield f"{parity.precision} shows only gross faults."
+
+
+def timing(watched: Watched) -> Timing | None:
+    """With no peak memory: the watched steps' copies would be in it."""
+    timed, step = watched.timed, watched.steps[-1]
+    if not timed.seconds:
+        return None
+    rows = _rows(step) * len(backward_passes(step)) if len(step.updates) == 1 else _rows(step)
+    return summarize_timing(timed.seconds, rows, timed.compile_seconds, None, watched.warmup_steps)
+
+
+def _weights(watched: Watched) -> Tensors:
+    held = {n: w for step in watched.steps for u in step.updates for n, w in u.weights.items()}
+    return held | {n: w for step in watched.steps for n, w in step.stage.live.weights.items()}
+
+
+def _starved(watched: Watched) -> set[str]:
+    updates = [update for step in watched.steps for update in step.updates]
+    return {n for u in updates for n in u.weights} - {n for u in updates for n in u.gradients}
+
+
+def _precision(watched: Watched, weights: Tensors) -> str:
+    autocast = {step.precision for step in watched.steps} - {"float32"}
+    types = sorted({str(weight.dtype).removeprefix("torch.") for weight in weights.values()})
+    scaled = any(
+        update.loss_scale != 1 for step in watched.steps for update in step.updates
+    ) or any(op.func is UNSCALE for step in watched.steps for op in _ops(step))
+    parts = [f"{name} autocast" for name in autocast] + ["a loss scaler"] * scaled
+    return ", ".join([*parts, f"weights in {' and '.join(types)}"])
+
+
+def _ops(step: LoopStep) -> list[tape.Op]:
+    return [event for event in step.taping.events if isinstance(event, tape.Op)]
+
+
+def _starts_from_old_gradients(step: LoopStep) -> bool:
+    loads = [event for event in step.taping.events if isinstance(event, tape.Load)]
+    stepped = step.updates[0].gradients if step.updates else {}
+    return any(g.any() for load in loads for name, g in load.gradients.items() if name in stepped)
+
+
+def _rows(step: LoopStep) -> int:
+    calls = [op for op in _ops(step) if op.func is tape.call_module and op.results]
+    given = (r for op in calls for r in op.arguments.references if isinstance(r, tape.Constant))
+    return next((len(item.tensor) for item in given if item.tensor.dim()), 0)
+
+
+def _count(weights: list[torch.Tensor]) -> str:
+    values = sum(map(torch.numel, weights))
+    return f"{len(weights)} tensors, {values:,} values" if weights else "none"
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(sorted(names)[:_MOST_LISTED]) + more or "none"

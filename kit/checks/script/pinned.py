@@ -1,0 +1,151 @@
+"""`matches-pinned` for a script: its first step in both stacks, from the same weights and draws."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+from zlib import crc32
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from kit.checks.judge import judge
+from kit.checks.step.pinned import NAME, differences, match_names, stored_tensors, unmatched
+from kit.devices import Device
+from kit.replay import draws
+from kit.replay.branches import Operation
+from kit.replay.choices import Following
+from kit.replay.limits import distance
+from kit.replay.loop import tape
+from kit.replay.loop.step import LoopStep
+from kit.replay.state import State, Tensors
+from kit.replay.twin import Arithmetic
+from kit.replay.updates import resolvable_rate, true_updates
+from kit.results import Check, Finding
+from kit.tensors import host_copy, named_tensors
+
+
+class SameDraws(TorchFunctionMode):
+    """A draw depends only on its kind, its size and how many such came before. Dropout is off.
+
+    A release that draws more while it makes a model would otherwise get other batches and noise.
+    """
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device = device
+        self.counts: Counter[str] = Counter()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        call = Operation(func, args, kwargs or {})
+        if func in draws.DROPOUTS:
+            return call.input
+        if func in draws.FUSED_DROPOUTS:
+            call = draws.without_fused_dropout(call) or call
+        elif func in draws.DRAWS:
+            sizes = [tuple(a.shape) if isinstance(a, Tensor) else a for a in args]
+            kind = f"{func.__name__} {sizes} {call.kwargs.get('size')}"
+            self.counts[kind] += 1
+            seed = crc32(f"{kind} {self.counts[kind]}".encode())
+            if (generator := call.kwargs.get("generator")) is not None:
+                generator.manual_seed(seed)
+            self.device.seed(seed)
+        return call.run()
+
+
+class FirstStep:
+    """`pinned` is what the stack before the overrides saved; in that stack, None."""
+
+    def __init__(self, pinned: dict[str, Any] | None) -> None:
+        self.pinned = pinned
+        self._models: list[tuple[Tensors, Tensors]] = []
+        self._names: dict[str, str] = {}
+        self._unmatched: list[Finding] = []
+
+    def met_model(self, prefix: str, model: nn.Module) -> None:
+        """Keeps its weights, or gives it those of the model that was met at this point before."""
+        draws.disable_dropout(model)
+        weights, buffers = (
+            {".".join(filter(None, [prefix, name])): tensor for name, tensor in tensors.items()}
+            for tensors in stored_tensors(model)
+        )
+        if self.pinned is None:
+            copies = [{n: host_copy(t) for n, t in part.items()} for part in (weights, buffers)]
+            self._models.append((copies[0], copies[1]))
+            return
+        old, stored = self.pinned["models"].pop(0) if self.pinned["models"] else ({}, {})
+        names = match_names(old | stored, weights | buffers)
+        self._names |= names
+        self._unmatched += unmatched(old, weights, names)
+        for then, now in names.items():
+            (weights | buffers)[now].copy_((old | stored)[then])
+
+    def saved(self, step: LoopStep) -> dict[str, Any]:
+        return _float64_step(step, None) | {"models": self._models}
+
+    def check(self, step: LoopStep) -> Check:
+        assert self.pinned
+        if self._unmatched:
+            return judge(NAME, self._unmatched, "")
+        old = {kind: self._renamed(kind) for kind in ("gradients", "updates", "buffers")}
+        now = _float64_step(step, old["gradients"])
+        outputs = {name: t for name, t in self.pinned["outputs"].items() if name in now["outputs"]}
+        buffers = {name: t for name, t in old["buffers"].items() if name in now["buffers"]}
+        findings = differences(now, outputs, old["gradients"], old["updates"], buffers)
+        fed = self.pinned["inputs"]
+        if other := [n for n, t in now["inputs"].items() if n in fed and distance(t, fed[n]) > 0]:
+            for finding in findings:
+                finding.detail += f" The model's input {other[0]} differs too."
+        return judge(NAME, findings, "In float64, the first step gives what it gave before.")
+
+    def _renamed(self, kind: str) -> Tensors:
+        assert self.pinned
+        parts = ((*name.partition(" #"), tensor) for name, tensor in self.pinned[kind].items())
+        # A buffer that no checkpoint holds is the library's own, and shows in the outputs.
+        return {
+            self._names.get(name, name) + mark + number: tensor
+            for name, mark, number, tensor in parts
+            if kind != "buffers" or name in self._names
+        }
+
+
+def _float64_step(step: LoopStep, gradients: Tensors | None) -> dict[str, Any]:
+    """The updates use the given gradients, so that both stacks' optimizers get the same."""
+    playback = step.playback()
+    problems = [step.taping.gradient_problem, *(update.problem for update in step.updates)]
+    if any(problems):
+        raise tape.UnreplayableError(next(filter(None, problems)))
+    drawn = {place: t for place, t in step.taping.seen.choices.items() if "(draw)" in place}
+    replayed = step.twin().run(
+        playback, step.stage.before, lambda: Following([drawn]), Arithmetic.EXACT,
+        under=[playback.redirection()],
+    )  # fmt: skip
+    own = {name: gradient.float() for name, gradient in replayed.seen.gradients.items()}
+    updates: Tensors = {}
+    for update in step.updates:
+        before, rate = update.before.weights, resolvable_rate(())
+        # A schedule's first rate is often zero.
+        groups = [
+            group | {"lr": rate} if group.get("lr") == 0 else group for group in update.groups
+        ]
+        for name, weight, _ in true_updates(
+            update.twin(), State(before, {}), gradients or own, groups
+        ):
+            updates.setdefault(name, (weight - before[name]).float())
+    return {
+        "outputs": {name: output.float() for name, output in replayed.seen.outputs.items()},
+        "gradients": own,
+        "updates": updates,
+        "buffers": replayed.buffers,
+        "inputs": _inputs(step),
+    }
+
+
+def _inputs(step: LoopStep) -> Tensors:
+    calls = (e for e in step.taping.events if isinstance(e, tape.Op) and e.func is tape.call_module)
+    for call in calls:
+        args, kwargs = call.arguments.unpack(lambda item: getattr(item, "tensor", None))
+        return dict(named_tensors(dict(enumerate(args)) | kwargs))
+    return {}

@@ -1,0 +1,156 @@
+"""How much each micro-batch counted in a step, read from its tape and the gradients on it."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.replay.choices import BACKWARDS
+from kit.replay.loop import operations, tape
+from kit.replay.loop.playback import UNSCALE, Playback
+from kit.replay.loop.step import LoopStep
+from kit.replay.loop.tape import Constant, Op, UnreplayableError
+
+LIBRARIES = {"transformers": "the Trainer", "accelerate": "accelerate", "deepspeed": "DeepSpeed"}
+_COUNT = "num_items_in_batch"
+
+
+@dataclass
+class MicroBatch:
+    """Each share is the factor on this micro-batch's mean loss."""
+
+    backward: int  # the place of its pass on the tape
+    labels: int
+    share: float
+    library_share: float  # without what the script's own code did to the loss
+    library: str | None  # that scaled it
+    is_alone: bool  # the script added nothing to the model's loss
+    is_causal: bool  # a decoder of transformers, for which the Trainer promises to count labels
+
+
+def backward_passes(step: LoopStep) -> list[int]:
+    """The places of those whose gradients reached the step's first update."""
+    places: list[int] = []
+    cleared, wanted = 0.0, len(step.updates[0].gradients) if step.updates else 0
+    for place, op in _ops(step):
+        if op.func in BACKWARDS:
+            places, cleared = [place] if cleared and cleared >= wanted else [*places, place], 0
+        elif op.func is torch._foreach_zero_:
+            cleared = math.inf
+        else:
+            cleared += op.func is Tensor.zero_ or operations.attribute(op.func) == "grad"
+    return places
+
+
+def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
+    """Of the calls that got `labels` and returned a loss."""
+    ops, passes = dict(_ops(step)), backward_passes(step)
+    makers = {label: op for op in ops.values() for label in op.results.values()}
+    unscales = [_arguments(step, op)[0][2] for op in ops.values() if op.func is UNSCALE]
+    unscale = float(unscales[-1]) if unscales else 1 / step.updates[0].loss_scale
+    by_trainer = "transformers.trainer" in step.taping.drivers
+    found = []
+    for op in (op for op in ops.values() if op.func is tape.call_module):
+        model, given = _bound(step, op)
+        loss = next((op.results[key] for key in ("loss", "0", "") if key in op.results), "")
+        slopes = {p: slope for p, slope in playback.slopes.get(loss, {}).items() if p in passes}
+        if not (isinstance(given.get("labels"), Tensor) and slopes):
+            continue
+        place = max(slopes)
+        handed, library = _handed_to_library(ops[place], makers)
+        slope = sum(slopes.values())
+        scaling = playback.slopes.get(handed, {}).get(place, slope)
+        if math.isclose(scaling * unscale, 1):
+            library = None
+        labels = _count_labels(op, given["labels"])
+        of_mean = _times_the_mean(op, given, labels, playback, slope) * unscale
+        config = getattr(model, "config", None)
+        found.append(
+            MicroBatch(
+                place,
+                labels,
+                slope * of_mean,
+                scaling * of_mean,
+                LIBRARIES["transformers"] if by_trainer else library,
+                math.isclose(
+                    playback.scalars.get(handed, math.nan) * scaling, playback.scalars[loss] * slope
+                ),
+                getattr(config, "is_encoder_decoder", False) is False
+                and getattr(model, "can_generate", bool)(),
+            )
+        )
+    return found
+
+
+def later_factor(step: LoopStep) -> float:
+    """By which the script itself multiplies the gradients after the last backward pass."""
+    last = max(backward_passes(step), default=0)
+    for place, op in _ops(step):
+        name = getattr(op.func, "__name__", "")
+        if place > last and ("mul" in name or "div" in name):
+            with suppress(TypeError, ValueError, RuntimeError, IndexError, ZeroDivisionError):
+                return float(_arguments(step, op)[0][1]) ** (1 if "mul" in name else -1)
+    return 1
+
+
+def _ops(step: LoopStep) -> Iterator[tuple[int, Op]]:
+    for place, event in enumerate(step.taping.events):
+        if isinstance(event, tape.Handover):
+            return
+        if isinstance(event, Op):
+            yield place, event
+
+
+def _arguments(step: LoopStep, op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    members = step.stage.hollow.members
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] = op.arguments.unpack(
+        lambda item: item.tensor if isinstance(item, Constant) else members.get(item.name)
+    )
+    return arguments
+
+
+def _bound(step: LoopStep, op: Op) -> tuple[Any, dict[str, Any]]:
+    (model, *args), kwargs = _arguments(step, op)
+    return model, dict(
+        zip(inspect.signature(model.forward).parameters, args, strict=False)
+    ) | kwargs
+
+
+def _handed_to_library(backward: Op, makers: dict[str, Op]) -> tuple[str, str | None]:
+    """The loss as the script's own code left it, and the library that took it from there."""
+    label, library = next(iter(backward.arguments.values), ""), None
+    while (op := makers.get(label)) and op.caller in LIBRARIES and op.func is not tape.call_module:
+        if len(op.arguments.values) != 1:
+            break
+        label, library = op.arguments.values[0], library or LIBRARIES[op.caller]
+    return label, library
+
+
+def _count_labels(op: Op, labels: Tensor) -> int:
+    """As the model's own loss counts them, after any shift."""
+    counts = [int(term.targets) for term in op.loss_terms]
+    if not counts:
+        return len(labels) if labels.dim() else 1
+    return sum(counts) if op.loss_terms[0].summed else counts[0]
+
+
+def _times_the_mean(
+    op: Op, given: dict[str, Any], labels: int, playback: Playback, slope: float
+) -> float:
+    """A model that is told the labels of the whole step may return its own part of the mean."""
+    terms, count = op.loss_terms, given.get(_COUNT)
+    is_summed = bool(terms) and terms[0].summed
+    is_read = _COUNT in op.read if isinstance(count, Tensor) else is_summed
+    if count is None or not is_read or not slope:
+        return 1
+    if not terms or terms[0].label not in playback.slopes:
+        raise UnreplayableError(f"The model uses {_COUNT} in a loss that the kit cannot read.")
+    inner = sum(playback.slopes[terms[0].label].values()) / slope
+    return inner * labels if is_summed else inner

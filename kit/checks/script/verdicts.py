@@ -1,0 +1,99 @@
+"""A watched script's checks. What could not be replayed is an error, with its cause."""
+
+from __future__ import annotations
+
+from kit.checks.judge import count_problems
+from kit.checks.script.accumulation import accumulation
+from kit.checks.script.watched import Watched
+from kit.checks.step import dropout, execution, parity
+from kit.replay.recording import RETURNED_LOSS
+from kit.results import WARMUP_GRAPHS, Check, Finding, Status
+
+
+def script_checks(watched: Watched) -> tuple[list[Check], list[str]]:
+    """With their warnings."""
+    finiteness = finite(watched)  # first: a reference may run code that holds the loop's weights
+    scaling, warnings = accumulation(watched.replays.played)
+    compiling, more = recompiles(watched)
+    checks = [
+        *(c(watched) for c in (parity.outputs, parity.gradients, parity.updates, parity.buffers)),
+        dropout.dropout(watched), scaling, placement(watched), finiteness, compiling,
+        fallbacks(watched),
+    ]  # fmt: skip
+    problems = watched.replays.problems
+    return [_unless_unseen(check, problems[check.name]) for check in checks], warnings + more
+
+
+def _unless_unseen(check: Check, problems: list[str]) -> Check:
+    if not problems or check.status is Status.FAILED:
+        return check
+    return Check(check.name, Status.ERROR, detail=f"It cannot be judged. {problems[0]}")
+
+
+def placement(watched: Watched) -> Check:
+    """A frozen model may stay on the host, as an offloaded teacher does."""
+    target, problems = watched.device.torch_device, {}
+    names = {id(w): name for step in watched.steps for name, w in step.stage.live.weights.items()}
+    for step in watched.steps:
+        trained = {n: u.weights[n] for u in step.updates for n in u.gradients}
+        for name, weight in (trained or step.stage.live.weights).items():
+            if not execution.is_on(weight.device, target):
+                problems[name] = (
+                    f"It is on {weight.device}, not on {target}. The kit moves nothing: the "
+                    "script must choose the device itself."
+                )
+    for weight in watched.moves.damaged:
+        if id(weight) in names:
+            problems[names[id(weight)]] = "Moving it to the device changed its values."
+    for weights in watched.moves.untied():
+        first, *others = [name for key, name in names.items() if key in map(id, weights)] or [""]
+        for name in others:
+            problems[name] = (
+                f"It was one tensor with {first} on the host, and they are two on {target}. "
+                "Tie them again after moving the model."
+            )
+    findings = [Finding(name, 1, 0, detail=why) for name, why in problems.items()]
+    detail = f"The trained weights are on {target}, and tied ones stayed tied."
+    return count_problems("placement", findings + execution.not_as_asked(watched.parity), detail)
+
+
+def finite(watched: Watched) -> Check:
+    tensors = {
+        f"loss at step {step.number}": loss
+        for step in watched.steps
+        for name, loss in step.taping.seen.outputs.items()
+        if name.startswith(RETURNED_LOSS) and not loss.isfinite().all()
+    }
+    for step in watched.steps:
+        live, before = step.stage.live, step.stage.before
+        tensors |= live.weights | {n: w for u in step.updates for n, w in u.weights.items()}
+        # A mask may hold infinities from the start.
+        fine = {name for name, buffer in before.buffers.items() if buffer.isfinite().all()}
+        tensors |= {name: buffer for name, buffer in live.named_buffers() if name in fine}
+    counts = {name: int((~t.detach().cpu().isfinite()).sum()) for name, t in tensors.items()}
+    problems = [
+        Finding(name, count, 0, detail=f"{count} values are not finite.")
+        for name, count in counts.items()
+        if count
+    ]
+    detail = "The checked steps' losses are finite, and so are the weights and buffers at the end."
+    return count_problems("finite", problems, detail)
+
+
+def recompiles(watched: Watched) -> tuple[Check, list[str]]:
+    """A script may log or evaluate at some step, which honestly compiles a graph once."""
+    counts, warmup = watched.timed.compilations, watched.warmup_steps
+    check = execution.judge_compilations(counts, warmup, first=watched.steps[-1].number + 1)
+    if check.status is not Status.FAILED or 2 * len(check.findings) > len(counts or ()) - warmup:
+        return check, []
+    places = ", ".join(sorted(finding.where for finding in check.findings))
+    detail = f"Most steps compiled nothing after the warm-up. Graphs were compiled at {places}."
+    evidence: dict[str, float | None] = {WARMUP_GRAPHS: sum((counts or [])[:warmup])}
+    warning = f"{detail} If the script did not log or evaluate there, its shapes vary."
+    return Check("recompiles", Status.PASSED, detail=detail, evidence=evidence), [warning]
+
+
+def fallbacks(watched: Watched) -> Check:
+    if watched.timed.fallbacks is not None and not watched.timed.seconds:
+        return Check("fallbacks", Status.SKIPPED, detail="No unobserved step was taken.")
+    return execution.judge_fallbacks(watched.timed.fallbacks, watched.device.expected_fallbacks)

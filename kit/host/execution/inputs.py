@@ -1,0 +1,69 @@
+"""The user's files that a case read. A kept result holds only while they are unchanged."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from secrets import token_hex
+from typing import Any
+
+from kit.host.report.files import write_atomically
+from kit.host.stacks.cache import key_of
+
+FILE = "inputs.json"
+_MOST_FILES = 200_000  # under one name. With more, no result is kept.
+_OF_RUNS = {".kit-run", ".kit-bisect"}
+
+
+def keep_inputs(path: Path, parameters: Any, modules: Iterable[str], began_ns: int) -> None:
+    """After the run, since an argument may also name what the script writes."""
+    stamps = {name: _stamp(name) for name in _named(parameters)}
+    for module in modules:
+        edited = not os.path.exists(module) or os.stat(module).st_mtime_ns > began_ns
+        stamps[module] = token_hex() if edited else _stamp(module)
+    write_atomically(path, [json.dumps(stamps)])
+
+
+def inputs_unchanged(path: Path) -> bool:
+    try:
+        return all(_stamp(name) == stamp for name, stamp in json.loads(path.read_bytes()).items())
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _named(value: Any) -> Iterator[str]:
+    """Whatever names a file or folder: a whole text, or a part of `--data=a.csv,b.csv`."""
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _named(item)
+    elif isinstance(value, str) and "\0" not in value:
+        given = value.partition("=")[2]
+        for text in {value, value.removeprefix("@"), given, *(given or value).split(",")} - {""}:
+            if _matches(path := os.path.join(os.getcwd(), os.path.expanduser(text))):
+                yield path
+
+
+def _matches(pattern: str) -> list[str]:
+    return [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern))
+
+
+def _stamp(name: str) -> str:
+    files = list(islice((file for path in _matches(name) for file in _files(path)), _MOST_FILES))
+    if len(files) == _MOST_FILES:
+        return token_hex()
+    states = ((file, os.stat(file)) for file in files if os.path.isfile(file))
+    return key_of([(file, state.st_size, state.st_mtime_ns) for file, state in states])
+
+
+def _files(path: str) -> Iterator[str]:
+    yield path
+    for folder, inner, names in os.walk(path):
+        if _OF_RUNS.intersection(names):
+            inner.clear()
+            continue
+        inner[:] = sorted(name for name in inner if name[0] != "." and name != "__pycache__")
+        yield from (os.path.join(folder, name) for name in sorted(names))

@@ -1,0 +1,170 @@
+"""The kernel's side: starts the script's process, for each purpose once."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import time
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kit.errors import InputError, KitError, ScriptError
+from kit.launch.process import run_supervised
+from kit.launch.script.messages import Opened, Order, Outcome
+from kit.records import DEADLINE_VARIABLE, PINNED_VARIABLE, write_record
+from kit.results import MATCHES_PINNED, Check, Scope, Status
+from kit.supervision import private_folder
+
+if TYPE_CHECKING:
+    from kit.checks.display import Table
+    from kit.checks.locating.explanation import Explanation
+    from kit.replay.parity import Parity
+
+CHECKS = (
+    "outputs", "gradients", "updates", "buffers", "dropout", "accumulation", "placement", "finite",
+    "recompiles", "fallbacks", MATCHES_PINNED,
+)  # fmt: skip
+_PROCESS = Path(__file__).with_name("process.py")
+_SECONDS_TO_REPORT = 3  # before the kernel's own deadline
+_LOGGED_CHARACTERS = 8000
+
+
+class Experiment:
+    """`checked_steps` is how many to check, or a list of their numbers, counted from 1."""
+
+    def __init__(
+        self,
+        script: str,
+        arguments: list[Any],
+        device: str,
+        *,
+        checked_steps: int | list[int] = 3,
+        timed_steps: int = 7,
+        to_end: bool = False,
+        seed: int = 0,
+        values: dict[str, Any] | None = None,
+    ) -> None:
+        if not os.path.isfile(script):
+            raise InputError(f"There is no script {script!r}.", "Set `script` to its path.")
+        self._order = Order(
+            script, list(map(str, arguments)), device, checked_steps, timed_steps, to_end, seed,
+            values or {},
+        )  # fmt: skip
+
+    def run(self) -> None:
+        """Shows what the script printed. Raises unless a step was checked."""
+        outcome = self._outcome
+        if outcome.error and not outcome.checks:
+            raise outcome.error
+
+    @property
+    def device(self) -> Opened:
+        assert self._outcome.device
+        return self._outcome.device
+
+    @property
+    def scope(self) -> Scope | None:
+        return self._outcome.scope
+
+    @property
+    def parity(self) -> Parity:
+        parity: Parity = self._outcome.parity
+        return parity
+
+    def checks(self, *names: str) -> list[Check]:
+        return [check for check in self._outcome.checks if check.name in names]
+
+    def observed(self) -> Table:
+        from kit.checks.display import Table
+
+        outcome = self._outcome
+        write_record("observed", outcome.observed)
+        for warning in outcome.warnings:
+            write_record("warning", warning)
+        notes = [f"Warning: {warning}" for warning in outcome.warnings]
+        return Table(["What", "Seen"], list(outcome.observed.items()), notes)
+
+    def timing(self) -> Table | str:
+        from kit.checks.display import timing_table
+
+        if not self._outcome.timing:
+            return "No step came after the checked ones."
+        write_record("timing", self._outcome.timing)
+        return timing_table(self._outcome.timing)
+
+    def explain(self) -> Explanation:
+        """Names the first wrong module. On a failure the script runs again, up to that step."""
+        from kit.checks.locating.explanation import NOTHING_DIFFERS, Explanation
+        from kit.checks.locating.locate import first_failing_step
+
+        if (number := first_failing_step(self)) is None:
+            return Explanation(NOTHING_DIFFERS)
+        write_record("progress", "Locating the fault")
+        # First without dropout, which a reproducer could not repeat.
+        outcome = self._again(purpose="locate without dropout", checked_steps=[number])
+        if self.parity.masks and not (outcome.explanation and outcome.explanation.picture):
+            outcome = self._again(purpose="locate", checked_steps=[number])
+        return outcome.explanation or Explanation(f"The search stopped: {outcome.error}")
+
+    def matches_pinned(self) -> Check:
+        from kit.checks.judge import not_applicable
+        from kit.checks.step import blame, parity
+
+        if not (path := os.environ.get(PINNED_VARIABLE)):
+            return not_applicable(MATCHES_PINNED, "No pin was overridden.")
+        write_record("progress", "Comparing with the stack before the overrides")
+        outcome = self._again(purpose="match", checked_steps=[1], path=path)
+        if not outcome.checks:
+            return Check(
+                MATCHES_PINNED, Status.ERROR, detail=f"It cannot be judged. {outcome.error}"
+            )
+        check, failing = outcome.checks[0], parity.failing_checks(self.parity)
+        blame.record_blame(
+            self.device.name, check.status is Status.PASSED, outcome.failing_before, failing
+        )
+        return check
+
+    def save_pinned(self, path: str) -> None:
+        """For the runner: save the reference that `matches-pinned` compares with."""
+        if error := self._again(purpose="save", checked_steps=[1], path=path).error:
+            raise error
+
+    def require_no_crash(self) -> None:
+        """Checks that passed do not make up for a crash after them."""
+        if self._outcome.error:
+            raise self._outcome.error
+
+    @cached_property
+    def _outcome(self) -> Outcome:
+        write_record("progress", f"Starting {os.path.basename(self._order.script)}")
+        outcome, output = _run(self._order)
+        print(output, end="")
+        if isinstance(outcome.error, ScriptError) and sys.__stderr__:
+            # The case's page opens the end of the log. Whole lines: half a secret is not hidden.
+            tail = output[-_LOGGED_CHARACTERS:]
+            print(tail if tail == output else tail.partition("\n")[2], file=sys.__stderr__)
+        return outcome
+
+    def _again(self, **changes: Any) -> Outcome:
+        return _run(replace(self._order, timed_steps=0, to_end=False, **changes))[0]
+
+
+def _run(order: Order) -> tuple[Outcome, str]:
+    deadline = float(os.environ.get(DEADLINE_VARIABLE) or time.time() + 1e7) - _SECONDS_TO_REPORT
+    with private_folder() as folder:
+        asked, answer = folder / "order.pickle", folder / "outcome.pickle"
+        asked.write_bytes(pickle.dumps(order))
+        command = [sys.executable, _PROCESS, asked, answer, str(deadline)]
+        ended = run_supervised(command, seconds=max(deadline - time.time(), 0.1))
+        outcome: Outcome = pickle.loads(answer.read_bytes()) if answer.exists() else Outcome()
+    name = os.path.basename(order.script)
+    error: KitError | None = None
+    if ended.timed_out:
+        error = ScriptError(f"{name} timed out.", "--timeout sets the deadline.")
+    elif ended.returncode or not outcome.device:
+        error = ScriptError(f"{name} {ended.describe()}.", "The log has its last words.")
+    outcome.error = outcome.error or error
+    return outcome, ended.output

@@ -1,0 +1,49 @@
+"""What a kernel asks of the script's process, and gets back. Nothing here imports torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kit.errors import KitError
+from kit.results import Check, Scope, Timing
+
+
+@dataclass(frozen=True)
+class Order:
+    script: str
+    arguments: list[str]
+    device: str
+    checked_steps: int | list[int] = 3
+    timed_steps: int = 7
+    to_end: bool = False
+    seed: int = 0
+    values: dict[str, Any] = field(default_factory=dict)  # for a notebook's own parameters
+    purpose: Literal["check", "locate", "locate without dropout", "save", "match"] = "check"
+    path: str = ""  # of the reference that is saved or matched
+
+
+@dataclass
+class Opened:
+    """The device, as the script's process described it."""
+
+    name: str
+    facts: dict[str, str]
+    workarounds: list[str]
+
+    def describe(self) -> dict[str, str]:
+        return self.facts
+
+
+@dataclass
+class Outcome:
+    device: Opened | None = None
+    error: KitError | None = None  # beside checks, if the script crashed after some steps
+    checks: list[Check] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    observed: dict[str, str] = field(default_factory=dict)
+    scope: Scope | None = None
+    timing: Timing | None = None
+    parity: Any = None
+    explanation: Any = None
+    failing_before: list[str] | None = None  # the checks, on this device before the overrides

@@ -1,0 +1,113 @@
+"""Why a script runs: to be checked, to locate a fault, or to compare two stacks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from kit.checks.locating import explanation, locate, traced
+from kit.checks.script import description, verdicts
+from kit.checks.script.pinned import FirstStep, SameDraws
+from kit.checks.step.parity import failing_checks
+from kit.devices import Device
+from kit.launch.script import trackers
+from kit.launch.script.messages import Order, Outcome
+from kit.launch.script.watcher import WRAPPED, Watcher
+from kit.replay.draws import disable_dropout
+from kit.replay.loop.step import LoopStep
+from kit.replay.loop.update import Update
+from kit.replay.tracing import Tracer
+from kit.results import Scope
+
+
+class Checking(Watcher):
+    def conclude(self, outcome: Outcome, ending: str) -> None:
+        """Once a step was checked. `ending` says how the script ended."""
+        watched = self.watched
+        outcome.checks, warnings = verdicts.script_checks(watched)
+        outcome.warnings = [*warnings, *description.warnings(watched)]
+        outcome.timing, outcome.parity = description.timing(watched), watched.parity
+        watched.parity.output_devices = {}  # only this process knows a vendor's device
+        numbers = ", ".join(str(step.number) for step in watched.steps)
+        outcome.observed = description.describe(watched) | {
+            "checked steps": numbers,
+            "timed steps": str(len(watched.timed.seconds)),
+            "ending": ending,
+            "trackers": trackers.NOTICE,
+            "wrapped by the kit": f"{', '.join(WRAPPED)} of torch; each keeps its result",
+        }
+        name = os.path.basename(self.order.script)
+        caveats = [*self.passed_over, *description.caveats(watched)]
+        if self.steps_left:
+            caveats.append(f"The script ended after {self.number - 1} step(s).")
+        covers = f"step{'s' * (len(watched.steps) > 1)} {numbers} of {name}"
+        outcome.scope = Scope("own", name, caveats, covers)
+
+
+class Locating(Checking):
+    def tracer(self) -> Tracer:
+        return Tracer({})
+
+    def met_model(self, prefix: str, model: nn.Module) -> None:
+        if self.order.purpose == "locate without dropout":
+            disable_dropout(model)
+
+    def updated(self, step: LoopStep, update: Update) -> None:
+        """No module is at fault for an update."""
+
+    def conclude(self, outcome: Outcome, ending: str) -> None:
+        step = self.watched.steps[0]
+
+        def search() -> locate.Located | None:
+            assert step.taping.tracer
+            results = step.taping.seen.gradients | step.buffers
+            comparison = step.compare(step.playback(), traced=True)
+            return locate.search(traced.traced_step(comparison, step.taping.tracer, results))
+
+        outcome.explanation = explanation.explain_search(search, self.device)
+
+
+class Comparing(Checking):
+    """The first step, in the stack before the overrides or in the one after them."""
+
+    def __init__(self, order: Order, device: Device, stop: Callable[[], None]) -> None:
+        super().__init__(order, device, stop)
+        saved = torch.load(order.path, weights_only=True) if order.purpose == "match" else None
+        self._first, self._draws = FirstStep(saved), SameDraws(device)
+
+    def __enter__(self) -> Comparing:
+        self.enter_context(self._draws)
+        super().__enter__()
+        return self
+
+    def met_optimizer(self, optimizer: Optimizer) -> None:
+        self._draws.counts.clear()  # the models are made, by however many draws
+        super().met_optimizer(optimizer)
+
+    def met_model(self, prefix: str, model: nn.Module) -> None:
+        self._first.met_model(prefix, model)
+
+    def updated(self, step: LoopStep, update: Update) -> None:
+        """It is undone, so that a second optimizer starts from the same weights in both stacks."""
+        step.parity.add(update.compare(step.number))
+        for name, weight in update.weights.items():
+            weight.detach().copy_(update.before.weights[name])
+
+    def conclude(self, outcome: Outcome, ending: str) -> None:
+        step, pinned = self.watched.steps[0], self._first.pinned
+        if pinned is None:
+            saved = self._first.saved(step) | {"device": self.device.name}
+            torch.save(saved | {"failing": failing_checks(self.watched.parity)}, self.order.path)
+        else:
+            outcome.checks = [self._first.check(step)]
+            same_device = pinned["device"] == self.device.name
+            outcome.failing_before = pinned["failing"] if same_device else None
+
+
+def watcher_for(order: Order, device: Device, stop: Callable[[], None]) -> Checking:
+    kinds = {"check": Checking, "save": Comparing, "match": Comparing}
+    return kinds.get(order.purpose, Locating)(order, device, stop)

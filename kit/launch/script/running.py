@@ -1,0 +1,104 @@
+"""Runs a script, or a notebook's cells, as the program of this process."""
+
+from __future__ import annotations
+
+import builtins
+import json
+import os
+import re
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kit.errors import ScriptError
+from kit.imports import is_local
+from kit.launch.script.messages import Order
+from kit.records import write_record
+from kit.textfiles import read_text
+
+_MAX_NOTEBOOK_BYTES = 200 * 2**20
+_KIT = str(Path(__file__).parents[2]) + os.sep
+_INSTALLS = re.compile(r"(?m)^([ \t]*)[!%].*\b(?:pip3?|conda|mamba|uv)\b.*\b(?:install|add)\b.*$")
+_PACKAGES = {
+    "PIL": "pillow", "sklearn": "scikit-learn", "skimage": "scikit-image", "yaml": "pyyaml",
+    "cv2": "opencv-python", "bs4": "beautifulsoup4", "dotenv": "python-dotenv",
+    "hydra": "hydra-core", "absl": "absl-py", "google": "protobuf", "git": "gitpython",
+}  # fmt: skip
+
+
+def run_as_main(order: Order) -> ScriptError | None:
+    """What went wrong, if anything. Its traceback is printed, as Python would."""
+    path, main = os.path.abspath(order.script), ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.modules["__kit_main__"], sys.modules["__main__"] = sys.modules["__main__"], main
+    sys.argv = [order.script, *order.arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    name = os.path.basename(path)
+    try:
+        if path.lower().endswith(".ipynb"):
+            _run_cells(Path(path), main, order.values)
+        else:
+            loader = SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+            exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            print(ending.code if isinstance(ending.code, str) else "", file=sys.stderr)
+            return ScriptError(
+                f"{name} exited with {ending.code!r}.", "The log has its last words."
+            )
+    except BaseException as error:
+        return _crash(name, error)
+    return None
+
+
+def _run_cells(path: Path, main: ModuleType, values: dict[str, Any]) -> None:
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+    class Shell(InteractiveShell):
+        def enable_gui(self, gui: str | None = None) -> None:
+            """For `%matplotlib inline`."""
+
+        def showtraceback(self, *_: Any, **__: Any) -> None:
+            """The caller prints it."""
+
+    shell = Shell.instance(user_module=main, config=Config(HistoryManager={"enabled": False}))
+    notebook = json.loads(read_text(path, _MAX_NOTEBOOK_BYTES))
+    cells = notebook["cells"] if "cells" in notebook else notebook["worksheets"][0]["cells"]
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        tags = [tag.strip().lower() for tag in cell.get("metadata", {}).get("tags") or []]
+        source = re.sub(r"\r\n?", "\n", "".join(cell.get("source") or cell.get("input") or ""))
+        source, installs = _INSTALLS.subn(r"\1pass", source)
+        if installs:  # which would change the pinned environment, for every later run too
+            write_record("warning", "Lines that install packages were left out. Use --with.")
+        if "injected-parameters" not in tags:
+            shell.run_cell(source, store_history=True).raise_error()
+        if "parameters" in tags:
+            vars(main).update(values)
+
+
+def _crash(name: str, error: BaseException) -> ScriptError:
+    report = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in report.stack if not frame.filename.startswith(_KIT)]
+    report.stack = traceback.StackSummary.from_list(frames)
+    print("".join(report.format()), file=sys.stderr)
+    own = [frame for frame in frames if is_local(frame.filename)]
+    place = f" at {os.path.basename(own[-1].filename)}, line {own[-1].lineno}" if own else ""
+    message = " ".join(str(error).split())
+    cause = f"{name} raised {type(error).__name__}{place}: {message}".removesuffix(": ")
+    if package := _missing_package(error):
+        return ScriptError(f"It lacks {package}: add it with --with {package}.", cause)
+    return ScriptError(cause)
+
+
+def _missing_package(error: BaseException) -> str | None:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        top = error.name.partition(".")[0]
+        # A part that is missing from an installed package is another release's.
+        return None if top in sys.modules else _PACKAGES.get(top, top)
+    advised = re.search(r"pip install (?:-\S+ )*['\"]?([\w.\[\]-]+[\w\]])", str(error))
+    return advised[1] if advised and isinstance(error, ImportError) else None

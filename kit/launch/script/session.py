@@ -1,0 +1,97 @@
+"""One run of the script under a watcher, to its end or until the watcher has seen enough."""
+
+from __future__ import annotations
+
+import os
+import random
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy
+import psutil
+import torch
+
+from kit.checks.script.watched import cause_of
+from kit.devices import Device
+from kit.errors import KitError, ScriptError
+from kit.imports import report_local_imports
+from kit.launch.script.messages import Opened, Order, Outcome
+from kit.launch.script.purposes import Checking, watcher_for
+from kit.launch.script.running import run_as_main
+from kit.replay.loop.step import apart
+
+
+def run_watched(order: Order, device: Device, deliver: Callable[[Outcome], None]) -> None:
+    def conclude(ending: str, error: KitError | None = None) -> None:
+        outcome = Outcome(Opened(device.name, device.describe(), device.workarounds))
+        outcome.error = error or _too_few_steps(watcher)
+        watcher.close()
+        if watcher.watched.steps:
+            try:
+                device.synchronize()
+                torch.set_float32_matmul_precision("highest")  # for the references
+                apart(lambda: watcher.conclude(outcome, ending))
+            except Exception as failure:
+                outcome.error = outcome.error or ScriptError(cause_of(failure))
+        deliver(outcome)
+
+    def stop() -> None:
+        """At once: an exception would run the script's `finally` blocks and exit handlers."""
+        try:
+            _end_workers()
+            conclude(f"The kit stopped the script after step {watcher.number}.")
+            sys.stdout.flush()
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+        os._exit(0)
+
+    os.environ.update(device.script_environment())
+    # So that a script with no seeds of its own takes the same steps when it is run again.
+    random.seed(order.seed)
+    numpy.random.seed(order.seed)
+    device.seed(order.seed)
+    report_local_imports()
+    watcher, process = watcher_for(order, device, stop), os.getpid()
+    with watcher:
+        error = run_as_main(order)
+        if os.getpid() == process:  # and no fork of the script's
+            conclude("The script crashed." if error else "The script ran to its end.", error)
+
+
+def _too_few_steps(watcher: Checking) -> ScriptError | None:
+    name, taken = os.path.basename(watcher.order.script), watcher.number - 1
+    left = watcher.steps_left
+    if isinstance(left, list) and left and taken:
+        return ScriptError(
+            f"{name} ended after {taken} step(s), before step {min(left)}.",
+            "Choose earlier ones with -p checked_steps.",
+        )
+    if watcher.watched.steps:
+        return None
+    if taken:
+        return ScriptError(
+            watcher.passed_over[0] if watcher.passed_over
+            else f"{name} took {taken} optimizer step(s), all at a learning rate of zero.",
+            "Let it take more, or choose later ones with -p checked_steps.",
+        )  # fmt: skip
+    if passes := watcher.backwards + (watcher.step.taping.backwards if watcher.step else 0):
+        return ScriptError(
+            f"{name} took no optimizer step in {passes} backward pass(es).",
+            "Only a torch.optim.Optimizer can be replayed: not an optimizer of another kind, nor "
+            "weights that are updated by hand.",
+        )
+    return ScriptError(
+        f"{name} took no optimizer step.",
+        "Give it the arguments that make it train, after --. It must train in its own process.",
+    )
+
+
+def _end_workers() -> None:
+    with suppress(ValueError):  # outside the main thread
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a loader would raise for each
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()

@@ -1,0 +1,134 @@
+"""Which of a script's steps are checked and which are timed, and when that is done."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from kit.checks.script.watched import Watched
+from kit.devices import Device
+from kit.launch.script.messages import Order
+from kit.records import write_record
+from kit.replay import optimizers
+from kit.replay.branches import Operation
+from kit.replay.loop import recorder
+from kit.replay.loop.step import LoopStep
+
+WRAPPED = (*recorder.WRAPPED, "Module.to", "Module.cuda", "autograd.backward")
+_MOST_STILL_STEPS = 100  # at a learning rate of zero
+
+
+class Watcher(recorder.LoopRecorder):
+    """`stop` ends the script, and never returns."""
+
+    def __init__(self, order: Order, device: Device, stop: Callable[[], None]) -> None:
+        super().__init__(device.synchronize)
+        self.order, self.device, self.stop = order, device, stop
+        self.watched = Watched(device, clips=self.clips)
+        self.backwards = 0  # before any optimizer was made
+        self.passed_over: list[str] = []  # why, for steps that could have been checked
+        self._before_optimizer = ExitStack()
+        self._counted = self._counters()
+        self._since = 0.0
+        timed = self.watched.timed
+        timed.compilations = None if self._counted[0] is None else []
+        timed.fallbacks = None if self._counted[2] is None else {}
+
+    def __enter__(self) -> Watcher:
+        super().__enter__()
+        for name in ("to", "cuda"):
+            self.wrap(nn.Module, name, self._move)
+        counting = recorder.wrapped(torch.autograd, "backward", self._count_backward)
+        self.enter_context(self._before_optimizer).enter_context(counting)
+        return self
+
+    @property
+    def steps_left(self) -> list[int] | int:
+        asked = self.order.checked_steps
+        if isinstance(asked, int):
+            return asked - len(self.watched.steps)
+        return [number for number in asked if number not in (s.number for s in self.watched.steps)]
+
+    def wants(self, number: int) -> bool:
+        left = self.steps_left
+        return left > 0 if isinstance(left, int) else number in left
+
+    def met_optimizer(self, optimizer: Optimizer) -> None:
+        self._before_optimizer.close()
+        super().met_optimizer(optimizer)
+
+    def met_model(self, prefix: str, model: nn.Module) -> None:
+        self.watched.models[prefix] = type(model).__name__
+
+    def stalled(self) -> None:
+        self.stop()
+
+    def ended(self, step: LoopStep | None) -> None:
+        timed = self.watched.timed
+        if step:
+            self._keep(step)
+        elif not self.steps_left and len(timed.seconds) < self.order.timed_steps:
+            self.device.wait()
+            timed.seconds.append(time.perf_counter() - self._since)
+            self._count_since()
+        else:
+            return
+        done = not self.steps_left and len(timed.seconds) >= self.order.timed_steps
+        if (done and not self.order.to_end) or self._is_still():
+            self.stop()
+        write_record("progress", f"Step {self.number + 1} of the script")
+        self._counted, self._since = self._counters(), time.perf_counter()
+
+    def _is_still(self) -> bool:
+        asked = self.order.checked_steps
+        return (
+            isinstance(asked, int) and not self.watched.steps and self.number >= _MOST_STILL_STEPS
+        )
+
+    def _keep(self, step: LoopStep) -> None:
+        if isinstance(self.order.checked_steps, int):
+            if step.updates and step.moves_nothing:
+                return
+            if step.number == 1 and step.taping.is_setting_up:
+                self.passed_over.append(f"Step 1 was not checked. {step.taping.problem}")
+                return
+        watched, held = self.watched, self.names.held()
+        watched.steps.append(step)
+        live = step.stage.live.weights
+        watched.unheld |= {n for n, w in live.items() if w.grad is not None and w not in held}
+        stepped = {w for s in watched.steps for u in s.updates for w in u.weights.values()}
+        watched.idle_optimizers = [
+            type(optimizer).__name__
+            for optimizer in self.names.optimizers.values()
+            if optimizers.held(optimizer) - stepped
+        ]
+
+    def _counters(self) -> tuple[int | None, float | None, dict[str, int] | None]:
+        device = self.device
+        return device.compilations(), device.compile_seconds(), device.fallbacks()
+
+    def _count_since(self) -> None:
+        timed, (graphs, seconds, fallbacks) = self.watched.timed, self._counters()
+        if timed.compilations is not None:
+            timed.compilations.append((graphs or 0) - (self._counted[0] or 0))
+        if seconds is not None:
+            timed.compile_seconds = (timed.compile_seconds or 0) + seconds - (self._counted[1] or 0)
+        if timed.fallbacks is not None:
+            new = Counter(fallbacks) - Counter(self._counted[2])
+            timed.fallbacks = dict(Counter(timed.fallbacks) + new)
+
+    def _move(self, call: Operation) -> Any:
+        return self.watched.moves.around(call) if self.steps_left else call.run()
+
+    def _count_backward(self, call: Operation) -> Any:
+        self.backwards += 1
+        if self.backwards > recorder.MOST_BACKWARDS and not self.order.to_end:
+            self.stop()
+        return call.run()

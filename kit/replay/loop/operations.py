@@ -1,0 +1,69 @@
+"""What a call to torch does to its arguments, and who made it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kit.replay.branches import Operation
+from kit.replay.limits import LIMITS
+
+_AUGMENTED = {
+    f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+}
+_IN_PLACE = {*_AUGMENTED, "__setitem__", "__set__", "register_hook", "retain_grad"}
+_CROSS_ENTROPIES = (F.cross_entropy, F.nll_loss)
+_PRECISIONS = {limits.dtype: name for name, limits in LIMITS.items()}
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def attribute(func: Any) -> str:
+    """The tensor's attribute that this gets or sets, if it does."""
+    is_access = getattr(func, "__name__", "") in ("__get__", "__set__")
+    return getattr(func.__self__, "__name__", "") if is_access else ""
+
+
+def targets(call: Operation) -> list[Tensor]:
+    """The tensors that it changes."""
+    name = getattr(call.func, "__name__", "")
+    if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+        return list(tensors_in(call.argument(0, "tensor")))
+    return list(tensors_in(call.kwargs.get("out")))
+
+
+def autocast_precision(tensors: list[Tensor]) -> str | None:
+    for kind in {tensor.device.type for tensor in tensors}:
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return _PRECISIONS.get(torch.get_autocast_dtype(kind))
+    return None
+
+
+def counted_targets(call: Operation) -> Tensor | None:
+    """Of a cross-entropy over classes."""
+    if call.func not in _CROSS_ENTROPIES or call.argument(1, "target").is_floating_point():
+        return None
+    counted: Tensor = call.argument(1, "target") != call.kwargs.get("ignore_index", -100)
+    return counted.sum()
+
+
+def callers() -> Iterator[str]:
+    """The modules whose code is running, innermost first, without torch's and the kit's."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        name = frame.f_globals.get("__name__") or ""
+        if name.partition(".")[0] not in ("torch", "kit", "contextlib"):
+            yield name
+        frame = frame.f_back

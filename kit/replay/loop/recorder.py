@@ -1,0 +1,293 @@
+"""Finds a loop's steps through PyTorch's global optimizer hooks, and records the wanted ones."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from kit.replay import optimizers, state
+from kit.replay.branches import Operation
+from kit.replay.choices import recomputing
+from kit.replay.loop.names import PARALLEL, Names
+from kit.replay.loop.stage import Stage
+from kit.replay.loop.step import LoopStep, apart
+from kit.replay.loop.tape import UnreplayableError
+from kit.replay.loop.taping import Taping
+from kit.replay.loop.update import Update
+from kit.replay.tracing import Tracer
+from kit.tensors import host_copy
+
+# No hook tells of these. Each keeps its result.
+WRAPPED = (
+    "Module.__call__", "Optimizer.__init__", "Function.apply", "clip_grad_norm_",
+    "clip_grad_value_",
+)  # fmt: skip
+_CLIPS = WRAPPED[3:]
+MOST_BACKWARDS = 512  # in one step
+_MOST_UPDATES = 8  # in one step, while another optimizer has yet to take its turn
+
+
+class LoopRecorder(ExitStack):
+    """A subclass says which steps it wants, and hears of each as it ends.
+
+    A step ends once every optimizer has had its turn, as a GAN's two do.
+    """
+
+    def __init__(self, finish: Callable[[], None]) -> None:
+        super().__init__()
+        self.finish = finish
+        self.names = Names(self.met_model)
+        self.number = 1  # of the step that is under way
+        self.step: LoopStep | None = None  # if that is being recorded
+        self.clips: list[tuple[str, float, bool]] = []  # function, limit, and whether in time
+        self._thread = threading.get_ident()
+        self._busy = False
+        self._recording = ExitStack()
+        self._frozen: state.Tensors = {}
+        self._stepping: list[Optimizer] = []
+        self._update: Update | None = None
+        self._turns: list[Optimizer] = []
+        self._idle: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._enlarged: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    # For subclasses.
+
+    def wants(self, number: int) -> bool:
+        raise NotImplementedError
+
+    def ended(self, step: LoopStep | None) -> None:
+        raise NotImplementedError
+
+    def stalled(self) -> None:
+        """More backward passes have come than any step has, and the tape fills the memory."""
+
+    def tracer(self) -> Tracer | None:
+        return None
+
+    def met_model(self, prefix: str, model: nn.Module) -> None:
+        pass
+
+    def met_optimizer(self, optimizer: Optimizer) -> None:
+        """The first step cannot have begun before."""
+        self.names.optimizers[id(optimizer)] = optimizer
+        if self.number == 1 and not (self.step or self._turns):
+            self._begin()
+
+    def updated(self, step: LoopStep, update: Update) -> None:
+        """The optimizer's state is large, so the update is compared at once."""
+        step.parity.add(update.compare(step.number))
+        if update.optimizer not in self._enlarged:
+            self._enlarged.add(update.optimizer)
+            if larger := update.compare_larger(step.number, self.finish):
+                step.parity.add(larger)
+
+    # Hooks and wrappers.
+
+    def __enter__(self) -> LoopRecorder:
+        self.enter_context(register_optimizer_step_pre_hook(self._before_update))
+        self.enter_context(register_optimizer_step_post_hook(self._after_update))
+        self.wrap(Optimizer, "__init__", self._make_optimizer)
+        for name in _CLIPS:
+            self.wrap(
+                nn.utils, name, functools.partial(self._clip, getattr(nn.utils.clip_grad, name))
+            )
+        apply = vars(torch.autograd.Function)["apply"].__func__
+        wrapper = classmethod(_wrapper(apply, self._apply))
+        self.enter_context(mock.patch.object(torch.autograd.Function, "apply", wrapper))
+        self.enter_context(self._recording)
+        me = weakref.ref(self)  # a loader's worker is no part of the step
+        os.register_at_fork(after_in_child=lambda: (found := me()) and found._leave_alone())
+        return self
+
+    def wrap(self, owner: Any, name: str, around: Callable[[Operation], Any]) -> None:
+        self.enter_context(wrapped(owner, name, around))
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """The kit's own optimizers and models are none of the loop's."""
+        was, self._busy = self._busy, True
+        try:
+            yield
+        finally:
+            self._busy = was
+
+    def _leave_alone(self) -> None:
+        self._busy = True
+        if self.step:
+            self.step.taping.is_aside = True
+
+    def _taping(self) -> Taping | None:
+        is_mine = self.step and not self._busy and threading.get_ident() == self._thread
+        return self.step.taping if self.step and is_mine else None
+
+    def _make_optimizer(self, call: Operation) -> None:
+        call.run()
+        if not self._busy:
+            self.met_optimizer(call.args[0])
+
+    def _call_module(self, call: Operation) -> Any:
+        taping, module = self._taping(), call.args[0]
+        if not taping or isinstance(module, PARALLEL):
+            return call.run()
+        if taping.backwards > MOST_BACKWARDS and not taping.problem:
+            taping.problem = f"A step has more than {MOST_BACKWARDS} backward passes."
+            self.stalled()
+        return taping.module_call(module, call)
+
+    def _apply(self, call: Operation) -> Any:
+        taping = self._taping()
+        return taping.function_call(call, call.run) if taping else call.run()
+
+    def _clip(self, plain: Callable[..., Any], call: Operation) -> Any:
+        """A back end may have replaced it. The twin runs torch's own, which is `plain`."""
+        if not (taping := self._taping()):
+            return call.run()
+        given = call.argument(0, "parameters")
+        weights = [given] if isinstance(given, Tensor) else list(given)
+        kwargs = {key: value for key, value in call.kwargs.items() if key != "parameters"}
+        limit = call.argument(1, "max_norm", kwargs.get("clip_value"))
+        self.clips.append((plain.__name__, float(limit), taping.backwards > 0))
+        having = [weight for weight in weights if weight.grad is not None]
+        replayed = Operation(plain, (having, *call.args[1:]), kwargs)
+        return taping.gradient_call(replayed, lambda: call.func(weights, *call.args[1:], **kwargs))
+
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self._busy or _is_skipped(optimizer):
+            return None
+        self._stepping.append(optimizer)
+        self.names.optimizers[id(optimizer)] = optimizer
+        if not (step := self.step):
+            return None
+        if len(self._stepping) > 1:
+            if self._update and optimizer is not self._stepping[0]:
+                self._update.problem = (
+                    f"{type(self._stepping[0]).__name__} wraps another optimizer."
+                )
+            return None
+        if recomputing() or step.taping.is_inside_call:
+            step.taping.problem = "An optimizer steps inside a forward or backward pass."
+        step.taping.is_aside, self._update = True, None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._take_update(step, optimizer)
+            return None
+        watched = functools.partial(self._run_closure, step, optimizer, closure)
+        if len(args) > 1:
+            return (args[0], watched, *args[2:]), kwargs
+        return args, kwargs | {"closure": watched}
+
+    def _run_closure(self, step: LoopStep, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """Run once, as Lightning's is, it is only the step's forward and backward pass."""
+        if self._update:
+            cause = f"{type(optimizer).__name__} runs its closure more than once in a step."
+            step.taping.problem = self._update.problem = cause
+            return closure()
+        step.taping.is_aside = False
+        loss = closure()
+        step.taping.is_aside = True
+        self._take_update(step, optimizer)
+        return loss
+
+    def _take_update(self, step: LoopStep, optimizer: Optimizer) -> None:
+        with self.busy(), step.taping.aside():
+            self.finish()
+            update = self._update = Update(optimizer, self.names)
+            step.updates.append(update)
+            with _noting_problem(update):
+                update.keep_state(step.stage.before.weights)
+            if not step.taping.problem:
+                step.taping.hand_over(update.weights, update.gradients)
+
+    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._busy or not self._stepping or self._stepping[-1] is not optimizer:
+            return
+        self._stepping.pop()
+        if self._stepping:
+            return
+        self._turns.append(optimizer)
+        if (step := self.step) and (update := self._update):
+            with self.busy(), _noting_problem(update):
+                self.finish()
+                step.stage.touch(update.weights.values())
+                if not update.problem:
+                    apart(functools.partial(self.updated, step, update))
+        if step:
+            step.taping.is_aside = False
+        if len(self._turns) >= _MOST_UPDATES or not self._awaited():
+            self._end()
+
+    def _awaited(self) -> list[Optimizer]:
+        """Those whose weights no optimizer has moved yet, and which this step used."""
+        moved = {weight for optimizer in self._turns for weight in optimizers.held(optimizer)}
+        others = [o for o in self.names.optimizers.values() if o not in self._turns]
+        if self.step and not self.step.taping.problem:
+            stage = self.step.stage
+            return [o for o in others if any(w in stage for w in optimizers.held(o) - moved)]
+        return [o for o in others if o not in self._idle and optimizers.held(o) - moved]
+
+    def _begin(self) -> None:
+        if self.wants(self.number):
+            self._thread = threading.get_ident()
+            taping = Taping(Stage(self.names, self.finish, self._frozen), self.tracer())
+            self.step = LoopStep(self.number, taping)
+            self._recording.enter_context(wrapped(nn.Module, "__call__", self._call_module))
+            self._recording.enter_context(taping)
+
+    def _end(self) -> None:
+        step, self.step = self.step, None
+        self._recording.close()
+        self._idle = weakref.WeakSet(set(self.names.optimizers.values()) - set(self._turns))
+        self._turns = []
+        with self.busy():
+            if step:
+                step.taping.close()
+                step.buffers = {n: host_copy(b) for n, b in step.stage.live.named_buffers()}
+            self.ended(step)
+        self.number += 1
+        self._begin()
+
+
+def wrapped(
+    owner: Any, name: str, around: Callable[[Operation], Any]
+) -> AbstractContextManager[Any]:
+    return mock.patch.object(owner, name, _wrapper(getattr(owner, name), around))
+
+
+def _wrapper(func: Callable[..., Any], around: Callable[[Operation], Any]) -> Callable[..., Any]:
+    @functools.wraps(func)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        return around(Operation(func, args, kwargs))
+
+    return wrapper
+
+
+def _is_skipped(optimizer: Optimizer) -> bool:
+    """A loss scaler leaves it to a fused optimizer to do nothing after an overflow."""
+    return bool(getattr(optimizer, "found_inf", False))
+
+
+@contextmanager
+def _noting_problem(update: Update) -> Iterator[None]:
+    try:
+        yield
+    except UnreplayableError as error:
+        update.problem = str(error)
+    except Exception as error:
+        name = type(update.optimizer).__name__
+        update.problem = f"{name} cannot be replayed on the CPU: {error!r}."

@@ -1,0 +1,82 @@
+"""A recorded step of a loop: one pass through all its optimizers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from kit.replay import draws, limits, state
+from kit.replay.compare import Comparison
+from kit.replay.loop.playback import Playback
+from kit.replay.loop.tape import UnreplayableError
+from kit.replay.loop.taping import Taping
+from kit.replay.loop.update import Update
+from kit.replay.parity import Parity
+from kit.replay.recording import Recording
+from kit.replay.state import State
+from kit.replay.twin import Twin
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class LoopStep:
+    number: int
+    taping: Taping
+    updates: list[Update] = field(default_factory=list)
+    parity: Parity = field(default_factory=lambda: Parity("float32"))  # of the updates
+    buffers: state.Tensors = field(default_factory=dict)  # afterwards
+
+    def __post_init__(self) -> None:
+        self.stage = self.taping.stage
+
+    @property
+    def moves_nothing(self) -> bool:
+        return all(update.moves_nothing for update in self.updates)
+
+    @property
+    def precision(self) -> str:
+        used = (limits.LIMITS[name].dtype for name in self.taping.precisions)
+        return limits.coarsest("float32", used)
+
+    def twin(self) -> Twin:
+        hollow = self.stage.hollow
+        return Twin(hollow, lambda: copy.deepcopy(hollow), _idle_optimizer, self.precision)
+
+    def playback(self) -> Playback:
+        if self.taping.problem:
+            raise UnreplayableError(self.taping.problem)
+        return Playback(self.taping.events, self.stage)
+
+    def compare(self, playback: Playback, traced: bool = False) -> Comparison:
+        """Once only. The model's own code runs, with any side effects that it has."""
+        after = State({}, self.buffers)
+        recording = Recording(self.number, self.stage.before, self.taping.seen, after)
+        comparison = Comparison(self.twin(), playback, [recording], [playback.redirection], traced)
+        # An update is taken right around the optimizer, so other changes of weights do no harm.
+        comparison.parity.rewritten = set()
+        return comparison
+
+
+def _idle_optimizer(_model: nn.Module) -> torch.optim.Optimizer:
+    """A tape takes the gradients itself."""
+    return torch.optim.Optimizer([{"params": []}], {})
+
+
+def apart(work: Callable[[], Result]) -> Result:
+    """In a thread of its own, which has none of the loop's modes, autocast or default device.
+
+    No generator of the loop's moves.
+    """
+    host_random = draws.host_random_state()
+    with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(work).result()
+        finally:
+            draws.set_host_random_state(host_random)
