@@ -1,4 +1,4 @@
-"""Ties in ReLU, max-pool, top-k and arg-max.
+"""Ties in ReLU and its relatives, max-pool, top-k and arg-max.
 
 An input within rounding of a tie may honestly go either way, and moves a gradient by up to 8%.
 So the device's choices are noted, and the references make the same ones.
@@ -7,7 +7,7 @@ So the device's choices are noted, and the references make the same ones.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,25 +49,33 @@ class Followed:
     distance: float
 
 
-class Relu:
-    name = "ReLU"
+@dataclass
+class Kinked:
+    """A function whose slope jumps at some points, which `kinks` gives in rising order."""
+
+    name: str
+    kinks: Callable[[Operation], Sequence[Any]] = lambda _call: [0]
 
     def note(self, call: Operation) -> tuple[Any, Tensor]:
         # Inputs, not results: a wrong ReLU must not lead the references astray.
-        active = call.input.detach() > 0
-        return call.run(), active
+        first, *others = (call.input.detach() > kink for kink in self.kinks(call))
+        passed = sum(others, first.to(torch.uint8)) if others else first
+        return call.run(), passed
 
     def shape(self, call: Operation) -> torch.Size:
         return call.input.shape
 
-    def follow(self, call: Operation, active: Tensor) -> tuple[Any, float]:
-        values = call.input.data
-        disputed = (values > 0) != active
-        if not disputed.any():
-            return call.run(), 0.0
-        distance = float(values[disputed].abs().max())
-        # Nudging the input across zero keeps the real operator, in place or not.
-        values[disputed] = active[disputed].to(values.dtype) * torch.finfo(values.dtype).tiny
+    def follow(self, call: Operation, passed: Tensor) -> tuple[Any, float]:
+        values, distance = call.input.data, 0.0
+        for number, point in enumerate(self.kinks(call)):
+            above = passed > number if number else passed.bool()
+            if (disputed := (values > point) != above).any():
+                kink = torch.as_tensor(point).detach().to(values).expand_as(values)[disputed]
+                distance = max(distance, float((values[disputed] - kink).abs().max()))
+                # Nudging the input across keeps the real operator, in place or not.
+                type_ = torch.finfo(values.dtype)
+                nudge = (kink.abs() * type_.eps).clamp(min=type_.tiny)
+                values[disputed] = kink + nudge.where(above[disputed], -nudge)
         return call.run(), distance
 
 
@@ -139,9 +147,17 @@ class ArgMax(TopK):
         return pair[1] if only_index else torch.return_types.max(tuple(pair)), gap
 
 
-Branch = Relu | Pool | TopK
+Branch = Kinked | Pool | TopK
 _BRANCHES: dict[Any, Branch] = {
-    **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], Relu()),
+    **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], Kinked("ReLU")),
+    **dict.fromkeys([F.leaky_relu, F.leaky_relu_, F.prelu, F.selu], Kinked("leaky ReLU")),
+    **dict.fromkeys([torch.abs, Tensor.abs], Kinked("abs")),
+    **dict.fromkeys([F.hardswish, F.hardsigmoid], Kinked("hard swish", lambda _call: [-3, 3])),
+    F.relu6: Kinked("ReLU6", lambda _call: [0, 6]),
+    F.hardtanh: Kinked(
+        "ReLU6", lambda call: [call.argument(1, "min_val", -1), call.argument(2, "max_val", 1)]
+    ),
+    F.l1_loss: Kinked("L1 loss", lambda call: [call.argument(1, "target")]),
     **dict.fromkeys(_POOLS, Pool()),
     **dict.fromkeys([torch.topk, Tensor.topk], TopK()),
     **dict.fromkeys([torch.argmax, Tensor.argmax, torch.max, Tensor.max], ArgMax()),

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kit.checks.judge import judge, not_applicable
-from kit.checks.script.shares import LIBRARIES, MicroBatch, later_factor, micro_batches
+from kit.checks.script.shares import LIBRARIES, MicroBatch, later_factor, micro_batches, own_losses
 from kit.replay.loop.playback import Playback
 from kit.replay.loop.step import LoopStep
 from kit.replay.loop.tape import UnreplayableError
@@ -21,25 +21,31 @@ LIMIT = 1e-4
 
 def accumulation(played: Sequence[tuple[LoopStep, Playback]]) -> tuple[Check, list[str]]:
     """With its warnings."""
-    findings, warnings, sizes = [], {}, set()
-    for step, playback in played:
+    findings, warnings, sizes, is_own = [], [], set(), False
+    for step, playback in (pair for pair in played if pair[0].updates):
         try:
             batches = micro_batches(step, playback)
         except UnreplayableError as error:
             return Check(NAME, Status.ERROR, detail=f"It cannot be judged. {error}"), []
+        later = later_factor(step)
         if sum(batch.labels for batch in batches):
-            window = _Window(batches)
             sizes.add(len(batches))
-            finding, warning = window.judge(f"step {step.number}", later_factor(step))
+            finding, warning = _Window(batches).judge(f"step {step.number}", later)
             findings += [finding] if finding else []
-            warnings |= dict.fromkeys([warning] if warning else [])
+            is_own |= finding is None
+        else:
+            shares = own_losses(step, playback)
+            is_off = len(shares) > 1 and min(abs(sum(shares) * f - 1) for f in (1, later)) > LIMIT
+            warning = _own_choice(shares) if is_off else ""
+        warnings.append(warning)
+    check = judge(
+        NAME, findings, f"Each step descends the mean loss of its {max(sizes or [0])} batch(es)."
+    )
     if not sizes:
-        return not_applicable(NAME, "No model computes its loss from `labels`."), []
-    detail = f"Each step descends the mean loss of its {max(sizes)} micro-batch(es)."
-    check = judge(NAME, findings, detail)
-    if len(findings) < len(played) and warnings and check.status is not Status.FAILED:
+        check = not_applicable(NAME, "No model computes its loss from `labels`.")
+    elif is_own and check.status is not Status.FAILED:
         check = not_applicable(NAME, "The script scales the loss itself: see the warning.")
-    return check, list(warnings)
+    return check, list(dict.fromkeys(filter(None, warnings)))
 
 
 class _Window:
@@ -57,6 +63,12 @@ class _Window:
             if self._error(candidate) <= LIMIT:
                 uneven = _off(candidate, self.by_labels) > LIMIT
                 return Finding(where, self._error(candidate), LIMIT), _UNEVEN * uneven
+        # One large batch is divided by the same count, so accumulating changes nothing.
+        counted = sum(b.labels for b in self.batches) / (
+            sum(b.unshifted for b in self.batches) or 1
+        )
+        if self.must_count and (error := self._error([s / counted for s in shares])) <= LIMIT:
+            return Finding(where, error, LIMIT), _OVERCOUNTED
         own = [batch.library_share for batch in self.batches]
         one_call_a_pass = len({batch.backward for batch in self.batches}) == self.count
         if self.library and one_call_a_pass and self._error(own) > LIMIT:
@@ -65,9 +77,7 @@ class _Window:
         if self.library and twice and all(batch.is_alone for batch in self.batches):
             why = f"{self.library} divides it by their number, and so does the script"
             return self._finding(where, shares, why), ""
-        return None, (
-            f"{self._sentence(shares)} The script scales the loss itself, so that may be meant."
-        )
+        return None, _own_choice(shares)
 
     def _error(self, shares: list[float]) -> float:
         error = _off(shares, self.by_labels)
@@ -79,16 +89,27 @@ class _Window:
             "summed_error": _off(shares, [1] * self.count) / LIMIT,
             "averaged_error": _off(shares, self.alike) / LIMIT,
         }
-        detail = f"{self._sentence(shares)[:-1]}: {why}."
+        detail = f"{_statement(shares)}: {why}."
         return Finding(where, self._error(shares), LIMIT, evidence, detail=detail)
 
-    def _sentence(self, shares: list[float]) -> str:
-        batches = f"{self.count} micro-batches" if self.count > 1 else "batch"
-        if abs(sum(shares) - 1) > LIMIT:
-            return f"A step descends {sum(shares):.3g} times the mean loss of its {batches}."
-        return f"A step weighs its {batches} otherwise than by their numbers of labels."
+
+def _statement(shares: list[float]) -> str:
+    batches = f"{len(shares)} micro-batches" if len(shares) > 1 else "batch"
+    if abs(sum(shares) - 1) > LIMIT:
+        return f"A step descends {sum(shares):.3g} times the mean loss of its {batches}"
+    return f"A step weighs its {batches} otherwise than by their numbers of labels"
 
 
+def _own_choice(shares: list[float]) -> str:
+    return (
+        f"{_statement(shares)}. The script makes or scales the loss itself, so that may be meant."
+    )
+
+
+_OVERCOUNTED = (
+    "The Trainer counts each row's first label, which the model never predicts. The loss and its "
+    "gradients are too small by that share of the labels, with or without accumulation."
+)
 _UNEVEN = (
     "Micro-batches weigh alike though their numbers of labels differ, so a step is not quite that "
     "of one large batch."

@@ -120,11 +120,11 @@ def _precision(watched: Watched, weights: Tensors) -> str:
 
 
 def _ops(step: LoopStep) -> list[tape.Op]:
-    return [event for event in step.taping.events if isinstance(event, tape.Op)]
+    return [event for event in step.writer.events if isinstance(event, tape.Op)]
 
 
 def _starts_from_old_gradients(step: LoopStep) -> bool:
-    loads = [event for event in step.taping.events if isinstance(event, tape.Load)]
+    loads = [event for event in step.writer.events if isinstance(event, tape.Load)]
     stepped = step.updates[0].gradients if step.updates else {}
     return any(g.any() for load in loads for name, g in load.gradients.items() if name in stepped)
 

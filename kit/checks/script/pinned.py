@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any
 from zlib import crc32
@@ -10,18 +11,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kit.checks.judge import judge
+from kit.checks.script.accumulation import accumulation
 from kit.checks.step.pinned import NAME, differences, match_names, stored_tensors, unmatched
 from kit.devices import Device
 from kit.replay import draws
 from kit.replay.branches import Operation
 from kit.replay.choices import Following
-from kit.replay.limits import distance
+from kit.replay.limits import distance, norm
 from kit.replay.loop import tape
+from kit.replay.loop.playback import Playback
 from kit.replay.loop.step import LoopStep
+from kit.replay.recording import RETURNED_LOSS
 from kit.replay.state import State, Tensors
 from kit.replay.twin import Arithmetic
 from kit.replay.updates import resolvable_rate, true_updates
-from kit.results import Check, Finding
+from kit.results import Check, Finding, Status
 from kit.tensors import host_copy, named_tensors
 
 
@@ -83,22 +87,35 @@ class FirstStep:
             (weights | buffers)[now].copy_((old | stored)[then])
 
     def saved(self, step: LoopStep) -> dict[str, Any]:
-        return _float64_step(step, None) | {"models": self._models}
+        playback = step.playback()
+        saved = _float64_step(step, playback, None)
+        scaling = accumulation([(step, playback)])[0]
+        faults = [finding.evidence["summed_error"] for finding in scaling.findings]
+        return saved | {"models": self._models, "summed_errors": faults}
 
     def check(self, step: LoopStep) -> Check:
         assert self.pinned
         if self._unmatched:
             return judge(NAME, self._unmatched, "")
         old = {kind: self._renamed(kind) for kind in ("gradients", "updates", "buffers")}
-        now = _float64_step(step, old["gradients"])
+        playback, detail = step.playback(), "In float64, the first step gives what it gave before"
+        now = _float64_step(step, playback, old["gradients"])
         outputs = {name: t for name, t in self.pinned["outputs"].items() if name in now["outputs"]}
         buffers = {name: t for name, t in old["buffers"].items() if name in now["buffers"]}
+        faults = self.pinned["summed_errors"]
+        if faults and accumulation([(step, playback)])[0].status is not Status.FAILED:
+            detail += ", but for the scaling of its micro-batches, which was wrong and is now right"
+            outputs = {n: t for n, t in outputs.items() if not _is_loss(n)}
+            # Summed losses differ by one factor. Other shares leave no gradient to compare with.
+            factor = _length(now["gradients"]) / (_length(old["gradients"]) or 1)
+            scaled = {name: gradient * factor for name, gradient in old["gradients"].items()}
+            old["gradients"] = scaled if max(faults) <= 1 else now["gradients"]
         findings = differences(now, outputs, old["gradients"], old["updates"], buffers)
         fed = self.pinned["inputs"]
         if other := [n for n, t in now["inputs"].items() if n in fed and distance(t, fed[n]) > 0]:
             for finding in findings:
                 finding.detail += f" The model's input {other[0]} differs too."
-        return judge(NAME, findings, "In float64, the first step gives what it gave before.")
+        return judge(NAME, findings, f"{detail}.")
 
     def _renamed(self, kind: str) -> Tensors:
         assert self.pinned
@@ -111,10 +128,17 @@ class FirstStep:
         }
 
 
-def _float64_step(step: LoopStep, gradients: Tensors | None) -> dict[str, Any]:
+def _is_loss(output: str) -> bool:
+    return output.startswith(RETURNED_LOSS) or output.endswith(": loss")
+
+
+def _length(tensors: Tensors) -> float:
+    return math.hypot(*map(norm, tensors.values()))
+
+
+def _float64_step(step: LoopStep, playback: Playback, gradients: Tensors | None) -> dict[str, Any]:
     """The updates use the given gradients, so that both stacks' optimizers get the same."""
-    playback = step.playback()
-    problems = [step.taping.gradient_problem, *(update.problem for update in step.updates)]
+    problems = [step.writer.gradient_problem, *(update.problem for update in step.updates)]
     if any(problems):
         raise tape.UnreplayableError(next(filter(None, problems)))
     drawn = {place: t for place, t in step.taping.seen.choices.items() if "(draw)" in place}
@@ -144,7 +168,7 @@ def _float64_step(step: LoopStep, gradients: Tensors | None) -> dict[str, Any]:
 
 
 def _inputs(step: LoopStep) -> Tensors:
-    calls = (e for e in step.taping.events if isinstance(e, tape.Op) and e.func is tape.call_module)
+    calls = (e for e in step.writer.events if isinstance(e, tape.Op) and e.func is tape.call_module)
     for call in calls:
         args, kwargs = call.arguments.unpack(lambda item: getattr(item, "tensor", None))
         return dict(named_tensors(dict(enumerate(args)) | kwargs))

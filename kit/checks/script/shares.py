@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kit.replay.choices import BACKWARDS
@@ -20,6 +21,9 @@ from kit.replay.loop.tape import Constant, Op, UnreplayableError
 
 LIBRARIES = {"transformers": "the Trainer", "accelerate": "accelerate", "deepspeed": "DeepSpeed"}
 _COUNT = "num_items_in_batch"
+_MEAN_LOSSES = (
+    F.cross_entropy, F.nll_loss, F.mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits,
+)  # fmt: skip
 
 
 @dataclass
@@ -28,6 +32,7 @@ class MicroBatch:
 
     backward: int  # the place of its pass on the tape
     labels: int
+    unshifted: int  # with the first of each row, which a causal model never predicts
     share: float
     library_share: float  # without what the script's own code did to the loss
     library: str | None  # that scaled it
@@ -53,9 +58,8 @@ def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
     """Of the calls that got `labels` and returned a loss."""
     ops, passes = dict(_ops(step)), backward_passes(step)
     makers = {label: op for op in ops.values() for label in op.results.values()}
-    unscales = [_arguments(step, op)[0][2] for op in ops.values() if op.func is UNSCALE]
-    unscale = float(unscales[-1]) if unscales else 1 / step.updates[0].loss_scale
-    by_trainer = "transformers.trainer" in step.taping.drivers
+    unscale = _unscale(step)
+    by_trainer = "transformers.trainer" in step.writer.drivers
     found = []
     for op in (op for op in ops.values() if op.func is tape.call_module):
         model, given = _bound(step, op)
@@ -76,6 +80,7 @@ def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
             MicroBatch(
                 place,
                 labels,
+                int((given["labels"] != -100).sum()),
                 slope * of_mean,
                 scaling * of_mean,
                 LIBRARIES["transformers"] if by_trainer else library,
@@ -89,6 +94,17 @@ def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
     return found
 
 
+def own_losses(step: LoopStep, playback: Playback) -> list[float]:
+    """The shares of a mean loss that the script computes itself, if each pass has just one."""
+    passes, shares = backward_passes(step), []
+    for _, op in _ops(step):
+        if op.func in _MEAN_LOSSES and _arguments(step, op)[1].get("reduction") == "mean":
+            slopes = playback.slopes.get(op.results.get("", ""), {})
+            shares += [(place, slope) for place, slope in slopes.items() if place in passes]
+    is_one_each = [place for place, _ in shares] == passes and len(step.updates) == 1
+    return [slope * _unscale(step) for _, slope in shares] if is_one_each else []
+
+
 def later_factor(step: LoopStep) -> float:
     """By which the script itself multiplies the gradients after the last backward pass."""
     last = max(backward_passes(step), default=0)
@@ -100,8 +116,14 @@ def later_factor(step: LoopStep) -> float:
     return 1
 
 
+def _unscale(step: LoopStep) -> float:
+    """What takes a loss scaler's factor out again."""
+    factors = [_arguments(step, op)[0][2] for _, op in _ops(step) if op.func is UNSCALE]
+    return float(factors[-1]) if factors else 1 / step.updates[0].loss_scale
+
+
 def _ops(step: LoopStep) -> Iterator[tuple[int, Op]]:
-    for place, event in enumerate(step.taping.events):
+    for place, event in enumerate(step.writer.events):
         if isinstance(event, tape.Handover):
             return
         if isinstance(event, Op):

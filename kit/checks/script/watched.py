@@ -69,11 +69,11 @@ class Replays:
             if not step.updates:
                 self.problems["updates"].append(cause_of(error))
             return
-        if problem := step.taping.gradient_problem:
+        if problem := step.writer.gradient_problem:
             comparison.parity.gradients = []
             self.problems["gradients"].append(problem)
             self.problems["accumulation"].append(problem)
-        comparison.parity.hidden_masks = step.taping.alterations
+        comparison.parity.hidden_masks = step.taping.hidden_masks
         self.parity.add(comparison.parity)
         self.played.append((step, playback))
 

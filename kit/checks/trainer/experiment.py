@@ -138,7 +138,8 @@ class Experiment:
 
     def _replayed(self, dropout: bool) -> Parity:
         watcher = Watcher(self.new_model(dropout), self.device)
-        with TrainerRecorder(self.device, lambda: watcher.run.max_norm) as recorder:
+        recorder = TrainerRecorder(self.device, lambda: watcher.run.max_norm)
+        with recorder:
             self.train(watcher, self.rows, REAL_TRAINING)
         return recorder.parity
 

@@ -29,16 +29,16 @@ class TrainerRecorder(LoopRecorder):
 
     def ended(self, step: LoopStep | None) -> None:
         assert step
-        if problem := step.taping.gradient_problem or "".join(u.problem for u in step.updates):
+        if problem := step.writer.gradient_problem or "".join(u.problem for u in step.updates):
             raise tape.UnreplayableError(problem)
         self._clip_as_told(step)
         self.parity.add(step.parity)
         self.parity.add(apart(lambda: step.compare(step.playback()).parity))
-        self.parity.hidden_masks |= step.taping.alterations
+        self.parity.hidden_masks |= step.taping.hidden_masks
 
     def _clip_as_told(self, step: LoopStep) -> None:
         """The references follow the Trainer's arguments, and not what it made of them."""
-        clip, events = nn.utils.clip_grad.clip_grad_norm_, step.taping.events
+        clip, events = nn.utils.clip_grad.clip_grad_norm_, step.writer.events
         events[:] = [event for event in events if getattr(event, "func", None) is not clip]
         if max_norm := self.max_norm():
             weights = list(step.stage.live.weights.values())

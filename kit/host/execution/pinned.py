@@ -11,7 +11,7 @@ from secrets import token_hex
 
 import nbformat
 
-from kit.errors import KitError
+from kit.errors import InputError, KitError
 from kit.host.execution.execute import Execution
 from kit.host.execution.inputs import inputs_unchanged, keep_inputs
 from kit.host.execution.shell import shown_variables
@@ -54,6 +54,8 @@ def pinned_reference(
             unfinished.replace(path)
             keep_inputs(read, job.all_parameters, execution.evidence.modules, began_ns)
             return path
+    if job.case.workload.script and ending.exception == InputError.__name__:
+        raise InputError(ending.message)
     raise KitError(problem or "It saved no reference.")
 
 

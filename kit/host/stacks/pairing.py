@@ -1,8 +1,9 @@
-"""Keeps torch and torch_xla on one release. torch_xla's wheels do not declare that they need it."""
+"""Keeps torch in step with what is built against it. Those wheels do not declare all they need."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 from packaging.version import Version
@@ -11,9 +12,32 @@ from kit.host.stacks.model import Package
 from kit.host.stacks.solver import ConflictError, Question, Solver
 
 TORCH, XLA = "torch", "torch-xla"
+_EXTENSIONS = ("torchvision", "torchaudio")
 
 
 def solve_paired(solver: Solver, question: Question, fixed: Collection[str]) -> dict[str, Package]:
+    return _solve_with_xla(solver, _suiting_extensions(solver, question), fixed)
+
+
+def _suiting_extensions(solver: Solver, question: Question) -> Question:
+    """The index's torchvision is built for CUDA, and does not load beside torch's CPU build."""
+    if not any(pin.name in _EXTENSIONS for pin in question.requirements):
+        return question
+    packages = solver.solve(question)
+    torch = packages.get(TORCH)
+    plain = [p for name in _EXTENSIONS if (p := packages.get(name)) and "+" not in p.version]
+    named = any("+" in pin.specifier for pin in question.requirements if pin.name == TORCH)
+    if not torch or torch.url or not torch.version.endswith("+cpu") or named:
+        return question
+    usual = _following(question, TORCH, f"==={Version(torch.version).public}")
+    with suppress(ConflictError):
+        return usual if any(not p.url for p in plain) and solver.solve(usual) else question
+    return question
+
+
+def _solve_with_xla(
+    solver: Solver, question: Question, fixed: Collection[str]
+) -> dict[str, Package]:
     """Whichever of the two is not in `fixed` follows the other; by default torch does."""
     packages = solver.solve(question)
     if TORCH not in packages or XLA not in packages:

@@ -129,8 +129,10 @@ class Experiment:
 
     def save_pinned(self, path: str) -> None:
         """For the runner: save the reference that `matches-pinned` compares with."""
-        if error := self._again(purpose="save", checked_steps=[1], path=path).error:
-            raise error
+        outcome = self._again(purpose="save", checked_steps=[1], path=path)
+        if outcome.error:
+            # A script that needs the overrides to run at all never trained without them.
+            raise InputError(str(outcome.error)) if outcome.crashed else outcome.error
 
     def require_no_crash(self) -> None:
         """Checks that passed do not make up for a crash after them."""
@@ -157,7 +159,7 @@ def _run(order: Order) -> tuple[Outcome, str]:
     with private_folder() as folder:
         asked, answer = folder / "order.pickle", folder / "outcome.pickle"
         asked.write_bytes(pickle.dumps(order))
-        command = [sys.executable, _PROCESS, asked, answer, str(deadline)]
+        command = [sys.executable, *map(str, (_PROCESS, asked, answer, deadline))]
         ended = run_supervised(command, seconds=max(deadline - time.time(), 0.1))
         outcome: Outcome = pickle.loads(answer.read_bytes()) if answer.exists() else Outcome()
     name = os.path.basename(order.script)

@@ -39,6 +39,7 @@ class Opened:
 class Outcome:
     device: Opened | None = None
     error: KitError | None = None  # beside checks, if the script crashed after some steps
+    crashed: bool = False
     checks: list[Check] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     observed: dict[str, str] = field(default_factory=dict)

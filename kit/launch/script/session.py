@@ -26,7 +26,7 @@ from kit.replay.loop.step import apart
 def run_watched(order: Order, device: Device, deliver: Callable[[Outcome], None]) -> None:
     def conclude(ending: str, error: KitError | None = None) -> None:
         outcome = Outcome(Opened(device.name, device.describe(), device.workarounds))
-        outcome.error = error or _too_few_steps(watcher)
+        outcome.error, outcome.crashed = error or _too_few_steps(watcher), error is not None
         watcher.close()
         if watcher.watched.steps:
             try:
@@ -77,7 +77,7 @@ def _too_few_steps(watcher: Checking) -> ScriptError | None:
             else f"{name} took {taken} optimizer step(s), all at a learning rate of zero.",
             "Let it take more, or choose later ones with -p checked_steps.",
         )  # fmt: skip
-    if passes := watcher.backwards + (watcher.step.taping.backwards if watcher.step else 0):
+    if passes := watcher.backwards + (watcher.step.writer.backwards if watcher.step else 0):
         return ScriptError(
             f"{name} took no optimizer step in {passes} backward pass(es).",
             "Only a torch.optim.Optimizer can be replayed: not an optimizer of another kind, nor "

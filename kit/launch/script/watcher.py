@@ -97,7 +97,7 @@ class Watcher(recorder.LoopRecorder):
             if step.updates and step.moves_nothing:
                 return
             if step.number == 1 and step.taping.is_setting_up:
-                self.passed_over.append(f"Step 1 was not checked. {step.taping.problem}")
+                self.passed_over.append(f"Step 1 was not checked. {step.writer.problem}")
                 return
         watched, held = self.watched, self.names.held()
         watched.steps.append(step)

@@ -53,7 +53,7 @@ class Names:
         for path, part in _parts(model):
             if part not in self._names:
                 self._name(part, ".".join(filter(None, [prefix, state.plain_name(path)])))
-        if is_new:
+        if is_new and next(model.parameters(), None) is not None:
             self.met(prefix, model)
 
     def _name(self, thing: Any, name: str) -> None:

@@ -30,6 +30,14 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def tensors_of(call: Operation) -> list[Tensor]:
+    return list(tensors_in((call.args, call.kwargs)))
+
+
+def any_gradient(value: Any) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(value))
+
+
 def attribute(func: Any) -> str:
     """The tensor's attribute that this gets or sets, if it does."""
     is_access = getattr(func, "__name__", "") in ("__get__", "__set__")

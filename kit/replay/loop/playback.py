@@ -37,8 +37,7 @@ class Playback:
         self._twins: dict[int, Any] = {}  # by the id of the loop's own module or weight
         self._last_use: dict[str, int] = {}
         for place, event in enumerate(events):
-            if isinstance(event, Op | tape.Settings):
-                packed = event.arguments if isinstance(event, Op) else event.of_modules
+            if packed := tape.packed_in(event):
                 self._last_use |= dict.fromkeys(packed.values, place)
             for term in event.loss_terms if isinstance(event, Op) else ():
                 self._last_use[term.label] = place
@@ -55,7 +54,7 @@ class Playback:
         with ExitStack() as stack:
             for name, weight in weights.items():
                 weight.requires_grad_(self.stage.trainable[name])
-                for hook in (live.weights[name]._backward_hooks or {}).values():
+                for hook in self.stage.hooks[name]:
                     stack.enter_context(weight.register_hook(hook))
             run = _Run(self, reference, stack)
             stack.enter_context(
@@ -206,7 +205,8 @@ class _OnTwin(TorchFunctionMode):
         if isinstance(kwargs.get("device"), str | int):
             kwargs = kwargs | {"device": "cpu"}
         devices = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.device))
-        if any(self._is_elsewhere(v) for v in (*operations.tensors_in((args, kwargs)), *devices)):
+        given: list[Any] = [*operations.tensors_in((args, kwargs)), *devices]
+        if any(map(self._is_elsewhere, given)):
             args, kwargs = tree_map(self._here, (args, kwargs))
         return func(*args, **kwargs)
 

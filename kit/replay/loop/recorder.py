@@ -109,8 +109,8 @@ class LoopRecorder(ExitStack):
         wrapper = classmethod(_wrapper(apply, self._apply))
         self.enter_context(mock.patch.object(torch.autograd.Function, "apply", wrapper))
         self.enter_context(self._recording)
-        me = weakref.ref(self)  # a loader's worker is no part of the step
-        os.register_at_fork(after_in_child=lambda: (found := me()) and found._leave_alone())
+        leave = weakref.WeakMethod(self._leave_alone)  # a loader's worker is no part of the step
+        os.register_at_fork(after_in_child=lambda: (leave() or object)())
         return self
 
     def wrap(self, owner: Any, name: str, around: Callable[[Operation], Any]) -> None:
@@ -128,7 +128,7 @@ class LoopRecorder(ExitStack):
     def _leave_alone(self) -> None:
         self._busy = True
         if self.step:
-            self.step.taping.is_aside = True
+            self.step.writer.is_aside = True
 
     def _taping(self) -> Taping | None:
         is_mine = self.step and not self._busy and threading.get_ident() == self._thread
@@ -143,14 +143,14 @@ class LoopRecorder(ExitStack):
         taping, module = self._taping(), call.args[0]
         if not taping or isinstance(module, PARALLEL):
             return call.run()
-        if taping.backwards > MOST_BACKWARDS and not taping.problem:
-            taping.problem = f"A step has more than {MOST_BACKWARDS} backward passes."
+        if taping.writer.backwards > MOST_BACKWARDS and not taping.writer.problem:
+            taping.writer.problem = f"A step has more than {MOST_BACKWARDS} backward passes."
             self.stalled()
-        return taping.module_call(module, call)
+        return taping.module_call(call)
 
     def _apply(self, call: Operation) -> Any:
         taping = self._taping()
-        return taping.function_call(call, call.run) if taping else call.run()
+        return taping.function_call(call) if taping else call.run()
 
     def _clip(self, plain: Callable[..., Any], call: Operation) -> Any:
         """A back end may have replaced it. The twin runs torch's own, which is `plain`."""
@@ -160,7 +160,7 @@ class LoopRecorder(ExitStack):
         weights = [given] if isinstance(given, Tensor) else list(given)
         kwargs = {key: value for key, value in call.kwargs.items() if key != "parameters"}
         limit = call.argument(1, "max_norm", kwargs.get("clip_value"))
-        self.clips.append((plain.__name__, float(limit), taping.backwards > 0))
+        self.clips.append((plain.__name__, float(limit), taping.writer.backwards > 0))
         having = [weight for weight in weights if weight.grad is not None]
         replayed = Operation(plain, (having, *call.args[1:]), kwargs)
         return taping.gradient_call(replayed, lambda: call.func(weights, *call.args[1:], **kwargs))
@@ -178,9 +178,9 @@ class LoopRecorder(ExitStack):
                     f"{type(self._stepping[0]).__name__} wraps another optimizer."
                 )
             return None
-        if recomputing() or step.taping.is_inside_call:
-            step.taping.problem = "An optimizer steps inside a forward or backward pass."
-        step.taping.is_aside, self._update = True, None
+        if recomputing() or step.writer.open:
+            step.writer.problem = "An optimizer steps inside a forward or backward pass."
+        step.writer.is_aside, self._update = True, None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._take_update(step, optimizer)
@@ -194,23 +194,23 @@ class LoopRecorder(ExitStack):
         """Run once, as Lightning's is, it is only the step's forward and backward pass."""
         if self._update:
             cause = f"{type(optimizer).__name__} runs its closure more than once in a step."
-            step.taping.problem = self._update.problem = cause
+            step.writer.problem = self._update.problem = cause
             return closure()
-        step.taping.is_aside = False
+        step.writer.is_aside = False
         loss = closure()
-        step.taping.is_aside = True
+        step.writer.is_aside = True
         self._take_update(step, optimizer)
         return loss
 
     def _take_update(self, step: LoopStep, optimizer: Optimizer) -> None:
-        with self.busy(), step.taping.aside():
+        with self.busy(), step.writer.aside():
             self.finish()
             update = self._update = Update(optimizer, self.names)
             step.updates.append(update)
             with _noting_problem(update):
                 update.keep_state(step.stage.before.weights)
-            if not step.taping.problem:
-                step.taping.hand_over(update.weights, update.gradients)
+            if not step.writer.problem:
+                step.writer.hand_over(update.weights, update.gradients)
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self._busy or not self._stepping or self._stepping[-1] is not optimizer:
@@ -226,7 +226,7 @@ class LoopRecorder(ExitStack):
                 if not update.problem:
                     apart(functools.partial(self.updated, step, update))
         if step:
-            step.taping.is_aside = False
+            step.writer.is_aside = False
         if len(self._turns) >= _MOST_UPDATES or not self._awaited():
             self._end()
 
@@ -234,7 +234,7 @@ class LoopRecorder(ExitStack):
         """Those whose weights no optimizer has moved yet, and which this step used."""
         moved = {weight for optimizer in self._turns for weight in optimizers.held(optimizer)}
         others = [o for o in self.names.optimizers.values() if o not in self._turns]
-        if self.step and not self.step.taping.problem:
+        if self.step and not self.step.writer.problem:
             stage = self.step.stage
             return [o for o in others if any(w in stage for w in optimizers.held(o) - moved)]
         return [o for o in others if o not in self._idle and optimizers.held(o) - moved]
@@ -254,7 +254,7 @@ class LoopRecorder(ExitStack):
         self._turns = []
         with self.busy():
             if step:
-                step.taping.close()
+                step.writer.close()
                 step.buffers = {n: host_copy(b) for n, b in step.stage.live.named_buffers()}
             self.ended(step)
         self.number += 1

@@ -49,6 +49,7 @@ class Stage:
         self.live, self.hollow = Cast({}, {}), Cast({}, {})
         self.before = State({}, {})  # each tensor as it was at its first use
         self.trainable: dict[str, bool] = {}  # likewise
+        self.hooks: dict[str, list[Any]] = {}  # that change a weight's gradient
         self._frozen = frozen  # earlier steps' copies, to share
         self._copies: dict[int, Any] = {}
         self._staged: dict[int, str] = {}  # weights and buffers, by id
@@ -124,8 +125,8 @@ class Stage:
         except Exception as error:
             subject = f"{name or 'The model'} ({type(thing).__name__})"
             raise UnreplayableError(f"{subject} cannot be copied: {error!r}.") from None
-        for original in originals[known:]:
-            if isinstance(original, nn.Parameter) or (original is thing and torch.is_tensor(thing)):
+        for original in (item for item in originals[known:] if isinstance(item, Tensor)):
+            if isinstance(original, nn.Parameter) or original is thing:
                 self._add_weight(original)
         # Parents first, as a model lists them.
         for original in reversed(originals[known:]):
@@ -145,6 +146,7 @@ class Stage:
             raise UnreplayableError(f"The weight {name} {kind}, which has no copy on the CPU.")
         self.live.weights[name], self.hollow.weights[name] = weight, self._copies[id(weight)]
         self._staged[id(weight)], self.trainable[name] = name, weight.requires_grad
+        self.hooks[name] = list((weight._backward_hooks or {}).values())
         value = host_copy(weight)
         if not weight.requires_grad:
             earlier = self._frozen.get(name, value)

@@ -34,7 +34,7 @@ class LoopStep:
     buffers: state.Tensors = field(default_factory=dict)  # afterwards
 
     def __post_init__(self) -> None:
-        self.stage = self.taping.stage
+        self.stage, self.writer = self.taping.stage, self.taping.writer
 
     @property
     def moves_nothing(self) -> bool:
@@ -42,7 +42,7 @@ class LoopStep:
 
     @property
     def precision(self) -> str:
-        used = (limits.LIMITS[name].dtype for name in self.taping.precisions)
+        used = (limits.LIMITS[name].dtype for name in self.writer.precisions)
         return limits.coarsest("float32", used)
 
     def twin(self) -> Twin:
@@ -50,9 +50,9 @@ class LoopStep:
         return Twin(hollow, lambda: copy.deepcopy(hollow), _idle_optimizer, self.precision)
 
     def playback(self) -> Playback:
-        if self.taping.problem:
-            raise UnreplayableError(self.taping.problem)
-        return Playback(self.taping.events, self.stage)
+        if self.writer.problem:
+            raise UnreplayableError(self.writer.problem)
+        return Playback(self.writer.events, self.stage)
 
     def compare(self, playback: Playback, traced: bool = False) -> Comparison:
         """Once only. The model's own code runs, with any side effects that it has."""

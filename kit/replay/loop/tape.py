@@ -123,6 +123,19 @@ class Handover:
 Event = Op | Load | Settings | Handover
 
 
+def packed_in(event: Event) -> Packed | None:
+    return getattr(event, "arguments", None) or getattr(event, "of_modules", None)
+
+
+def move_to_host(event: Event) -> None:
+    packed = packed_in(event)
+    for item in packed.references if packed else ():
+        if isinstance(item, Constant):
+            item.tensor = item.tensor.cpu()
+    for term in event.loss_terms if isinstance(event, Op) else ():
+        term.targets = term.targets.cpu()
+
+
 def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 

@@ -1,0 +1,117 @@
+"""What a loop computes between its models' calls: the loss, backward passes, and on gradients.
+
+Each function gets the call, and `noted`, which runs it with its draws and branches noted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.replay.branches import Operation
+from kit.replay.choices import BACKWARDS
+from kit.replay.loop import operations, tape
+from kit.replay.loop.operations import any_gradient, tensors_in
+from kit.replay.loop.writer import Writer
+
+
+def take(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
+    if call.func in BACKWARDS:
+        return _backward(writer, call, noted)
+    if targets := operations.targets(call):
+        return _change(writer, call, noted, targets)
+    return _compute(writer, call, noted)
+
+
+def _compute(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
+    tensors, attribute = operations.tensors_of(call), operations.attribute(call.func)
+    followed = [tensor for tensor in tensors if tensor in writer.labels]
+    carries = torch.is_grad_enabled() and any_gradient(tensors)
+    choices = len(writer.seen.choices)
+    result = noted() if carries or followed else call.run()
+    with writer.aside():
+        made = list(tensors_in(result))
+        is_alias = attribute == "data" or call.func is Tensor.detach
+        if not any_gradient(made) and (is_alias or any(tensor._is_view() for tensor in made)):
+            writer.stage.touch(tensors)
+        from_gradient = (
+            call.func is torch.autograd.grad
+            or any(not tensor.requires_grad for tensor in followed)
+            or (bool(followed) and attribute in ("data", "grad"))
+        )
+        # A weight that comes back as it is, as from `.to()`, has not been used yet.
+        is_new = any(all(tensor is not given for given in tensors) for tensor in made)
+        if (
+            (carries and any_gradient(made) and (is_new or followed))
+            or (from_gradient and any(tensor.is_floating_point() for tensor in made))
+            or len(writer.seen.choices) > choices
+        ):
+            writer.load(weights=any(map(writer.stage.holds, tensors)))
+            writer.label(writer.add(call), result, from_gradient)
+    return result
+
+
+def _change(
+    writer: Writer, call: Operation, noted: Callable[[], Any], targets: list[Tensor]
+) -> Any:
+    """An operator that works in place, or the setting of an attribute."""
+    attribute, first, op = operations.attribute(call.func), targets[0], None
+    is_switch = attribute == "requires_grad" or call.func is Tensor.requires_grad_
+    with writer.aside():
+        if not (writer.stage.holds(first) or writer.is_weight(first)):
+            tensors = operations.tensors_of(call)
+            carries = torch.is_grad_enabled() and any_gradient(tensors)
+            from_gradient = any(t in writer.labels and not t.requires_grad for t in tensors)
+            is_followed = any(target in writer.labels for target in targets)
+            if is_followed or ((carries or from_gradient) and not is_switch):
+                op = writer.add(call)
+        elif attribute == "grad":
+            _assign_gradient(writer, call)
+        elif not is_switch:
+            writer.stage.touch(targets)
+        elif first in writer.stage:
+            writer.add(call)
+    if op is None:
+        return call.run()
+    result = noted()
+    with writer.aside():
+        writer.label(op, targets, from_gradient=True, prefix="target ")
+    return result
+
+
+def _assign_gradient(writer: Writer, call: Operation) -> None:
+    weight, value = call.args
+    if value is not None and value in writer.labels:
+        writer.stage.admit(weight)
+        writer.load(gradients=True, weights=False)
+    elif value is not None:
+        writer.assigned.add(writer.stage.names.of(weight))
+    if writer.stage.follows_gradient(weight):
+        writer.add(call)
+
+
+def _backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
+    with writer.aside():
+        writer.load(gradients=True)
+        writer.settle()  # for checkpointed layers, which run again
+        op = writer.add(call)
+        writer.backwards += 1
+        writer.drivers.update(operations.callers())
+        writer.assigned.clear()
+        for root in tensors_in(call.args[0]):
+            writer.seen.keep_loss(root)
+        if writer.is_untraced(op):
+            writer.gradient_problem = (
+                "The loss depends on a tensor that was made where the kit cannot follow: in "
+                "compiled code, in another thread, through a view, or before this step."
+            )
+    result = noted()
+    with writer.aside():
+        live = writer.stage.live.weights.values()
+        weights = [w for w in live if w.grad is not None and w.grad not in writer.labels]
+        op = writer.add(Operation(tape.gradients_of, (weights,), {}))
+        writer.label(op, [weight.grad for weight in weights], from_gradient=True)
+    return result

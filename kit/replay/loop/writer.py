@@ -1,0 +1,140 @@
+"""Writes the tape of one step.
+
+A tensor is *followed*, and has a label, if it carries a gradient or is made from one. Any other
+is a constant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kit.replay.branches import Operation
+from kit.replay.loop import operations, tape
+from kit.replay.loop.stage import Stage
+from kit.replay.loop.tape import Constant, Named, Op, Packed, UnreplayableError
+from kit.replay.recording import Seen, numbered
+from kit.replay.state import Tensors
+from kit.tensors import named_tensors
+
+
+class Writer:
+    """It never raises into the loop: after a `problem`, nothing more is written."""
+
+    def __init__(self, stage: Stage, seen: Seen) -> None:
+        self.stage, self.seen = stage, seen
+        self.events: list[tape.Event] = []
+        self.problem = ""
+        self.gradient_problem = ""  # the outputs can still be compared
+        self.precisions: set[str] = set()  # autocast's
+        self.backwards = 0
+        self.drivers: set[str] = set()  # the modules whose code led to a backward pass
+        self.labels = WeakIdKeyDictionary()
+        self.untraced: set[str] = set()  # labels whose gradient leads where no tape does
+        self.assigned: set[str] = set()  # weights whose gradient is a constant
+        self.open: Op | None = None  # a call that is under way
+        self.is_aside = False
+
+    @property
+    def is_off(self) -> bool:
+        return self.is_aside or bool(self.problem) or torch._C._are_functorch_transforms_active()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For the kit's own work."""
+        was, self.is_aside = self.is_aside, True
+        try:
+            yield
+        except UnreplayableError as error:
+            self.problem = self.problem or str(error)
+        except Exception as error:
+            self.problem = self.problem or f"The step cannot be recorded: {error!r}."
+        finally:
+            self.is_aside = was
+
+    def add(self, call: Operation) -> Op:
+        op = Op(call.func, Packed((call.args, call.kwargs), self._refer), torch.is_grad_enabled())
+        op.caller = next(operations.callers(), "").partition(".")[0]
+        self.note_autocast(op, operations.tensors_of(call))
+        self.events.append(op)
+        return op
+
+    def note_autocast(self, op: Op, tensors: list[Tensor]) -> None:
+        if precision := operations.autocast_precision(tensors):
+            self.precisions.add(precision)
+            op.precision = op.precision or precision
+
+    def load(self, gradients: bool = False, weights: bool = True) -> None:
+        if load := self.stage.changes(gradients, weights):
+            self._precede(load)
+
+    def settle(self) -> None:
+        attributes = Packed(self.stage.attributes(), partial(self._refer, is_used=False))
+        self._precede(tape.Settings(attributes, self.stage.shared_values()))
+
+    def label(self, op: Op, result: Any, from_gradient: bool, prefix: str = "") -> None:
+        untraced = self.is_untraced(op)
+        for key, tensor in named_tensors(result):
+            followed = tensor.requires_grad or (from_gradient and tensor.is_floating_point())
+            if followed and not self.is_weight(tensor):
+                label = self.labels[tensor] = op.results[prefix + key] = f"{id(op)}: result {key}"
+                if untraced:
+                    self.untraced.add(label)
+
+    def is_untraced(self, op: Op) -> bool:
+        own = [r.label for r in op.arguments.references if isinstance(r, Constant)]
+        return not self.untraced.isdisjoint([*op.arguments.values, *own])
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, nn.Parameter):
+            return True
+        return tensor.requires_grad and tensor.is_leaf and tensor in self.stage.names.held()
+
+    def hand_over(self, weights: Tensors, gradients: Tensors) -> None:
+        """An optimizer steps. `gradients` are on the host."""
+        self.load(gradients=True, weights=False)
+        staged = [name for name, weight in weights.items() if weight in self.stage]
+        if not self.backwards and (self.assigned or gradients.keys() - staged):
+            self.gradient_problem = "No backward pass was seen before the optimizer's step."
+        elif given := sorted(self.assigned & weights.keys()):
+            self.gradient_problem = f"The loop sets the gradient of {given[0]} from plain data."
+        elif unseen := [name for name, g in gradients.items() if name not in staged and g.any()]:
+            self.gradient_problem = f"{unseen[0]} has a gradient, and was not seen in the step."
+        taken = {n for e in self.events if isinstance(e, tape.Handover) for n in e.names.values()}
+        names = {name: numbered(name, taken) for name in staged}
+        self.events.append(tape.Handover(names))
+        self.seen.gradients |= {names[n]: gradients[n] for n in staged if n in gradients}
+
+    def close(self) -> None:
+        self.is_aside = True
+        with self.aside():
+            self.load(weights=False)
+            self.stage.finish()
+            self.seen.on_host()
+            for event in self.events:
+                tape.move_to_host(event)
+
+    def _precede(self, event: tape.Event) -> None:
+        """Before the call that is under way, if one is."""
+        self.events.insert(len(self.events) - bool(self.open), event)
+
+    def _refer(self, item: nn.Module | Tensor, is_used: bool = True) -> Named | Constant:
+        """A tensor that a module only keeps, as from the last step, need not be used."""
+        if isinstance(item, nn.Module):
+            return Named("module", self.stage.admit(item))
+        if self.is_weight(item):
+            return Named("weight", self.stage.admit(item))
+        if item in self.labels:
+            return Named("value", self.labels[item])
+        constant = Constant(item.detach().clone())
+        if item.requires_grad and (is_used or item.is_leaf):
+            constant.label = self.labels[item] = f"{id(constant)}: input"
+            if not item.is_leaf:
+                self.untraced.add(constant.label)
+        return constant

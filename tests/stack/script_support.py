@@ -1,0 +1,96 @@
+"""A loop under the script's watcher, in this process, which saves an import of torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from kit.launch.script.messages import Order, Outcome
+from kit.launch.script.purposes import watcher_for
+from kit.replay.loop.step import apart
+from kit.results import Status
+
+
+class Stopped(BaseException):
+    pass
+
+
+def watch(loop, device, **order):
+    def stop():
+        raise Stopped
+
+    torch.manual_seed(0)
+    watcher = watcher_for(
+        Order("loop.py", [], device.name, **{"timed_steps": 1} | order), device, stop
+    )
+    outcome = Outcome()
+    try:
+        with watcher:
+            loop()
+    except Stopped:
+        pass
+    apart(lambda: watcher.conclude(outcome, ""))
+    return outcome
+
+
+def wrong(outcome):
+    bad = (Status.FAILED, Status.ERROR)
+    return {check.name: str(check.status) for check in outcome.checks if check.status in bad}
+
+
+def check(outcome, name):
+    return next(check for check in outcome.checks if check.name == name)
+
+
+def network():
+    return nn.Sequential(
+        nn.Linear(6, 16), nn.LayerNorm(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3)
+    )
+
+
+def batch(rows=8, device="cpu"):
+    return torch.randn(rows, 6).to(device), torch.randint(3, (rows,)).to(device)
+
+
+def plain_loss(model, inputs, labels):
+    return F.cross_entropy(model(inputs), labels)
+
+
+def train(
+    model=network,
+    loss=plain_loss,
+    optimizer=lambda weights: torch.optim.AdamW(weights, lr=1e-2),
+    before_step=lambda model: None,
+    after_step=lambda model: None,
+    steps=5,
+):
+    """An ordinary loop, with one part or another changed."""
+
+    def loop():
+        made = model()
+        stepper = optimizer(made.parameters())
+        for _ in range(steps):
+            stepper.zero_grad()
+            loss(made, *batch()).backward()
+            before_step(made)
+            stepper.step()
+            after_step(made)
+        return made
+
+    return loop
+
+
+class Wrong(torch.autograd.Function):
+    """The identity, with a gradient that is 1% too large in float32: a device's fault."""
+
+    @staticmethod
+    def forward(_context, inputs):
+        return inputs.clone()
+
+    @staticmethod
+    def backward(_context, gradient):
+        return gradient * (1.01 if gradient.dtype is torch.float32 else 1)
+
+
+class Faulty(nn.Module):
+    def forward(self, inputs):
+        return Wrong.apply(inputs)
