@@ -61,6 +61,9 @@ class Device(ABC):
         """The facts that a report shows. Adapters add the hardware and the matmul precision."""
         return {"name": self.name, "torch device": str(self.torch_device)}
 
+    def use_full_precision(self) -> None:  # noqa: B027
+        """Make float32 mean float32: these devices multiply in a shorter type by default."""
+
     def report_workaround(self, sentence: str) -> None:
         if sentence not in self.workarounds:
             self.workarounds.append(sentence)

@@ -36,6 +36,11 @@ class Cpu(Device):
             "matmul precision": torch.get_float32_matmul_precision(),
         }
 
+    def use_full_precision(self) -> None:
+        import torch
+
+        torch.set_float32_matmul_precision("highest")
+
     def trainer_arguments(self) -> dict[str, Any]:
         return {"use_cpu": True}
 

@@ -469,6 +469,13 @@ def test_a_dropout_that_is_switched_off_is_named(cpu):
     assert "differ from an unwatched run's" in outcome.scope.caveats[0]
 
 
+def test_a_coarser_float32_is_switched_off_and_named(cpu):
+    torch.set_float32_matmul_precision("medium")
+    outcome = watch(train(), cpu)
+    assert not wrong(outcome) and torch.get_float32_matmul_precision() == "highest"
+    assert "fewer bits" in outcome.scope.caveats[0]
+
+
 def test_the_steps_are_the_first_with_a_rate_or_those_that_were_chosen(cpu):
     def loop():
         model = network()

@@ -41,7 +41,7 @@ class Checking(Watcher):
             "wrapped by the kit": f"{', '.join(WRAPPED)} of torch; each keeps its result",
         }
         name = os.path.basename(self.order.script)
-        caveats = [*self.passed_over, *description.caveats(watched)]
+        caveats = [*self.caveats, *description.caveats(watched)]
         if self.steps_left:
             caveats.append(f"The script ended after {self.number - 1} step(s).")
         covers = f"step{'s' * (len(watched.steps) > 1)} {numbers} of {name}"
@@ -53,6 +53,7 @@ class Locating(Checking):
         return Tracer({})
 
     def met_model(self, prefix: str, model: nn.Module) -> None:
+        super().met_model(prefix, model)
         if self.order.purpose == "locate without dropout":
             disable_dropout(model)
 
@@ -89,6 +90,7 @@ class Comparing(Checking):
         super().met_optimizer(optimizer)
 
     def met_model(self, prefix: str, model: nn.Module) -> None:
+        super().met_model(prefix, model)
         self._first.met_model(prefix, model)
 
     def updated(self, step: LoopStep, update: Update) -> None:

@@ -11,7 +11,6 @@ from contextlib import suppress
 
 import numpy
 import psutil
-import torch
 
 from kit.checks.script.watched import cause_of
 from kit.devices import Device
@@ -31,7 +30,6 @@ def run_watched(order: Order, device: Device, deliver: Callable[[Outcome], None]
         if watcher.watched.steps:
             try:
                 device.synchronize()
-                torch.set_float32_matmul_precision("highest")  # for the references
                 apart(lambda: watcher.conclude(outcome, ending))
             except Exception as failure:
                 outcome.error = outcome.error or ScriptError(cause_of(failure))
@@ -73,10 +71,10 @@ def _too_few_steps(watcher: Checking) -> ScriptError | None:
         return None
     if taken:
         return ScriptError(
-            watcher.passed_over[0] if watcher.passed_over
-            else f"{name} took {taken} optimizer step(s), all at a learning rate of zero.",
+            f"{name} took {taken} optimizer step(s), and none that can be checked: each had a "
+            "learning rate of zero, or made the model's weights.",
             "Let it take more, or choose later ones with -p checked_steps.",
-        )  # fmt: skip
+        )
     if passes := watcher.backwards + (watcher.step.writer.backwards if watcher.step else 0):
         return ScriptError(
             f"{name} took no optimizer step in {passes} backward pass(es).",

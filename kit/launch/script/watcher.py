@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Watcher(recorder.LoopRecorder):
         self.order, self.device, self.stop = order, device, stop
         self.watched = Watched(device, clips=self.clips)
         self.backwards = 0  # before any optimizer was made
-        self.passed_over: list[str] = []  # why, for steps that could have been checked
+        self.caveats: list[str] = []
         self._before_optimizer = ExitStack()
         self._counted = self._counters()
         self._since = 0.0
@@ -66,6 +66,15 @@ class Watcher(recorder.LoopRecorder):
 
     def met_model(self, prefix: str, model: nn.Module) -> None:
         self.watched.models[prefix] = type(model).__name__
+        facts = None
+        with suppress(RuntimeError):  # torch refuses to say, once a script has used its newer API
+            facts = self.device.describe()
+        self.device.use_full_precision()
+        if facts != self.device.describe():
+            self.caveats.append(
+                "The script lets float32 products run in fewer bits, as TF32 does. That was "
+                "switched off, so the weights may differ from an unwatched run's."
+            )
 
     def stalled(self) -> None:
         self.stop()
@@ -97,7 +106,7 @@ class Watcher(recorder.LoopRecorder):
             if step.updates and step.moves_nothing:
                 return
             if step.number == 1 and step.taping.is_setting_up:
-                self.passed_over.append(f"Step 1 was not checked. {step.writer.problem}")
+                self.caveats.append(f"Step 1 was not checked. {step.writer.problem}")
                 return
         watched, held = self.watched, self.names.held()
         watched.steps.append(step)

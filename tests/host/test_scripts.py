@@ -1,0 +1,230 @@
+"""`kit run SCRIPT.py` on real scripts and real libraries."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.host.runner.project import write_notebook
+
+pytestmark = pytest.mark.slow("scripts")
+
+STEP_CHECKS = {"outputs", "gradients", "updates", "placement", "finite"}
+SAME_WEIGHTS = """
+import torch
+torch.testing.assert_close(torch.load("final.pt"), torch.load("watched.pt"), rtol=0, atol=0)
+"""
+FAULT = """
+import torch
+from torch import nn
+
+class Wrong(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, g: g * (1.01 if g.device.type == "xla" else 1))
+
+class Kernel(nn.Module):
+    def forward(self, x):
+        return Wrong.apply(x)
+
+def make_model():
+    return nn.Sequential(nn.Linear(6, 8), Kernel(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+"""
+STEPS = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(5):
+    model(torch.randn(4, 2)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.fixture(autouse=True)
+def scripts(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "scripts", tmp_path / "code")
+    monkeypatch.chdir(tmp_path)
+
+
+def kit(*words):
+    done = subprocess.run([sys.executable, "-m", "kit", *words], capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    return done
+
+
+def run(line, out="run"):
+    if "--resume" not in line:
+        shutil.rmtree(out, ignore_errors=True)
+    code = kit("run", "--out", out, *line.split()).returncode
+    (case,) = json.loads(Path(out, "results.json").read_text())["cases"]
+    return code, case
+
+
+def named(case, status):
+    return {check["name"] for check in case["checks"] if check["status"] == status}
+
+
+def detail(case, name):
+    return next(check["detail"] for check in case["checks"] if check["name"] == name)
+
+
+@pytest.mark.e2e
+def test_a_script_is_checked_and_stopped_before_it_saves_or_uploads():
+    code, case = run("code/plain_loop.py -- --workers fork --hub_token hunter2hunter2")
+    assert (code, case["id"]) == (0, "plain_loop/cpu@stock")
+    assert named(case, "passed") == STEP_CHECKS | {"dropout"}
+    assert case["observed"]["checked steps"] == "1, 2, 3"
+    assert len(case["timing"]["step_seconds"]) == 7
+    assert not Path("final.pt").exists() and not Path("uploaded").exists()
+    assert "trackers were set offline" in Path("run", case["report"]).read_text()
+    assert not [p for p in Path("run").rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("line", "added", "also"),
+    [
+        ("plain_loop.py --workers spawn", "", {"dropout"}),
+        ("trainer_lora.py", "", {"dropout", "accumulation"}),
+        ("diffusion.py", "", {"dropout"}),
+        ("lightning_module.py", "--with lightning", {"dropout", "buffers"}),
+        ("trl_dpo.py", "--with trl", set()),
+        ("trl_dpo.py --lora", "--with trl", set()),
+    ],
+)
+def test_a_watched_run_passes_and_reaches_an_unwatched_runs_weights(line, added, also, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    script, *arguments = f"code/{line}".split()
+    code, case = run(f"{script} {added} -p to_end=true -- {' '.join(arguments)}")
+    assert code == 0 and named(case, "passed") >= STEP_CHECKS | also
+    Path("final.pt").rename("watched.pt")
+    python = kit("build", "stock", *added.split()).stdout.strip()
+    subprocess.run([python, script, *arguments], check=True)
+    subprocess.run([python, "-c", SAME_WEIGHTS], check=True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "trainer_bert.py -- --accumulate 4 --workaround --evaluate --checkpointing",
+        "trainer_bert.py -- --bf16",
+        "trainer_seq2seq.py",
+        "accelerate_loop.py",
+        "accelerate_loop.py -- --mixed-precision bf16",
+        "trl_sft.py --with trl",
+    ],
+)
+def test_a_script_with_fused_dropout_passes_and_says_what_changed(line):
+    code, case = run(f"code/{line}")
+    assert code == 0 and named(case, "passed") >= STEP_CHECKS
+    assert "Fused attention" in case["scope"]["caveats"][0]
+
+
+def test_the_trainers_fourfold_update_is_red_and_points_to_its_workaround():
+    code, case = run("code/trainer_bert.py -- --accumulate 4")
+    assert (code, named(case, "failed"), case["known"]) == (1, {"accumulation"}, [])
+    assert "trainer-sums-classifier-losses" in case["warnings"][0]
+    assert "accepts_loss_kwargs = False" in case["warnings"][0]
+    code, case = run("code/trainer_bert.py --with transformers==4.57.6 -- --accumulate 4", "old")
+    assert code == 0 and named(case, "passed") >= {"accumulation", "matches-pinned"}
+    assert "was wrong and is now right" in detail(case, "matches-pinned")
+    assert kit("compare", "old", "run", "--no-measure", "--out", "compared").returncode == 1
+
+
+def test_an_upgrade_that_changes_nothing_matches_though_no_weight_is_seeded():
+    source = Path("code/trainer_bert.py").read_text()
+    Path("unseeded.py").write_text(source.replace("set_seed(0)", "torch.seed()"))
+    Path("pins.txt").write_text("transformers==4.57.6\naccelerate\n")
+    code, case = run("unseeded.py -r pins.txt --with transformers==5.27.1")
+    assert code == 0 and "matches-pinned" in named(case, "passed")
+
+
+def test_a_search_finds_the_release_that_changed_a_scripts_step():
+    Path("train.py").write_text(
+        STEPS.replace("randn(4, 2)", "randn(4, 2) * (1 + (tqdm.__version__ >= '4.66.4'))").replace(
+            "import torch", "import sys, torch, tqdm\nassert sys.argv[1:] == ['--flag']"
+        )
+    )
+    for name, version in (("old.txt", "4.66.2"), ("new.txt", "4.66.5")):
+        Path(name).write_text(f"tqdm=={version}\n")
+    Path("pins.txt").write_text("tqdm\n")
+    words = ["train.py", "-r", "pins.txt", "--good", "old.txt", "--bad", "new.txt", "--out", "search", "--", "--flag"]
+    assert kit("bisect", *words).returncode == 0
+    (culprit,) = json.loads(Path("search/bisect.json").read_text())["culprits"]
+    assert (culprit["package"], culprit["good"], culprit["bad"]) == ("tqdm", "4.66.3", "4.66.4")
+
+
+def test_on_xla_an_honest_script_passes_every_check():
+    code, case = run("code/trainer_bert.py --device xla-cpu -- --optim adamw_torch")
+    assert code == 0 and named(case, "skipped") == {"matches-pinned"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [("", "is on cpu, not on xla"), ("--device xla --untie", "one tensor")]
+)
+def test_on_xla_a_script_on_the_cpu_or_untied_fails_placement(arguments, cause):
+    code, case = run(f"code/plain_loop.py --device xla-cpu -- {arguments}")
+    assert (code, named(case, "failed")) == (1, {"placement"})
+    assert cause in detail(case, "placement")
+
+
+def test_on_xla_a_wrong_kernel_is_traced_to_its_module():
+    Path("code/plain_model.py").write_text(FAULT)
+    code, case = run("code/plain_loop.py --device xla-cpu -- --device xla")
+    assert (code, named(case, "failed")) == (1, {"gradients"})
+    assert (case["location"]["module"], case["location"]["direction"]) == ("1", "backward")
+    python = kit("build", "xla").stdout.strip()
+    reproducer = Path("run", case["location"]["reproducer"]).absolute()
+    shown = subprocess.run([python, reproducer], cwd="code", env={"PYTHONPATH": "."})
+    assert shown.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("print('nothing')", "took no optimizer step"),
+        ("import torch\nwhile True: torch.ones(1, requires_grad=True).sum().backward()", "by hand"),
+        ("import skimage", "--with scikit-image"),
+        ("import sys; sys.exit(4)", "exited with 4"),
+        ("import os; os._exit(0)", "exited"),
+        ("import time; time.sleep(999)", "timed out"),
+        (STEPS.replace("0.1", "0"), "learning rate of zero"),
+        (STEPS + "1 / 0", "ZeroDivisionError at train.py, line 9"),
+    ],
+)
+def test_a_script_that_gives_no_whole_evidence_is_an_error(source, reason):
+    Path("train.py").write_text(source)
+    code, case = run("train.py --timeout 30")
+    assert (code, case["status"]) == (3, "error") and reason in case["reason"]
+    if "Zero" in reason:
+        log = Path("run", case["log"]).read_text()
+        assert 'train.py", line 9, in <module>' in log and "launch/script" not in log
+
+
+def test_a_notebook_that_knows_nothing_of_the_kit_is_watched():
+    cells = "%matplotlib inline\n!pip install nothing-at-all", STEPS.replace("0.1", "rate")
+    write_notebook(Path("mine.ipynb"), *cells, parameters="rate = 0.1")
+    code, case = run("mine.ipynb --watch -p rate=0.25")
+    assert code == 0 and named(case, "passed") == STEP_CHECKS
+    assert "0.25" in case["observed"]["optimizer"] and "--with" in case["warnings"][0]
+
+
+def test_resume_runs_a_script_again_only_when_something_that_it_read_has_changed():
+    def seconds():
+        return run("code/plain_loop.py --resume -- --settings rate.txt")[1]["seconds"]
+
+    Path("rate.txt").write_text("0.01")
+    taken = [seconds()]
+    for changed in ("code/diffusion.py", "rate.txt", "code/plain_model.py", "code/plain_loop.py"):
+        Path(changed).write_text(Path(changed).read_text() + "\n")
+        taken.append(seconds())
+    assert taken[0] == taken[1] and len(set(taken)) == 4
+
+
+def test_inline_metadata_chooses_the_environment():
+    Path("train.py").write_text('# /// script\n# dependencies = ["tqdm==4.66.5"]\n# ///\n' + STEPS)
+    code, case = run("train.py")
+    assert (code, case["packages"]["tqdm"]) == (0, "4.66.5")
+    assert "transformers" not in case["packages"]
