@@ -1,7 +1,8 @@
 """The kit's speed, each figure beside what it replaces. `make bench` runs it on an idle machine.
 
-    .venv/bin/python benchmarks/speed.py [smoke] [trivial] [step] [memory] [stack] [report] [stop]
+    .venv/bin/python benchmarks/speed.py [NAME ...]
 
+The names are smoke, trivial, step, script, memory, stack, report and stop.
 Exits 1 if a ratio misses its target. docs/figures.md has the figures.
 """
 
@@ -100,6 +101,17 @@ def step() -> Iterator[Ratio]:
         yield Ratio(f"a steady step on {device}", ours, theirs, 1.03)
 
 
+def script() -> Iterator[Ratio]:
+    for device, stack in [("cpu", "stock"), ("xla-cpu", "xla")]:
+        command = [build(stack), "-m", "benchmarks.script_steps", device]
+        ours, theirs = map(float, subprocess.check_output(command, cwd=ROOT, text=True).split())
+        yield Ratio(f"a script's unchecked step on {device}", ours, theirs, 1.03)
+    plain = build("stock"), ROOT / "benchmarks/smol_script.py"
+    seconds(*plain)  # downloads the weights
+    theirs = seconds(*plain)
+    yield Ratio("checking a script of SmolLM2-135M", seconds(KIT, "run", plain[1]), theirs, 6)
+
+
 def memory() -> Iterator[Ratio]:
     ours = peak_megabytes(KIT, "run", "llama+small/cpu")
     theirs = peak_megabytes(build("stock"), "-m", "benchmarks.plain_loop", cwd=ROOT)
@@ -159,7 +171,8 @@ def stop() -> Iterator[Ratio]:
 
 
 def main() -> int:
-    benchmarks = {w.__name__: w for w in (smoke, trivial, step, memory, stack, report, stop)}
+    all_of_them = smoke, trivial, step, script, memory, stack, report, stop
+    benchmarks = {w.__name__: w for w in all_of_them}
     if unknown := set(sys.argv[1:]) - set(benchmarks):
         sys.exit(f"Unknown: {', '.join(unknown)}. Valid: {', '.join(benchmarks)}.")
     build("stock")

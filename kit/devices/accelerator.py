@@ -54,6 +54,9 @@ class Accelerator(Device):
         return index
 
     @abstractmethod
+    def use_full_precision(self) -> None:
+        """Make float32 mean float32: these devices multiply in a shorter type by default."""
+
     @property
     def module(self) -> Any:
         """Such as `torch.cuda`."""

@@ -62,7 +62,7 @@ class Device(ABC):
         return {"name": self.name, "torch device": str(self.torch_device)}
 
     def use_full_precision(self) -> None:  # noqa: B027
-        """Make float32 mean float32: these devices multiply in a shorter type by default."""
+        """Make float32 mean float32 again, after a script has allowed a shorter type."""
 
     def report_workaround(self, sentence: str) -> None:
         if sentence not in self.workarounds:

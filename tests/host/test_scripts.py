@@ -150,8 +150,8 @@ def test_a_search_finds_the_release_that_changed_a_scripts_step():
     for name, version in (("old.txt", "4.66.2"), ("new.txt", "4.66.5")):
         Path(name).write_text(f"tqdm=={version}\n")
     Path("pins.txt").write_text("tqdm\n")
-    words = ["train.py", "-r", "pins.txt", "--good", "old.txt", "--bad", "new.txt", "--out", "search", "--", "--flag"]
-    assert kit("bisect", *words).returncode == 0
+    line = "bisect train.py -r pins.txt --good old.txt --bad new.txt --out search -- --flag"
+    assert kit(*line.split()).returncode == 0
     (culprit,) = json.loads(Path("search/bisect.json").read_text())["culprits"]
     assert (culprit["package"], culprit["good"], culprit["bad"]) == ("tqdm", "4.66.3", "4.66.4")
 

@@ -119,7 +119,7 @@ def _job(
     own = scripts.own_parameters(script := case.workload.script)
     typed |= {name: text for name, text in settings.parameters.items() if name in own}
     values = {name: own[name].parse(text) for name, text in typed.items() if name in own}
-    if values:
+    if values := values | ({"device": case.device} if "device" in own else {}):
         parameters["values"] = values
     if script:
         scripts.check_steps(parameters)
