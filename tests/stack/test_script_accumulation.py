@@ -86,6 +86,11 @@ def test_a_trainer_that_descends_the_mean_passes(judged, by_trainer, subject):
     assert (result.status, warnings) == (Status.PASSED, "")
 
 
+def test_the_trainers_clipping_and_micro_batches_are_described(cpu, judged, by_trainer):
+    seen = watch(by_trainer(decoder), cpu, checked_steps=1, timed_steps=0).observed
+    assert (seen["clipping"], seen["micro-batches a step"]) == ("to a norm of 1", "4")
+
+
 def test_a_trainer_must_weigh_a_decoders_micro_batches_by_their_labels(judged, by_trainer):
     result, _ = judged(by_trainer(lambda: decoder(accepts=False)))
     assert result.status is Status.FAILED and result.findings[0].evidence["averaged_error"] <= 1

@@ -29,8 +29,11 @@ def describe(watched: Watched) -> dict[str, str]:
     for update in updates:
         used = (f"{group['lr']:.3g}" for group in update.groups if group.get("lr") is not None)
         rates.setdefault(type(update.optimizer).__name__, {}).update(dict.fromkeys(used))
-    limits = {"clip_grad_norm_": "to a norm of", "clip_grad_value_": "by value, at"}
-    clips = {f"{limits[name]} {limit:g}": None for name, limit, in_time in watched.clips if in_time}
+    clips = {
+        f"{'by value, at' if 'value' in name else 'to a norm of'} {limit:g}": None
+        for name, limit, in_time in watched.clips
+        if in_time
+    }
     passes = sorted({len(backward_passes(step)) for step in watched.steps})
     return {
         "models": ", ".join(watched.models.values()) or "none: only tensors",

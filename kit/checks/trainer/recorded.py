@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import nn
-
 from kit.devices import Device
 from kit.replay.loop import tape
-from kit.replay.loop.recorder import LoopRecorder
+from kit.replay.loop.recorder import CLIPS, LoopRecorder
 from kit.replay.loop.step import LoopStep, apart
 from kit.replay.parity import Parity
 
@@ -38,8 +36,10 @@ class TrainerRecorder(LoopRecorder):
 
     def _clip_as_told(self, step: LoopStep) -> None:
         """The references follow the Trainer's arguments, and not what it made of them."""
-        clip, events = nn.utils.clip_grad.clip_grad_norm_, step.writer.events
-        events[:] = [event for event in events if getattr(event, "func", None) is not clip]
+        clip, events = CLIPS["clip_grad_norm_"], step.writer.events
+        events[:] = [
+            event for event in events if getattr(event, "func", None) not in CLIPS.values()
+        ]
         if max_norm := self.max_norm():
             weights = list(step.stage.live.weights.values())
             arguments = tape.Packed(

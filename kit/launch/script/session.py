@@ -51,6 +51,8 @@ def run_watched(order: Order, device: Device, deliver: Callable[[Outcome], None]
     random.seed(order.seed)
     numpy.random.seed(order.seed)
     device.seed(order.seed)
+    if "device" in order.values:  # a watched notebook knows torch's name for it, not the kit's
+        order.values["device"] = str(device.torch_device)
     report_local_imports()
     watcher, process = watcher_for(order, device, stop), os.getpid()
     with watcher:

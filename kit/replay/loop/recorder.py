@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 import weakref
@@ -31,12 +32,14 @@ from kit.replay.loop.update import Update
 from kit.replay.tracing import Tracer
 from kit.tensors import host_copy
 
+# Torch's own, which a twin runs though a back end has replaced them. The last is new in 2.6.
+CLIPS = {
+    name: plain
+    for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+    if (plain := getattr(nn.utils.clip_grad, name, None) or getattr(nn.utils, name, None))
+}
 # No hook tells of these. Each keeps its result.
-WRAPPED = (
-    "Module.__call__", "Optimizer.__init__", "Function.apply", "clip_grad_norm_",
-    "clip_grad_value_",
-)  # fmt: skip
-_CLIPS = WRAPPED[3:]
+WRAPPED = ("Module.__call__", "Optimizer.__init__", "Function.apply", *CLIPS)
 MOST_BACKWARDS = 512  # in one step
 _MOST_UPDATES = 8  # in one step, while another optimizer has yet to take its turn
 
@@ -101,10 +104,8 @@ class LoopRecorder(ExitStack):
         self.enter_context(register_optimizer_step_pre_hook(self._before_update))
         self.enter_context(register_optimizer_step_post_hook(self._after_update))
         self.wrap(Optimizer, "__init__", self._make_optimizer)
-        for name in _CLIPS:
-            self.wrap(
-                nn.utils, name, functools.partial(self._clip, getattr(nn.utils.clip_grad, name))
-            )
+        for name, plain in CLIPS.items():
+            self.wrap(nn.utils, name, functools.partial(self._clip, plain))
         apply = vars(torch.autograd.Function)["apply"].__func__
         wrapper = classmethod(_wrapper(apply, self._apply))
         self.enter_context(mock.patch.object(torch.autograd.Function, "apply", wrapper))
@@ -153,14 +154,14 @@ class LoopRecorder(ExitStack):
         return taping.function_call(call) if taping else call.run()
 
     def _clip(self, plain: Callable[..., Any], call: Operation) -> Any:
-        """A back end may have replaced it. The twin runs torch's own, which is `plain`."""
         if not (taping := self._taping()):
             return call.run()
         given = call.argument(0, "parameters")
         weights = [given] if isinstance(given, Tensor) else list(given)
         kwargs = {key: value for key, value in call.kwargs.items() if key != "parameters"}
         limit = call.argument(1, "max_norm", kwargs.get("clip_value"))
-        self.clips.append((plain.__name__, float(limit), taping.writer.backwards > 0))
+        if float(limit) < math.inf:  # which only measures
+            self.clips.append((plain.__name__, float(limit), taping.writer.backwards > 0))
         having = [weight for weight in weights if weight.grad is not None]
         replayed = Operation(plain, (having, *call.args[1:]), kwargs)
         return taping.gradient_call(replayed, lambda: call.func(weights, *call.args[1:], **kwargs))

@@ -111,6 +111,15 @@ def test_pips_settings_are_honoured_and_stay_out_of_the_lock(world, tmp_path, mo
     assert "file:" not in text
 
 
+def test_torchvision_takes_the_torch_build_that_it_loads_with(world, tmp_path, monkeypatch):
+    wheel(tmp_path / "cpu", "torch", "2.5.1+cpu")
+    world.publish("torchvision", "0.20.1", ["torch==2.5.1"])
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "cpu"))
+    assert world.resolve("torchvision").packages["torch"].version == "2.5.1"
+    wheel(tmp_path / "cpu", "torchvision", "0.20.1+cpu", ["torch==2.5.1"])
+    assert world.resolve("torchvision").packages["torch"].version == "2.5.1+cpu"
+
+
 def test_a_stale_lock_is_refused_until_it_is_made_again(world):
     world.file("tiny.in", "torch==2.8.0\nlibrary\nother")
     with pytest.raises(InputError, match="kit lock tiny"):
