@@ -476,6 +476,19 @@ def test_a_coarser_float32_is_switched_off_and_named(cpu):
     assert "fewer bits" in outcome.scope.caveats[0]
 
 
+def test_an_optimizer_that_is_made_at_each_step_is_a_warning(cpu):
+    def loop():
+        model = network()
+        for _ in range(5):
+            optimizer = torch.optim.Adam(model.parameters())
+            optimizer.zero_grad()
+            plain_loss(model, *batch()).backward()
+            optimizer.step()
+
+    outcome = watch(loop, cpu)
+    assert not wrong(outcome) and "no state" in outcome.warnings[0]
+
+
 def test_the_steps_are_the_first_with_a_rate_or_those_that_were_chosen(cpu):
     def loop():
         model = network()

@@ -61,6 +61,9 @@ def warnings(watched: Watched) -> Iterator[str]:
             "The script's clipping comes after the optimizer's step, where it changes no update. "
             "Clip between the backward pass and the step."
         )
+    later = [update for step in watched.steps[1:] for update in step.updates]
+    if later and all(any(u.optimizer.state.values()) and not u.had_state for u in later):
+        yield "The optimizer starts each step with no state. Is it made or cleared inside the loop?"
     if all(map(_starts_from_old_gradients, watched.steps[1:] or watched.steps)):
         yield "Each step adds to the gradients of the one before. Is `zero_grad()` missing?"
 

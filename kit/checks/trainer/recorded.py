@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from kit.devices import Device
 from kit.replay.loop import tape
 from kit.replay.loop.recorder import CLIPS, LoopRecorder
 from kit.replay.loop.step import LoopStep, apart
+from kit.replay.loop.update import Update
 from kit.replay.parity import Parity
 
 # The optimizer, schedule and clipping stay the Trainer's own, or the user's.
@@ -21,9 +23,16 @@ class TrainerRecorder(LoopRecorder):
         super().__init__(device.synchronize)
         self.parity = Parity("float32")
         self.max_norm = max_norm
+        self._left: dict[str, dict[str, Any]] = {}
 
     def wants(self, number: int) -> bool:
         return True
+
+    def updated(self, step: LoopStep, update: Update) -> None:
+        """From the state that the last step left, so that a Trainer that loses it shows."""
+        update.before.optimizer = self._left
+        super().updated(step, update)
+        self._left = update.state_on_host()
 
     def ended(self, step: LoopStep | None) -> None:
         assert step

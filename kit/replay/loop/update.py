@@ -37,6 +37,7 @@ class Update:
         found = {name: weight.grad for name, weight in self.weights.items()}
         self.gradients = {name: host_copy(g) for name, g in found.items() if g is not None}
         self.problem = ""
+        self.had_state = any(optimizer.state.values())
         self._names = {id(weight): name for name, weight in self.weights.items()}
         self.loss_scale = float(getattr(optimizer, "grad_scale", None) or 1)
 
@@ -51,11 +52,13 @@ class Update:
             raise UnreplayableError("The optimizer has step hooks, which may change anything.")
         own |= {key: OrderedDict() for key in own if key.endswith("_hooks")}
         self._attributes = Packed(own, self._refer)
-        live = self._state(self.weights, self.optimizer)
-        self.before = State({}, {}, map_tensors(live.optimizer, host_copy))
+        self.before = State({}, {}, self.state_on_host())
         for name, weight in self.weights.items():
             same = name in known and torch.equal(known[name], weight.detach().cpu())
             self.before.weights[name] = known[name] if same else host_copy(weight)
+
+    def state_on_host(self) -> dict[str, dict[str, Any]]:
+        return State({}, {}, self._state(self.weights, self.optimizer).optimizer).copied().optimizer
 
     def twin(self) -> Twin:
         weights = {n: nn.Parameter(hollow(w), w.requires_grad) for n, w in self.weights.items()}
