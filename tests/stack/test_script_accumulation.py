@@ -6,6 +6,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from transformers import (
     BertConfig,
+    BertForQuestionAnswering,
     BertForSequenceClassification,
     GPT2Config,
     GPT2LMHeadModel,
@@ -71,9 +72,16 @@ class Distils(Trainer):
         return 0.5 * outputs.loss + outputs.logits.square().mean()
 
 
-@pytest.mark.parametrize("labels", [2, 1], ids=["classes", "regression"])
-def test_the_trainers_sum_of_mean_losses_fails_with_its_signature(judged, by_trainer, labels):
-    result, _ = judged(by_trainer(lambda: bert(labels, accepts=True)))
+def answering():
+    model = BertForQuestionAnswering(BertConfig(**SIZES, intermediate_size=8))
+    model.accepts_loss_kwargs = True
+    row = {"input_ids": torch.arange(6), "start_positions": 1, "end_positions": 2}
+    return model, [row] * 32
+
+
+@pytest.mark.parametrize("subject", [lambda: bert(2, True), lambda: bert(1, True), answering])
+def test_the_trainers_sum_of_mean_losses_fails_with_its_signature(judged, by_trainer, subject):
+    result, _ = judged(by_trainer(subject))
     evidence = result.findings[0].evidence
     assert result.status is Status.FAILED and "4 times the mean loss" in result.detail
     assert evidence["scale"] == pytest.approx(4)
@@ -106,6 +114,19 @@ def test_the_trainer_answers_only_for_its_own_part(judged, by_trainer):
     assert result.status is Status.SKIPPED and "0.5 times the mean loss" in warnings
     result, _ = judged(by_trainer(lambda: bert(accepts=True), Distils))
     assert result.status is Status.FAILED and "4 times the mean loss" in result.detail
+
+
+class ComputesItsOwn(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        labels = inputs.pop("labels")
+        return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+
+
+def test_the_trainers_sum_fails_for_a_subclasss_own_mean_loss_too(judged, by_trainer):
+    result, _ = judged(by_trainer(lambda: bert(accepts=True), ComputesItsOwn))
+    assert result.status is Status.FAILED and result.findings[0].evidence["summed_error"] <= 1
+    result, warnings = judged(by_trainer(lambda: bert(accepts=False), ComputesItsOwn))
+    assert (result.applicable, warnings) == (False, "")
 
 
 def by_hand(subject, divisor=1, accelerated=1, afterwards=1):

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.stack.script_support import (
 )
 
 TEMPERATURE = 1.0
+OPTIONS = SimpleNamespace(scale=1.0)
 
 
 def with_penalty(model, inputs, labels):
@@ -91,7 +93,7 @@ class KeepsALoss(nn.Module):
 
     def forward(self, inputs):
         self.calls += 1
-        hidden = self.inner(inputs) / (TEMPERATURE + self.calls)
+        hidden = self.inner(inputs) / (TEMPERATURE + self.calls) * OPTIONS.scale
         self.extra = hidden.square().mean()
         return torch.distributions.Categorical(logits=self.finish(hidden))
 
@@ -102,7 +104,7 @@ def kept_loss(model, inputs, labels):
 
 def anneal(_model):
     global TEMPERATURE
-    TEMPERATURE = TEMPERATURE % 3 + 1
+    TEMPERATURE = OPTIONS.scale = TEMPERATURE % 3 + 1
 
 
 def clip_by_hand(model):
@@ -197,7 +199,7 @@ def distilled(teacher=network):
             with torch.no_grad():
                 target = frozen(inputs)
             loss = F.mse_loss(student(inputs), target)
-            total = total + loss  # keeps each step's graph, as beginners do
+            total += loss  # keeps each step's graph, as beginners do
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -256,6 +258,32 @@ def with_no_module():
     return nn.ParameterList([weight])
 
 
+def cached(model, inputs, labels):
+    """Finds the gradient of the outputs first, and then repeats the call with the same masks."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        logits = model(inputs.repeat(20, 1))
+    F.cross_entropy(logits.requires_grad_(), labels.repeat(20)).backward()
+    return (model(inputs.repeat(20, 1)) * logits.grad).sum()
+
+
+def carried_state():
+    model, hidden = nn.GRU(6, 3), torch.zeros(1, 1, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(5):
+        outputs, hidden = model(batch()[0][:, None], hidden.detach_())
+        optimizer.zero_grad()
+        outputs.square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def wound_on(weights):
+    optimizer = torch.optim.SGD(weights, 0.1)
+    for _ in range(200):
+        optimizer.step()
+    return optimizer
+
+
 HONEST = {
     "plain": train(),
     "a penalty on the weights": train(loss=with_penalty),
@@ -265,6 +293,10 @@ HONEST = {
     "checkpointing": train(loss=checkpointed(False)),
     "reentrant checkpointing": train(loss=checkpointed(True)),
     "a tensor filled in place": train(loss=filled_in_place),
+    "a tensor filled through a view": train(loss=filled_through_a_view),
+    "a gradient cache": train(loss=cached),
+    "state that is carried and detached": carried_state,
+    "a schedule that is wound on first": train(optimizer=wound_on),
     "bf16": train(loss=in_bf16),
     "draws and ties in the loss": train(loss=with_sampling),
     "state beside the weights": train(KeepsALoss, kept_loss, after_step=anneal),
@@ -295,6 +327,7 @@ HONEST = {
 def test_an_honest_loop_passes_and_reaches_the_same_weights(cpu, name, monkeypatch):
     def run():
         monkeypatch.setitem(globals(), "TEMPERATURE", 1.0)
+        monkeypatch.setattr(OPTIONS, "scale", 1.0)
         torch.manual_seed(1)
         states.append(HONEST[name]().state_dict())
 
@@ -366,7 +399,35 @@ def same_masks(model, inputs, labels):
     return plain_loss(model, inputs.repeat(20, 1), labels.repeat(20))
 
 
+class Spectrum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.randn(6))
+
+    def forward(self, inputs):
+        return inputs * self.window * (1.01 if inputs.dtype is torch.float32 else 1)
+
+
+def with_a_rare_optimizer():
+    critic, actor = network(), faulty()
+    optimizers = {model: torch.optim.SGD(model.parameters(), 0.1) for model in (critic, actor)}
+    for step in range(1, 13):
+        for model in [critic] if step % 6 else [critic, actor]:
+            model.zero_grad()
+            plain_loss(model, *batch()).backward()
+            optimizers[model].step()
+
+
 FAULTS = {
+    "in a module with buffers alone": (
+        train(loss=lambda model, x, y: plain_loss(model, Spectrum()(x), y)),
+        "outputs",
+    ),
+    "under an optimizer that steps rarely": (with_a_rare_optimizer, "gradients"),
+    "in weights that no optimizer holds": (
+        train(faulty, optimizer=lambda weights: torch.optim.SGD(list(weights)[2:], 0.1)),
+        "gradients",
+    ),
     "in a module": (train(faulty), "gradients"),
     "in the loss, outside any module": (train(loss=wrong_loss), "gradients"),
     "in the second model to step": (gan(faulty), "gradients"),
@@ -434,12 +495,37 @@ def vendors_loss(model, inputs, labels):
     return F.cross_entropy(only_here(model(inputs)), labels)
 
 
+class Counting(nn.Sequential):
+    calls = 0
+
+    def __init__(self):
+        super().__init__(*network())
+
+    def forward(self, inputs):
+        Counting.calls += 1
+        return super().forward(inputs) * (Counting.calls / 10)
+
+
+def cached_in_a_hook(model, inputs, labels):
+    loss = torch.ones((), requires_grad=True) * 1
+    loss.register_hook(torch.enable_grad()(lambda _: plain_loss(model, inputs, labels).backward()))
+    return loss
+
+
+def compiled_in_place():
+    model = network()
+    model[0].compile(backend="eager")
+    return model
+
+
 BLIND_SPOTS = {
     "cannot be copied": (train(locked), "gradients"),
     "no kernel for the CPU": (train(loss=vendors_loss), "gradients"),
     "runs its closure more than once": (with_closure(torch.optim.LBFGS), "updates"),
     "cannot follow": (train(loss=in_another_thread), "gradients"),
-    "through a view": (train(loss=filled_through_a_view), "gradients"),
+    "other numbers in the replay": (train(Counting), "gradients"),
+    "hook calls a model": (train(loss=cached_in_a_hook), "gradients"),
+    "compiled in place": (train(compiled_in_place), "gradients"),
     "from plain data": (train(before_step=set_from_data), "gradients"),
     "draws random numbers": (train(optimizer=lambda weights: Noisy(weights, 0.1)), "updates"),
 }

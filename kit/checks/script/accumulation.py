@@ -8,7 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kit.checks.judge import judge, not_applicable
-from kit.checks.script.shares import LIBRARIES, MicroBatch, later_factor, micro_batches, own_losses
+from kit.checks.script.shares import (
+    LIBRARIES,
+    MicroBatch,
+    is_by_trainer,
+    later_factor,
+    micro_batches,
+    own_losses,
+)
 from kit.replay.loop.playback import Playback
 from kit.replay.loop.step import LoopStep
 from kit.replay.loop.tape import UnreplayableError
@@ -27,16 +34,20 @@ def accumulation(played: Sequence[tuple[LoopStep, Playback]]) -> tuple[Check, li
             batches = micro_batches(step, playback)
         except UnreplayableError as error:
             return Check(NAME, Status.ERROR, detail=f"It cannot be judged. {error}"), []
-        later = later_factor(step)
+        later, where = later_factor(step), f"step {step.number}"
         if sum(batch.labels for batch in batches):
             sizes.add(len(batches))
-            finding, warning = _Window(batches).judge(f"step {step.number}", later)
+            finding, warning = _Window(batches).judge(where, later)
             findings += [finding] if finding else []
             is_own |= finding is None
         else:
             shares = own_losses(step, playback)
             is_off = len(shares) > 1 and min(abs(sum(shares) * f - 1) for f in (1, later)) > LIMIT
             warning = _own_choice(shares) if is_off else ""
+            if is_off and is_by_trainer(step) and _off(shares, [1] * len(shares)) <= LIMIT:
+                sizes.add(len(shares))
+                off, warning = _off(shares, [1 / len(shares)] * len(shares)), ""
+                findings.append(_finding(where, shares, off, "the Trainer did not divide it"))
         warnings.append(warning)
     check = judge(
         NAME, findings, f"Each step descends the mean loss of its {max(sizes or [0])} batch(es)."
@@ -72,25 +83,26 @@ class _Window:
         own = [batch.library_share for batch in self.batches]
         one_call_a_pass = len({batch.backward for batch in self.batches}) == self.count
         if self.library and one_call_a_pass and self._error(own) > LIMIT:
-            return self._finding(where, own, f"{self.library} scaled it"), ""
+            return _finding(where, own, self._error(own), f"{self.library} scaled it"), ""
         twice = _off(shares, [share / self.count for share in own]) <= LIMIT
         if self.library and twice and all(batch.is_alone for batch in self.batches):
             why = f"{self.library} divides it by their number, and so does the script"
-            return self._finding(where, shares, why), ""
+            return _finding(where, shares, self._error(shares), why), ""
         return None, _own_choice(shares)
 
     def _error(self, shares: list[float]) -> float:
         error = _off(shares, self.by_labels)
         return error if self.must_count else min(error, _off(shares, self.alike))
 
-    def _finding(self, where: str, shares: list[float], why: str) -> Finding:
-        evidence: dict[str, float | None] = {
-            "scale": sum(shares),
-            "summed_error": _off(shares, [1] * self.count) / LIMIT,
-            "averaged_error": _off(shares, self.alike) / LIMIT,
-        }
-        detail = f"{_statement(shares)}: {why}."
-        return Finding(where, self._error(shares), LIMIT, evidence, detail=detail)
+
+def _finding(where: str, shares: list[float], error: float, why: str) -> Finding:
+    count = len(shares)
+    evidence: dict[str, float | None] = {
+        "scale": sum(shares),
+        "summed_error": _off(shares, [1] * count) / LIMIT,
+        "averaged_error": _off(shares, [1 / count] * count) / LIMIT,
+    }
+    return Finding(where, error, LIMIT, evidence, detail=f"{_statement(shares)}: {why}.")
 
 
 def _statement(shares: list[float]) -> str:
@@ -102,7 +114,7 @@ def _statement(shares: list[float]) -> str:
 
 def _own_choice(shares: list[float]) -> str:
     return (
-        f"{_statement(shares)}. The script makes or scales the loss itself, so that may be meant."
+        f"{_statement(shares)}. The loss is made or scaled outside the model, so that may be meant."
     )
 
 

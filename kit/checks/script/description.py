@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from kit.checks.script.shares import backward_passes
+from kit.checks.script.shares import backward_passes, clears
 from kit.checks.script.watched import Watched
 from kit.checks.step import execution
 from kit.checks.step.parity import some
@@ -47,6 +47,7 @@ def describe(watched: Watched) -> dict[str, str]:
         "frozen weights": _count([w for w in weights.values() if not w.requires_grad]),
         "in the optimizer, with no gradient": _listed(_starved(watched)),
         "with a gradient, in no optimizer": _listed(watched.unheld),
+        "taken on trust": "the data, and what is computed outside a model with no gradient",
     }
 
 
@@ -55,7 +56,16 @@ def warnings(watched: Watched) -> Iterator[str]:
     if starved := [name for name in _starved(watched) if weights[name].requires_grad]:
         yield f"The optimizer holds weights that got no gradient: {some(starved)}."
     if watched.unheld:
-        yield f"Weights get a gradient, and no optimizer holds them: {some(watched.unheld)}."
+        yield (
+            "Weights get a gradient, and no optimizer holds them, so no update of theirs is "
+            f"checked: {some(watched.unheld)}."
+        )
+    if watched.unstepped:
+        yield (
+            f"Not checked, as their optimizer took no step in time: {some(watched.unstepped)}. "
+            "-p checked_steps chooses other steps."
+        )
+    yield from sorted(watched.replays.doubts)[:1]
     if watched.clips and not any(in_time for *_, in_time in watched.clips):
         yield (
             "The script's clipping comes after the optimizer's step, where it changes no update. "
@@ -90,8 +100,6 @@ def caveats(watched: Watched) -> Iterator[str]:
     frozen = {name: w for name, w in _weights(watched).items() if not w.requires_grad}
     if away := [name for name, w in frozen.items() if not execution.is_on(w.device, target)]:
         yield f"These frozen weights are not on {target}: {some(away)}."
-    if watched.idle_optimizers:
-        yield f"Took no checked step, and so is not checked: {some(watched.idle_optimizers)}."
     if parity.precision != "float32":
         yield f"{parity.precision} shows only gross faults."
 
@@ -132,6 +140,8 @@ def _ops(step: LoopStep) -> list[tape.Op]:
 def _starts_from_old_gradients(step: LoopStep) -> bool:
     loads = [event for event in step.writer.events if isinstance(event, tape.Load)]
     stepped = step.updates[0].gradients if step.updates else {}
+    if step.writer.problem or step.writer.gradient_problem or any(map(clears, _ops(step))):
+        return False
     return any(g.any() for load in loads for name, g in load.gradients.items() if name in stepped)
 
 

@@ -66,10 +66,12 @@ class FirstStep:
         self.pinned = pinned
         self._models: list[tuple[Tensors, Tensors]] = []
         self._names: dict[str, str] = {}
+        self._rates: set[float] = set()  # of dropout, before it is switched off
         self._unmatched: list[Finding] = []
 
     def met_model(self, prefix: str, model: nn.Module) -> None:
         """Keeps its weights, or gives it those of the model that was met at this point before."""
+        self._rates |= {getattr(*rate) for rate in draws.dropout_rates(model)}
         draws.disable_dropout(model)
         weights, buffers = (
             {".".join(filter(None, [prefix, name])): tensor for name, tensor in tensors.items()}
@@ -91,6 +93,7 @@ class FirstStep:
         saved = _float64_step(step, playback, None)
         scaling = accumulation([(step, playback)])[0]
         faults = [finding.evidence["summed_error"] for finding in scaling.findings]
+        saved |= {"settings": _settings(step), "rates": sorted(self._rates)}
         return saved | {"models": self._models, "summed_errors": faults}
 
     def check(self, step: LoopStep) -> Check:
@@ -111,13 +114,32 @@ class FirstStep:
             scaled = {name: gradient * factor for name, gradient in old["gradients"].items()}
             old["gradients"] = scaled if max(faults) <= 1 else now["gradients"]
         findings = differences(now, outputs, old["gradients"], old["updates"], buffers)
+        findings += [
+            Finding(f"{name} (update)", 1, 0, detail="The optimizer holds it, and did not before.")
+            for name in now["updates"].keys() - old["updates"].keys()
+        ]
         fed = self.pinned["inputs"]
         if other := [n for n, t in now["inputs"].items() if n in fed and distance(t, fed[n]) > 0]:
             for finding in findings:
                 finding.detail += f" The model's input {other[0]} differs too."
-        return judge(NAME, findings, f"{detail}.")
+        return judge(NAME, findings + self._other_settings(step), f"{detail}.")
 
-    def _renamed(self, kind: str) -> Tensors:
+    def _other_settings(self, step: LoopStep) -> list[Finding]:
+        """What a first step does not show: a rate that is still zero, momentum, and dropout."""
+        assert self.pinned
+        pairs = {"dropout rates": (self.pinned["rates"], sorted(self._rates))}
+        now = _settings(step)
+        for name, group in self._renamed("settings").items():
+            for key in group.keys() & now.get(name, {}).keys():
+                if group[key] != now[name][key]:
+                    pairs.setdefault(key, (group[key], now[name][key]))
+        return [
+            Finding(f"{key} (setting)", 1, 0, detail=f"The overrides change it from {a} to {b}.")
+            for key, (a, b) in pairs.items()
+            if a != b
+        ]
+
+    def _renamed(self, kind: str) -> dict[str, Any]:
         assert self.pinned
         parts = ((*name.partition(" #"), tensor) for name, tensor in self.pinned[kind].items())
         # A buffer that no checkpoint holds is the library's own, and shows in the outputs.
@@ -126,6 +148,16 @@ class FirstStep:
             for name, mark, number, tensor in parts
             if kind != "buffers" or name in self._names
         }
+
+
+def _settings(step: LoopStep) -> dict[str, dict[str, Any]]:
+    """For each weight, the numbers of its group."""
+    found: dict[str, dict[str, Any]] = {}
+    for update in step.updates:
+        for members, group in zip(update.members, update.groups, strict=True):
+            numbers = {key: v for key, v in group.items() if type(v) in (int, float, tuple)}
+            found |= dict.fromkeys(members, numbers)
+    return found
 
 
 def _is_loss(output: str) -> bool:

@@ -20,6 +20,7 @@ from kit.replay.loop.step import LoopStep
 from kit.replay.loop.tape import Constant, Op, UnreplayableError
 
 LIBRARIES = {"transformers": "the Trainer", "accelerate": "accelerate", "deepspeed": "DeepSpeed"}
+_LABELS = ("labels", "label", "targets", "target", "start_positions")
 _COUNT = "num_items_in_batch"
 _MEAN_LOSSES = (
     F.cross_entropy, F.nll_loss, F.mse_loss, F.l1_loss, F.binary_cross_entropy_with_logits,
@@ -47,25 +48,36 @@ def backward_passes(step: LoopStep) -> list[int]:
     for place, op in _ops(step):
         if op.func in BACKWARDS:
             places, cleared = [place] if cleared and cleared >= wanted else [*places, place], 0
-        elif op.func is torch._foreach_zero_:
-            cleared = math.inf
         else:
-            cleared += op.func is Tensor.zero_ or operations.attribute(op.func) == "grad"
+            cleared += clears(op)
     return places
 
 
+def clears(op: Op) -> float:
+    """How many gradients it wipes out or replaces."""
+    if op.func is torch._foreach_zero_:
+        return math.inf
+    is_set = operations.attribute(op.func) == "grad" and op.func.__name__ == "__set__"
+    return op.func is Tensor.zero_ or is_set
+
+
+def is_by_trainer(step: LoopStep) -> bool:
+    return "transformers.trainer" in step.writer.drivers
+
+
 def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
-    """Of the calls that got `labels` and returned a loss."""
+    """Of the calls that got labels and returned a loss."""
     ops, passes = dict(_ops(step)), backward_passes(step)
     makers = {label: op for op in ops.values() for label in op.results.values()}
     unscale = _unscale(step)
-    by_trainer = "transformers.trainer" in step.writer.drivers
     found = []
     for op in (op for op in ops.values() if op.func is tape.call_module):
         model, given = _bound(step, op)
-        loss = next((op.results[key] for key in ("loss", "0", "") if key in op.results), "")
+        returned = [op.results.get("loss", ""), *op.results.values()]
+        loss = next((label for label in returned if label in playback.slopes), "")
         slopes = {p: slope for p, slope in playback.slopes.get(loss, {}).items() if p in passes}
-        if not (isinstance(given.get("labels"), Tensor) and slopes):
+        targets = next((given[n] for n in _LABELS if isinstance(given.get(n), Tensor)), None)
+        if targets is None or not slopes:
             continue
         place = max(slopes)
         handed, library = _handed_to_library(ops[place], makers)
@@ -73,17 +85,17 @@ def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
         scaling = playback.slopes.get(handed, {}).get(place, slope)
         if math.isclose(scaling * unscale, 1):
             library = None
-        labels = _count_labels(op, given["labels"])
+        labels = _count_labels(op, targets)
         of_mean = _times_the_mean(op, given, labels, playback, slope) * unscale
         config = getattr(model, "config", None)
         found.append(
             MicroBatch(
                 place,
                 labels,
-                int((given["labels"] != -100).sum()),
+                int((targets != -100).sum()),
                 slope * of_mean,
                 scaling * of_mean,
-                LIBRARIES["transformers"] if by_trainer else library,
+                LIBRARIES["transformers"] if is_by_trainer(step) else library,
                 math.isclose(
                     playback.scalars.get(handed, math.nan) * scaling, playback.scalars[loss] * slope
                 ),

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from kit.checks import xla_batch_norm
 from kit.checks.script.moves import Moves
+from kit.checks.step.parity import failing_checks
 from kit.checks.step.training import Steps
 from kit.devices import Device
 from kit.records import write_record
@@ -30,7 +31,7 @@ class Watched:
     models: dict[str, str] = field(default_factory=dict)  # classes, by the prefix of their names
     clips: list[tuple[str, float, bool]] = field(default_factory=list)
     unheld: set[str] = field(default_factory=set)  # with a gradient, and in no optimizer
-    idle_optimizers: list[str] = field(default_factory=list)
+    unstepped: set[str] = field(default_factory=set)  # their optimizer took no checked step
 
     @cached_property
     def replays(self) -> Replays:
@@ -54,11 +55,15 @@ class Replays:
     def __init__(self) -> None:
         self.parity = Parity("float32")
         self.played: list[tuple[LoopStep, Playback]] = []
+        self._is_distrusted = False
+        self.doubts: set[str] = set()  # of a failure
         self.problems: dict[str, list[str]] = defaultdict(list)  # what a check could not see
 
     def add(self, step: LoopStep) -> None:
         self.parity.add(step.parity)
         self.problems["updates"] += [update.problem for update in step.updates if update.problem]
+        if self._is_distrusted:
+            return
         try:
             playback = step.playback()
             comparison = step.compare(playback)
@@ -69,13 +74,32 @@ class Replays:
             if not step.updates:
                 self.problems["updates"].append(cause_of(error))
             return
+        found = comparison.parity
+        if playback.other_numbers and failing_checks(found):
+            cause = (
+                "The model's code computed with other numbers in the replay, such as "
+                f"{min(playback.other_numbers):.6g}: it reads a value that has changed since, or "
+                "one that depends on the device."
+            )
+            if all(device.type == "cpu" for device in found.output_devices.values()):
+                self._distrust(cause)
+                return
+            self.doubts.add(f"{cause} Run the script on cpu to tell which.")
         if problem := step.writer.gradient_problem:
             comparison.parity.gradients = []
+            self.problems["outputs"] += [] if found.outputs else [problem]
             self.problems["gradients"].append(problem)
             self.problems["accumulation"].append(problem)
         comparison.parity.hidden_masks = step.taping.hidden_masks
         self.parity.add(comparison.parity)
         self.played.append((step, playback))
+
+    def _distrust(self, cause: str) -> None:
+        """The twin is another model than the script's, so no step's failure means anything."""
+        self._is_distrusted, parity = True, self.parity
+        parity.outputs, parity.gradients, parity.buffers, parity.masks = [], [], [], []
+        for name in _FROM_THE_TAPE:
+            self.problems[name].append(cause)
 
 
 def cause_of(error: Exception) -> str:

@@ -42,7 +42,8 @@ def _named(value: Any) -> Iterator[str]:
             yield from _named(item)
     elif isinstance(value, str) and "\0" not in value:
         given = value.partition("=")[2]
-        for text in {value, value.removeprefix("@"), given, *(given or value).split(",")} - {""}:
+        attached = value[2:] if value.startswith("-") else value.removeprefix("@")  # as -cfile
+        for text in {value, attached, given, *(given or value).split(",")} - {""}:
             if _matches(path := os.path.join(os.getcwd(), os.path.expanduser(text))):
                 yield path
 

@@ -116,7 +116,7 @@ class Experiment:
         if not (path := os.environ.get(PINNED_VARIABLE)):
             return not_applicable(MATCHES_PINNED, "No pin was overridden.")
         write_record("progress", "Comparing with the stack before the overrides")
-        outcome = self._again(purpose="match", checked_steps=[1], path=path)
+        outcome = self._again(purpose="match", checked_steps=1, path=path)
         if not outcome.checks:
             return Check(
                 MATCHES_PINNED, Status.ERROR, detail=f"It cannot be judged. {outcome.error}"
@@ -129,7 +129,7 @@ class Experiment:
 
     def save_pinned(self, path: str) -> None:
         """For the runner: save the reference that `matches-pinned` compares with."""
-        outcome = self._again(purpose="save", checked_steps=[1], path=path)
+        outcome = self._again(purpose="save", checked_steps=1, path=path)
         if outcome.error:
             # A script that needs the overrides to run at all never trained without them.
             raise InputError(str(outcome.error)) if outcome.crashed else outcome.error

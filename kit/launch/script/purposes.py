@@ -75,6 +75,8 @@ class Locating(Checking):
 class Comparing(Checking):
     """The first step, in the stack before the overrides or in the one after them."""
 
+    patience, skips_still_steps = 0, False
+
     def __init__(self, order: Order, device: Device, stop: Callable[[], None]) -> None:
         super().__init__(order, device, stop)
         saved = torch.load(order.path, weights_only=True) if order.purpose == "match" else None

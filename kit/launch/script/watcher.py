@@ -20,6 +20,7 @@ from kit.replay import optimizers
 from kit.replay.branches import Operation
 from kit.replay.loop import recorder
 from kit.replay.loop.step import LoopStep
+from kit.replay.loop.update import Update
 
 WRAPPED = (*recorder.WRAPPED, "Module.to", "Module.cuda", "autograd.backward")
 _MOST_STILL_STEPS = 100  # at a learning rate of zero
@@ -27,6 +28,9 @@ _MOST_STILL_STEPS = 100  # at a learning rate of zero
 
 class Watcher(recorder.LoopRecorder):
     """`stop` ends the script, and never returns."""
+
+    patience = 20  # further steps, for an optimizer that has not had its turn
+    skips_still_steps = True  # whose learning rate is zero
 
     def __init__(self, order: Order, device: Device, stop: Callable[[], None]) -> None:
         super().__init__(device.synchronize)
@@ -37,6 +41,7 @@ class Watcher(recorder.LoopRecorder):
         self._before_optimizer = ExitStack()
         self._counted = self._counters()
         self._since = 0.0
+        self._waited = 0
         timed = self.watched.timed
         timed.compilations = None if self._counted[0] is None else []
         timed.fallbacks = None if self._counted[2] is None else {}
@@ -53,12 +58,18 @@ class Watcher(recorder.LoopRecorder):
     def steps_left(self) -> list[int] | int:
         asked = self.order.checked_steps
         if isinstance(asked, int):
-            return asked - len(self.watched.steps)
+            return max(asked - len(self.watched.steps), 0)
         return [number for number in asked if number not in (s.number for s in self.watched.steps)]
 
     def wants(self, number: int) -> bool:
         left = self.steps_left
-        return left > 0 if isinstance(left, int) else number in left
+        if isinstance(left, list):
+            return number in left
+        return left > 0 or (bool(self._unchecked()) and self._waited < self.patience)
+
+    def updated(self, step: LoopStep, update: Update) -> None:
+        if self.steps_left or update.optimizer in self._unchecked():
+            super().updated(step, update)
 
     def met_optimizer(self, optimizer: Optimizer) -> None:
         self._before_optimizer.close()
@@ -89,7 +100,8 @@ class Watcher(recorder.LoopRecorder):
             self._count_since()
         else:
             return
-        done = not self.steps_left and len(timed.seconds) >= self.order.timed_steps
+        is_checked = not (self.steps_left or self.wants(self.number + 1))
+        done = is_checked and len(timed.seconds) >= self.order.timed_steps
         if (done and not self.order.to_end) or self._is_still():
             self.stop()
         write_record("progress", f"Step {self.number + 1} of the script")
@@ -103,7 +115,11 @@ class Watcher(recorder.LoopRecorder):
 
     def _keep(self, step: LoopStep) -> None:
         if isinstance(self.order.checked_steps, int):
-            if step.updates and step.moves_nothing:
+            if not self.steps_left:
+                self._waited += 1
+                if not any(update.optimizer in self._unchecked() for update in step.updates):
+                    return
+            if step.updates and step.moves_nothing and self.skips_still_steps:
                 return
             if step.number == 1 and step.taping.is_setting_up:
                 self.caveats.append(f"Step 1 was not checked. {step.writer.problem}")
@@ -112,12 +128,14 @@ class Watcher(recorder.LoopRecorder):
         watched.steps.append(step)
         live = step.stage.live.weights
         watched.unheld |= {n for n, w in live.items() if w.grad is not None and w not in held}
-        stepped = {w for s in watched.steps for u in s.updates for w in u.weights.values()}
-        watched.idle_optimizers = [
-            type(optimizer).__name__
-            for optimizer in self.names.optimizers.values()
-            if optimizers.held(optimizer) - stepped
-        ]
+        watched.unstepped = {self.names.of(w) for ws in self._unchecked().values() for w in ws}
+
+    def _unchecked(self) -> dict[Optimizer, list[torch.Tensor]]:
+        """With the weights of theirs that no checked step has moved."""
+        moved = {w for s in self.watched.steps for u in s.updates for w in u.weights.values()}
+        held = {o: optimizers.held(o) - moved for o in self.names.optimizers.values()}
+        trainable = {o: [w for w in weights if w.requires_grad] for o, weights in held.items()}
+        return {optimizer: weights for optimizer, weights in trainable.items() if weights}
 
     def _counters(self) -> tuple[int | None, float | None, dict[str, int] | None]:
         device = self.device

@@ -6,6 +6,8 @@ Each function gets the call, and `noted`, which runs it with its draws and branc
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +23,9 @@ from kit.replay.loop.writer import Writer
 def take(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
     if call.func in BACKWARDS:
         return _backward(writer, call, noted)
+    if call.func is Tensor.detach_:
+        writer.labels.pop(call.args[0], None)
+        return call.run()
     if targets := operations.targets(call):
         return _change(writer, call, noted, targets)
     return _compute(writer, call, noted)
@@ -67,6 +72,7 @@ def _change(
             from_gradient = any(t in writer.labels and not t.requires_grad for t in tensors)
             is_followed = any(target in writer.labels for target in targets)
             if is_followed or ((carries or from_gradient) and not is_switch):
+                _follow_base(writer, first)
                 op = writer.add(call)
         elif attribute == "grad":
             _assign_gradient(writer, call)
@@ -76,10 +82,32 @@ def _change(
             writer.add(call)
     if op is None:
         return call.run()
-    result = noted()
+    is_hook = call.func is Tensor.register_hook
+    result = call.func(first, partial(_run_hook, writer, call.args[1])) if is_hook else noted()
     with writer.aside():
         writer.label(op, targets, from_gradient=True, prefix="target ")
     return result
+
+
+def _follow_base(writer: Writer, view: Tensor) -> None:
+    """A constant is about to get a gradient through this view of it, as in `out[i][j] = x`."""
+    base = view._base
+    if base is None or view in writer.labels or base.requires_grad or not base.is_contiguous():
+        return
+    # A lazy device's views have no real strides, and its tensors no memory.
+    with suppress(RuntimeError):
+        if base.untyped_storage().data_ptr() and not base.storage_offset():
+            place = view.shape, view.stride(), view.storage_offset()
+            writer.label(writer.add(Operation(Tensor.clone, (base,), {})), base, True)
+            writer.label(writer.add(Operation(Tensor.as_strided, (base, *place), {})), view, True)
+
+
+def _run_hook(writer: Writer, hook: Callable[[Tensor], Any], gradient: Tensor) -> Any:
+    writer.in_hook = True
+    try:
+        return hook(gradient)
+    finally:
+        writer.in_hook = False
 
 
 def _assign_gradient(writer: Writer, call: Operation) -> None:
@@ -106,7 +134,7 @@ def _backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
         if writer.is_untraced(op):
             writer.gradient_problem = (
                 "The loss depends on a tensor that was made where the kit cannot follow: in "
-                "compiled code, in another thread, through a view, or before this step."
+                "compiled code, in another thread, through a lazy view, or before this step."
             )
     result = noted()
     with writer.aside():

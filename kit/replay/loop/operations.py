@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kit.imports import is_local
 from kit.replay.branches import Operation
 from kit.replay.limits import LIMITS
 
@@ -65,6 +66,23 @@ def counted_targets(call: Operation) -> Tensor | None:
         return None
     counted: Tensor = call.argument(1, "target") != call.kwargs.get("ignore_index", -100)
     return counted.sum()
+
+
+def users_numbers(call: Operation, frame: FrameType | None) -> list[tuple[str, float]]:
+    """Its name with each real argument, if the user's own code made it. `frame` is a mode's."""
+    numbers = list(filter(_is_number, (*call.args, *call.kwargs.values())))
+    frame = frame and frame.f_back
+    while numbers and frame and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    is_users = numbers and frame and is_local(frame.f_code.co_filename)
+    name = getattr(call.func, "__name__", "")
+    return [(name, float(number)) for number in numbers if number == number] if is_users else []
+
+
+def _is_number(value: Any) -> bool:
+    if type(value) is Tensor:
+        return not (value.dim() or value.requires_grad) and value.is_cpu and not value.is_complex()
+    return isinstance(value, float)
 
 
 def callers() -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
@@ -34,6 +35,8 @@ class Playback:
         self.events, self.stage = events, stage
         self.scalars: dict[str, float] = {}
         self.slopes: dict[str, dict[int, float]] = {}  # by the place of the backward pass
+        # That the user's code gave to torch in place of the device's: it reads changing state.
+        self.other_numbers: set[float] = set()
         self._twins: dict[int, Any] = {}  # by the id of the loop's own module or weight
         self._last_use: dict[str, int] = {}
         for place, event in enumerate(events):
@@ -83,13 +86,16 @@ class _Run(TorchFunctionMode):
         self.names = {id(module): name for name, module in self.modules.items()}
         self.labeller: Labeller | None = None
         self.values: dict[str, Tensor] = {}
+        self.numbers: set[tuple[str, float]] = set()
         self.place = 0
         self.measures = reference.exact and not playback.scalars
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        call = Operation(func, args, kwargs or {})
+        self.numbers.update(operations.users_numbers(call, sys._getframe()))
+        result = call.run()
         if self.labeller:
             self.labeller.after_function(func, result)
         return result
@@ -129,7 +135,11 @@ class _Run(TorchFunctionMode):
             self if is_whole else nullcontext(),
         ):
             result = call.run()
-        self.labeller = None
+        if is_whole and not self.reference.exact:
+            changed = {name for name, _ in op.numbers - self.numbers}
+            now = self.numbers - op.numbers
+            self.playback.other_numbers |= {number for name, number in now if name in changed}
+        self.labeller, self.numbers = None, set()
         made = dict(named_tensors(result))
         made |= {f"target {n}": target for n, target in enumerate(operations.targets(call))}
         for key, label in op.results.items():
@@ -155,7 +165,8 @@ class _Run(TorchFunctionMode):
         if isinstance(item, Constant):
             tensor = self.reference.batch(item.tensor)
             if item.label:
-                self.values[item.label] = tensor.requires_grad_()
+                tensor.requires_grad_()
+                tensor = self.values[item.label] = tensor if item.is_leaf else tensor.clone()
             return tensor
         if item.kind != "value":
             return (self.modules if item.kind == "module" else self.weights)[item.name]

@@ -101,8 +101,10 @@ class LoopRecorder(ExitStack):
     # Hooks and wrappers.
 
     def __enter__(self) -> LoopRecorder:
-        self.enter_context(register_optimizer_step_pre_hook(self._before_update))
-        self.enter_context(register_optimizer_step_post_hook(self._after_update))
+        # A loop may compile its optimizer's step, and the hooks are no part of that.
+        before, after = map(torch.compiler.disable, (self._before_update, self._after_update))
+        self.enter_context(register_optimizer_step_pre_hook(before))
+        self.enter_context(register_optimizer_step_post_hook(after))
         self.wrap(Optimizer, "__init__", self._make_optimizer)
         for name, plain in CLIPS.items():
             self.wrap(nn.utils, name, functools.partial(self._clip, plain))
@@ -167,7 +169,8 @@ class LoopRecorder(ExitStack):
         return taping.gradient_call(replayed, lambda: call.func(weights, *call.args[1:], **kwargs))
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if self._busy or _is_skipped(optimizer):
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if self._busy or _is_skipped(optimizer) or not (closure or self._has_work(optimizer)):
             return None
         self._stepping.append(optimizer)
         self.names.optimizers[id(optimizer)] = optimizer
@@ -182,7 +185,6 @@ class LoopRecorder(ExitStack):
         if recomputing() or step.writer.open:
             step.writer.problem = "An optimizer steps inside a forward or backward pass."
         step.writer.is_aside, self._update = True, None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._take_update(step, optimizer)
             return None
@@ -190,6 +192,12 @@ class LoopRecorder(ExitStack):
         if len(args) > 1:
             return (args[0], watched, *args[2:]), kwargs
         return args, kwargs | {"closure": watched}
+
+    def _has_work(self, optimizer: Optimizer) -> bool:
+        """A loop may step with no gradient at all, only to wind a schedule on."""
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        followed = bool(self.step and self.step.writer.backwards) or bool(self._stepping)
+        return followed or any(weight.grad is not None for weight in weights)
 
     def _run_closure(self, step: LoopStep, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         """Run once, as Lightning's is, it is only the step's forward and backward pass."""

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import copy
-import sys
-from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kit.imports import is_local
 from kit.replay import compiled
 from kit.replay.loop.names import Names
 from kit.replay.loop.tape import Load, UnreplayableError
 from kit.replay.state import State, Tensors
 from kit.tensors import host_copy
 
-_PLAIN = (bool, int, float, str, type(None))
-
 
 class Cast(nn.Module):
     """Modules and weights under given names, whichever of them hold the others."""
 
     def __init__(self, modules: dict[str, nn.Module], weights: Tensors) -> None:
-        super().__init__()
         self.members, self.weights = modules, weights
+        super().__init__()
 
     def named_modules(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Module]]:
         return iter(self.members.items())
@@ -98,21 +92,6 @@ class Stage:
     def follows_gradient(self, weight: Tensor) -> bool:
         return self._staged.get(id(weight)) in self._with_gradient
 
-    def attributes(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: {key: v for key, v in vars(module).items() if _is_plain(v, (*_PLAIN, Tensor))}
-            for name, module in self.live.members.items()
-        }
-
-    def shared_values(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        """The globals of the user's own modules, and their parsed arguments."""
-        homes = {sys.modules.get(type(module).__module__) for module in self.live.modules()}
-        spaces = [vars(home) for home in homes if home]
-        spaces = [s for s in spaces if s["__name__"] == "__main__" or is_local(s.get("__file__"))]
-        options = (Namespace, SimpleNamespace)
-        spaces += [vars(v) for space in spaces for v in space.values() if type(v) in options]
-        return [(s, {key: v for key, v in s.items() if type(v) in _PLAIN}) for s in spaces]
-
     def _copy(self, thing: nn.Module | Tensor, name: str) -> None:
         originals = self._copies.setdefault(id(self._copies), [])  # deepcopy's own list
         known = len(originals)
@@ -175,8 +154,3 @@ class _Hollowing(TorchFunctionMode):
         if func is Tensor.clone and args[0] is self._last:
             return self._last
         return func(*args, **(kwargs or {}))
-
-
-def _is_plain(value: Any, kinds: tuple[type, ...]) -> bool:
-    items = value if type(value) in (list, tuple) else [value]
-    return all(type(item) in kinds for item in items)

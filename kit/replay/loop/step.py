@@ -61,6 +61,9 @@ class LoopStep:
         comparison = Comparison(self.twin(), playback, [recording], [playback.redirection], traced)
         # An update is taken right around the optimizer, so other changes of weights do no harm.
         comparison.parity.rewritten = set()
+        # A gradient cache repeats the masks of its first pass on purpose.
+        masks, repeated = comparison.parity.masks, self.taping.without_gradient
+        masks[:] = [mask for mask in masks if mask.place not in repeated]
         return comparison
 
 

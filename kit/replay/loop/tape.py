@@ -36,6 +36,7 @@ class Constant:
 
     tensor: Tensor
     label: str | None = None  # if the loop asks for a gradient with respect to it
+    is_leaf: bool = True
 
 
 class Packed:
@@ -95,6 +96,7 @@ class Op:
     host_random: Any = None
     loss_terms: list[LossTerm] = field(default_factory=list)
     read: set[str] = field(default_factory=set)  # the keywords whose tensors it computed with
+    numbers: set[tuple[str, float]] = field(default_factory=set)  # that the user's code gave torch
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -32,6 +33,7 @@ class Taping(Noting):
         self.stage, self.tracer, self.writer = stage, tracer, Writer(stage, self.seen)
         self.uncompared: Counter[str] = Counter()  # calls with no gradient, by class
         self.hidden_masks: set[str] = set()  # why some dropout was switched off
+        self.without_gradient: set[str] = set()  # the places of such calls' draws
         self.left_fast_path = False
         self.is_setting_up = False  # the problem is that a model is not yet complete
         self._observer = Observer({})
@@ -67,19 +69,22 @@ class Taping(Noting):
             return call.run()
         noted = partial(super().__torch_function__, func, types, args, kwargs)
         if op := self.writer.open:
+            op.numbers.update(operations.users_numbers(call, sys._getframe()))
             return self._within(op, call, noted)
         return between.take(self.writer, call, noted)
 
     def module_call(self, call: Operation) -> Any:
         """The module is the first argument."""
         module, writer = call.args[0], self.writer
+        if writer.in_hook:
+            writer.gradient_problem = "A tensor's hook calls a model during the backward pass."
         if writer.is_off or recomputing():
             return call.run()
         if writer.open and self.running:
             if module not in self.stage:
                 return call.run()
             return self._labeller.around_module(self.stage.names.of(module), call.run)
-        if next(module.parameters(), None) is None:  # a loss or a transform: its operators count
+        if not _is_model(module, call):  # a loss or an activation: its operators count
             return call.run()
         with ExitStack() as hooks:
             name = None
@@ -136,6 +141,11 @@ class Taping(Noting):
         if any(map(nn.parameter.is_lazy, module.parameters())):
             self.is_setting_up = True
             raise UnreplayableError("A lazy module makes its weights in this step.")
+        if compiled.compiled_in_place(module):
+            raise UnreplayableError(
+                f"{type(module).__name__} is compiled in place. Only what torch.compile(model) "
+                "returns can be watched."
+            )
         name = self.stage.admit(module)
         attentions = [m for m in module.modules() if isinstance(m, nn.MultiheadAttention)]
         self.left_fast_path |= any(not attention.training for attention in attentions)
@@ -173,6 +183,12 @@ class Taping(Noting):
             writer.label(op, result, from_gradient=False)
         return result
 
+    def _place(self, kind: str) -> str:
+        place = super()._place(kind)
+        if self.writer.open and not self.writer.open.with_gradient:
+            self.without_gradient.add(place)
+        return place
+
     def _found(self, label: str, tensor: Tensor) -> None:
         writer = self.writer
         writer.labels[tensor] = label
@@ -204,3 +220,10 @@ class Taping(Noting):
         finally:
             self.writer.is_aside = False
             self.__enter__()
+
+
+def _is_model(module: nn.Module, call: Operation) -> bool:
+    """It has weights; or it has buffers and makes data, as a spectrogram does."""
+    if next(module.parameters(), None) is not None:
+        return True
+    return next(module.buffers(), None) is not None and not any_gradient((call.args, call.kwargs))

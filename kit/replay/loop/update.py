@@ -33,6 +33,7 @@ class Update:
         self.optimizer = optimizer
         held = (weight for group in optimizer.param_groups for weight in group["params"])
         self.weights: Tensors = {names.of(weight): weight for weight in held}
+        self.members = [list(map(names.of, group["params"])) for group in optimizer.param_groups]
         self.groups = optimizers.settings(optimizer)
         found = {name: weight.grad for name, weight in self.weights.items()}
         self.gradients = {name: host_copy(g) for name, g in found.items() if g is not None}

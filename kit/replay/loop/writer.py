@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.replay.branches import Operation
-from kit.replay.loop import operations, tape
+from kit.replay.loop import operations, settings, tape
 from kit.replay.loop.stage import Stage
 from kit.replay.loop.tape import Constant, Named, Op, Packed, UnreplayableError
 from kit.replay.recording import Seen, numbered
 from kit.replay.state import Tensors
-from kit.tensors import named_tensors
+from kit.tensors import host_copy, named_tensors
 
 
 class Writer:
@@ -40,6 +40,7 @@ class Writer:
         self.assigned: set[str] = set()  # weights whose gradient is a constant
         self.open: Op | None = None  # a call that is under way
         self.is_aside = False
+        self.in_hook = False  # one that the loop put on a tensor is running
 
     @property
     def is_off(self) -> bool:
@@ -75,8 +76,10 @@ class Writer:
             self._precede(load)
 
     def settle(self) -> None:
-        attributes = Packed(self.stage.attributes(), partial(self._refer, is_used=False))
-        self._precede(tape.Settings(attributes, self.stage.shared_values()))
+        live = self.stage.live
+        attributes = {name: settings.attributes(module) for name, module in live.members.items()}
+        packed = Packed(attributes, partial(self._refer, is_used=False))
+        self._precede(tape.Settings(packed, settings.shared_values(live)))
 
     def label(self, op: Op, result: Any, from_gradient: bool, prefix: str = "") -> None:
         untraced = self.is_untraced(op)
@@ -97,15 +100,19 @@ class Writer:
         return tensor.requires_grad and tensor.is_leaf and tensor in self.stage.names.held()
 
     def hand_over(self, weights: Tensors, gradients: Tensors) -> None:
-        """An optimizer steps. `gradients` are on the host."""
+        """An optimizer steps. `gradients` are on the host. Those of no optimizer count too."""
         self.load(gradients=True, weights=False)
+        held, live = self.stage.names.held(), self.stage.live.weights
+        loose = {n: w.grad for n, w in live.items() if w.grad is not None and w not in held}
+        weights = weights | {name: live[name] for name in loose}
+        gradients = gradients | {name: host_copy(gradient) for name, gradient in loose.items()}
+        if not any(getattr(event, "results", None) for event in self.events):
+            raise UnreplayableError(
+                "No forward or backward pass was seen before the optimizer's step: they ran in a "
+                "compiled function, or in another thread."
+            )
         staged = [name for name, weight in weights.items() if weight in self.stage]
-        if not self.backwards and (self.assigned or gradients.keys() - staged):
-            self.gradient_problem = "No backward pass was seen before the optimizer's step."
-        elif given := sorted(self.assigned & weights.keys()):
-            self.gradient_problem = f"The loop sets the gradient of {given[0]} from plain data."
-        elif unseen := [name for name, g in gradients.items() if name not in staged and g.any()]:
-            self.gradient_problem = f"{unseen[0]} has a gradient, and was not seen in the step."
+        self.gradient_problem = self.gradient_problem or self._doubt(weights, gradients)
         taken = {n for e in self.events if isinstance(e, tape.Handover) for n in e.names.values()}
         names = {name: numbered(name, taken) for name in staged}
         self.events.append(tape.Handover(names))
@@ -119,6 +126,15 @@ class Writer:
             self.seen.on_host()
             for event in self.events:
                 tape.move_to_host(event)
+
+    def _doubt(self, weights: Tensors, gradients: Tensors) -> str:
+        """Why a twin cannot arrive at these gradients by itself, if so."""
+        if not self.backwards:
+            return "No backward pass was seen before the optimizer's step."
+        if given := sorted(self.assigned & weights.keys()):
+            return f"The loop sets the gradient of {given[0]} from plain data."
+        unseen = [n for n, g in gradients.items() if weights[n] not in self.stage and g.any()]
+        return f"{unseen[0]} has a gradient, and was not seen in the step." if unseen else ""
 
     def _precede(self, event: tape.Event) -> None:
         """Before the call that is under way, if one is."""
@@ -136,5 +152,6 @@ class Writer:
         if item.requires_grad and (is_used or item.is_leaf):
             constant.label = self.labels[item] = f"{id(constant)}: input"
             if not item.is_leaf:
+                constant.is_leaf = False
                 self.untraced.add(constant.label)
         return constant

@@ -106,7 +106,9 @@ def test_wrong_input_is_refused(case, more, cause):
         job_of(case, **more)
 
 
-@pytest.mark.parametrize("given", ["data/a.csv", "--train=data", "x.csv,data/a.csv", "data/*.csv"])
+@pytest.mark.parametrize(
+    "given", ["data/a.csv", "--train=data", "x.csv,data/a.csv", "data/*.csv", "-tdata"]
+)
 def test_a_file_that_an_argument_names_is_noticed_when_it_changes(given):
     Path("data").mkdir()
     Path("data/a.csv").write_text("1")
