@@ -74,12 +74,11 @@ class Distils(Trainer):
 
 def answering():
     model = BertForQuestionAnswering(BertConfig(**SIZES, intermediate_size=8))
-    model.accepts_loss_kwargs = True
     row = {"input_ids": torch.arange(6), "start_positions": 1, "end_positions": 2}
     return model, [row] * 32
 
 
-@pytest.mark.parametrize("subject", [lambda: bert(2, True), lambda: bert(1, True), answering])
+@pytest.mark.parametrize("subject", [lambda: bert(2, True), lambda: bert(1, True)])
 def test_the_trainers_sum_of_mean_losses_fails_with_its_signature(judged, by_trainer, subject):
     result, _ = judged(by_trainer(subject))
     evidence = result.findings[0].evidence
@@ -88,7 +87,7 @@ def test_the_trainers_sum_of_mean_losses_fails_with_its_signature(judged, by_tra
     assert evidence["summed_error"] <= 1 < evidence["averaged_error"]
 
 
-@pytest.mark.parametrize("subject", [lambda: bert(accepts=False), decoder])
+@pytest.mark.parametrize("subject", [lambda: bert(accepts=False), decoder, answering])
 def test_a_trainer_that_descends_the_mean_passes(judged, by_trainer, subject):
     result, warnings = judged(by_trainer(subject))
     assert (result.status, warnings) == (Status.PASSED, "")

@@ -65,7 +65,7 @@ class Watcher(recorder.LoopRecorder):
         left = self.steps_left
         if isinstance(left, list):
             return number in left
-        return left > 0 or (bool(self._unchecked()) and self._waited < self.patience)
+        return left > 0 or (bool(self.watched.unstepped) and self._waited < self.patience)
 
     def updated(self, step: LoopStep, update: Update) -> None:
         if self.steps_left or update.optimizer in self._unchecked():

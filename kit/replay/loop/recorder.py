@@ -241,8 +241,8 @@ class LoopRecorder(ExitStack):
 
     def _awaited(self) -> list[Optimizer]:
         """Those whose weights no optimizer has moved yet, and which this step used."""
-        moved = {weight for optimizer in self._turns for weight in optimizers.held(optimizer)}
         others = [o for o in self.names.optimizers.values() if o not in self._turns]
+        moved = {w for optimizer in self._turns if others for w in optimizers.held(optimizer)}
         if self.step and not self.step.writer.problem:
             stage = self.step.stage
             return [o for o in others if any(w in stage for w in optimizers.held(o) - moved)]
