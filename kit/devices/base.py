@@ -8,6 +8,8 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,6 +20,19 @@ if TYPE_CHECKING:
     import torch
 
 PRECISIONS = ("float32", "bf16", "fp16")
+
+
+@dataclass(frozen=True)
+class Coarseness:
+    """Operators that this hardware is documented to compute with roundings between their steps."""
+
+    operators: tuple[str, ...]  # patterns, as "aten.gelu*"
+    dtypes: tuple[str, ...]  # as "bfloat16"
+    factor: float  # on each element's spread
+    reason: str  # a sentence for the report, with its source
+
+    def covers(self, operator: str, dtype: str) -> bool:
+        return dtype in self.dtypes and any(fnmatchcase(operator, p) for p in self.operators)
 
 
 class Device(ABC):
@@ -31,6 +46,12 @@ class Device(ABC):
     # What a Ray worker asks for (None: no accelerator), and its process group's back end.
     ray_resource: ClassVar[str | None] = None
     process_group_backend: ClassVar[str] = "gloo"
+    # For the check `operators`: what the hardware is documented to round more often than the rule.
+    coarseness: ClassVar[tuple[Coarseness, ...]] = ()
+    # Whether that check runs in float32 with nothing failing. Not where it takes a long compile.
+    always_checks_operators: ClassVar[bool] = True
+    # Whether a second process is refused the device while this one has it.
+    serves_one_process: ClassVar[bool] = False
 
     def __init__(self, count: int = 1) -> None:
         self.workarounds: list[str] = []
@@ -125,6 +146,15 @@ class Device(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Run all pending work, and wait for it."""
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether it traces operators, and compiles a graph whenever a result is read."""
+        return False
+
+    def run_pending(self) -> None:
+        """Start all pending work."""
+        self.synchronize()
 
     def wait(self) -> None:
         """Wait for the work that has been started. A lazy device need not start the rest."""

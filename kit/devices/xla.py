@@ -96,6 +96,16 @@ class Xla(Device):
             torch_xla.sync()
         self.wait()
 
+    @property
+    def is_lazy(self) -> bool:
+        return True
+
+    def run_pending(self) -> None:
+        import torch_xla
+
+        # With no waiting: another thread's device may be in a collective that needs this one.
+        torch_xla.sync()
+
     def wait(self) -> None:
         import torch_xla.core.xla_model as xm
 

@@ -1,0 +1,143 @@
+"""How far honest rounding can move each element of a result: its *spread*.
+
+One rounding of the result is always allowed. This adds what the steps inside an operator cost.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kit.replay.operators import numbers
+from kit.replay.operators.calls import Call
+from kit.replay.operators.kinds import Kind, kind_of, plain_name
+from kit.replay.operators.reference import Results, true_results
+
+# No library rounds float32's functions correctly, so its unit here is four roundings.
+FINE_UNIT = 4 * numbers.unit(torch.float32)
+_MASKED = -1e4  # and below: it stands for minus infinity, and is not moved
+# These take a small result as the difference of numbers near their first input, or near 1.
+_CANCEL_INPUT = r"gelu|silu|mish|hardswish|.*_backward"
+_CANCEL_ONE = r"[cs]?elu|softplus|(hard|log_)?sigmoid(_forward)?|_log_softmax|logsumexp|.*entropy.*"
+_lengths: dict[str, dict[str, float]] = {}
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    return max(numbers.unit(dtype), FINE_UNIT)
+
+
+def spreads(call: Call, true: Results, is_coarse: bool) -> Results:
+    """`is_coarse`: the device is known to round between this operator's steps."""
+    real = {n: t for n, t in true.items() if numbers.is_real(t) and t.numel() and n in call.results}
+    kind = kind_of(call)
+    if kind in (Kind.SUM, Kind.SCATTER):
+        return _of_sums(call, real, in_own_type=kind is Kind.SCATTER)
+    if kind is Kind.COMPOUND:
+        return _of_compound(call, real)
+    return _of_elementwise(call, real, is_coarse)
+
+
+def _of_elementwise(call: Call, true: Results, is_coarse: bool) -> Results:
+    """A function of one tensor is computed in float32. One of several may round each term."""
+    inputs = {_group(name) for name, o in call.operands.items() if numbers.is_real(o.before)}
+    inner = unit_of(call.dtype) if is_coarse else FINE_UNIT
+    step = unit_of(call.dtype) if len(inputs) > 1 else inner
+    found = {name: _cancelled(call, result) * inner for name, result in true.items()}
+    for moved in inputs:
+        for factor in (1 + step, 1 - step):
+
+            def change(name: str, wide: Tensor, _: Tensor, at: str = moved, by: float = factor) -> Tensor:
+                return wide * by if _group(name) == at else wide
+
+            other = true_results(call, change)
+            found = {n: s.maximum(_distance(other[n], true[n])) for n, s in found.items()}
+    return found
+
+
+def _of_sums(call: Call, true: Results, in_own_type: bool) -> Results:
+    """Partial sums are about as large as the root of the terms' squares."""
+    factors = {n: call.arguments[n] ** 2 for n in ("alpha", "beta") if n in call.arguments}
+    squared = replace(call, arguments=call.arguments | factors)
+    squares = true_results(squared, lambda _, wide, __: _if_real(wide, wide.conj() * wide))
+    lengths, found = _lengths_of(call), {}
+    for name, result in true.items():
+        length = lengths[name]
+        root = (squares[name].abs() / (length if plain_name(call.op) == "mean" else 1)).sqrt()
+        in_float32 = numbers.unit(torch.float32) * (length / 4 + math.sqrt(length)) * root
+        short = unit_of(call.results[name].dtype)
+        if in_own_type:
+            root = root.maximum(result.abs()) * (2 + math.sqrt(length))
+        found[name] = (in_float32 + short * root / 2).nan_to_num(math.inf, math.inf)
+    return found
+
+
+def _lengths_of(call: Call) -> dict[str, float]:
+    """The most terms that an element of each result has."""
+    if plain_name(call.op) == "mean":
+        return {n: call.tensors[0].numel() / max(t.numel(), 1) for n, t in call.results.items()}
+    key = call.signature()
+    if key not in _lengths or kind_of(call) is Kind.SCATTER:
+        plain = {n: v for n, v in call.arguments.items() if n not in ("alpha", "beta")}
+        counts = true_results(
+            replace(call, arguments=plain), lambda _, wide, __: _if_real(wide, wide.new_ones(()).expand_as(wide).contiguous())
+        )
+        _lengths[key] = {n: float(t.abs().max()) for n, t in counts.items() if t.numel()}
+    return _lengths[key]
+
+
+def _of_compound(call: Call, true: Results) -> Results:
+    """As far as the result moves when every input moves by one rounding, up or down."""
+    step, generator = unit_of(call.dtype), np.random.default_rng(0)
+    least = numbers.underflow(call.dtype) if call.dtype is torch.float16 else 0
+
+    def change(_: str, wide: Tensor, __: Tensor) -> Tensor:
+        if not numbers.is_real(wide):
+            return wide
+        signs = torch.from_numpy(np.asarray(generator.integers(2, size=wide.shape) * 2.0 - 1))
+        moved = wide + signs * (wide.abs() * step).clamp(min=least)
+        return moved.where((wide.real > _MASKED) & (wide != 0), wide)
+
+    # A few draws could all leave a lone number where it was.
+    draws = 8 if min((t.numel() for t in true.values()), default=0) < 64 and call.elements < 4096 else 2
+    others, found = [true_results(call, change) for _ in range(draws)], {}
+    largest = max((tensor.numel() for tensor in call.tensors), default=1)
+    widest = max((side for tensor in call.tensors for side in tensor.shape), default=1)
+    for name, result in true.items():
+        moved = reduce(torch.maximum, (_distance(other[name], result) for other in others))
+        spread = _beside_neighbours(moved).maximum(_cancelled(call, result) * step)
+        growth = math.sqrt(max(largest / result.numel(), widest)) * numbers.unit(torch.float32) / 4
+        found[name] = spread + growth * (spread / step + result.abs())
+    return found
+
+
+def _beside_neighbours(moved: Tensor) -> Tensor:
+    """Chance leaves some elements unmoved, so each gets at least what is usual along its axes."""
+    squares = moved.square()
+    lines = (squares.mean(axis, keepdim=True) for axis in range(moved.dim()))
+    return reduce(torch.maximum, lines, squares).sqrt()
+
+
+def _cancelled(call: Call, result: Tensor) -> Tensor:
+    name, size = plain_name(call.op), torch.zeros_like(result.real)
+    if re.fullmatch(_CANCEL_INPUT, name) and call.tensors[0].shape == result.shape:
+        return numbers.widened(call.tensors[0]).abs() if kind_of(call) is Kind.ELEMENTWISE else size
+    return size + 1 if re.fullmatch(_CANCEL_ONE, name) and "backward" not in name else size
+
+
+def _distance(other: Tensor, true: Tensor) -> Tensor:
+    return (other - true).abs().nan_to_num(0, 0)
+
+
+def _if_real(tensor: Tensor, other: Tensor) -> Tensor:
+    return other if numbers.is_real(tensor) else tensor
+
+
+def _group(name: str) -> str:
+    """The tensors of one list go to separate results, so they can move together."""
+    return name.partition("[")[0]

@@ -1,0 +1,69 @@
+"""Which module an operator's call belongs to, forward and backward, with no hook on a tensor."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from kit.replay.operators.calls import Caller
+
+
+class Callers(ExitStack):
+    """Autograd numbers its nodes as they are made, so a node's number says who was running."""
+
+    def __init__(self, name_of: Callable[[nn.Module], str]) -> None:
+        super().__init__()
+        self.name_of = name_of
+        self.optimizer = ""  # while one takes its step
+        self._thread = threading.get_ident()
+        self._running = [""]
+        self._numbers, self._modules = [0], [""]  # who ran from each node's number on
+
+    def __enter__(self) -> Callers:
+        self.enter_context(register_module_forward_pre_hook(self._enter))
+        self.enter_context(register_module_forward_hook(self._leave, always_call=True))
+        self.enter_context(register_optimizer_step_pre_hook(self._begin_update))
+        self.enter_context(register_optimizer_step_post_hook(self._end_update))
+        return self
+
+    def now(self) -> Caller:
+        if torch._C._current_graph_task_id() != -1:
+            node = torch._C._current_autograd_node()
+            number = node._sequence_nr() if node and not hasattr(node, "variable") else 0
+            return Caller(self._modules[bisect_right(self._numbers, number) - 1], "backward")
+        if self.optimizer and len(self._running) == 1:
+            return Caller(self.optimizer, "optimizer")
+        return Caller(self._running[-1])
+
+    def _enter(self, module: nn.Module, _inputs: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._running.append(self.name_of(module) or "model")
+            self._note()
+
+    def _leave(self, *_: Any) -> None:
+        if threading.get_ident() == self._thread and len(self._running) > 1:
+            self._running.pop()
+            self._note()
+
+    def _note(self) -> None:
+        self._numbers.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+        self._modules.append(self._running[-1])
+
+    def _begin_update(self, optimizer: Any, *_: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self.optimizer = type(optimizer).__name__
+
+    def _end_update(self, *_: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self.optimizer = ""

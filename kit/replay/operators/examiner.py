@@ -1,0 +1,82 @@
+"""Judges calls as they reach the host, repeats the distinct ones, and keeps the survey."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kit.devices import Device
+from kit.replay.operators.bench import Bench, unobserved
+from kit.replay.operators.calls import Call, NotComparedError
+from kit.replay.operators.judging import Judge, worst
+from kit.replay.operators.layouts import layouts_for
+from kit.replay.operators.measures import Reading
+from kit.replay.operators.shrinking import shrunk
+from kit.replay.operators.survey import Survey
+
+# Further measurements of a failing result, which tell a documented fault from another.
+Explain = Callable[[Judge, Call, Reading], dict[str, float]]
+
+_MOST_REPEATED = 1 << 18  # elements of a call that waits to be repeated
+
+
+class Examiner:
+    def __init__(self, device: Device, explain: Explain | None = None) -> None:
+        self.bench, self.judge, self.survey = Bench(device), Judge(device.coarseness), Survey()
+        self.explain = explain
+        self.examples: dict[str, Call] = {}  # for each fault's place
+        self._distinct: dict[str, Call] = {}
+        self._suspects: list[Call] | None = [] if device.is_lazy else None
+
+    def judge_waiting(self) -> None:
+        for call in self.bench.collect():
+            try:
+                judged = [(call, self.judge.alone(call))] if call.layout else self.judge.in_step(call)
+            except NotComparedError as reason:
+                self.survey.not_compared[call.operator, str(reason)] += not call.layout
+                continue
+            for subject, readings in judged:
+                if self._suspects is not None and worst(readings).share > 1 and subject is call:
+                    self._suspects.append(call)
+                else:
+                    self._keep(subject, readings, is_new=subject is call)
+
+    def finish(self) -> Survey:
+        with unobserved():
+            self.judge_waiting()
+        suspects, self._suspects = self._suspects or [], None
+        print("suspects", len(suspects), __import__("collections").Counter(c.operator for c in suspects), "distinct", len(self._distinct))
+        for call in suspects:
+            self._repeat(call, "")
+        failing = {fault.operator for fault in self.survey.faults.values()}
+        for call in list(self._distinct.values()):
+            for layout in layouts_for(call) if call.operator not in failing else ():
+                self._repeat(call, layout)
+        with unobserved():
+            self.judge_waiting()
+        self._distinct.clear()
+        return self.survey
+
+    def _repeat(self, call: Call, layout: str) -> None:
+        try:
+            self.bench.repeat(call, layout)
+        except RuntimeError:  # a refusal is loud, so it mis-trains nothing
+            self.survey.refused[call.operator] += 1
+        if self.bench.is_due:
+            with unobserved():
+                self.judge_waiting()
+
+    def _keep(self, call: Call, readings: list[Reading], is_new: bool) -> None:
+        self.survey.add(call, worst(readings), is_new)
+        if stated := self.judge.stated(call):
+            self.survey.notes.add(stated.reason)
+        for reading in (reading for reading in readings if reading.share > 1):
+            evidence = self.explain(self.judge, call, reading) if self.explain else {}
+            place = self.survey.add_fault(call, reading, evidence)
+            if self.survey.faults[place].reading is reading:
+                self.examples[place] = call
+        if not call.layout and layouts_for(call):
+            is_lazy = self.bench.device.is_lazy
+            key = call.signature(lambda t: t.dim()) if is_lazy else call.signature()
+            if key not in self._distinct:
+                inputs = call.with_tensors(lambda tensor: tensor)
+                self._distinct[key] = shrunk(inputs, lambda _: True, _MOST_REPEATED)

@@ -1,0 +1,170 @@
+"""One call's readings, by the rule of its kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kit.devices.base import Coarseness
+from kit.replay.operators import allowance, calls, measures, memory, numbers, saved
+from kit.replay.operators.calls import Call, Operand
+from kit.replay.operators.distributions import judge_draws
+from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
+from kit.replay.operators.measures import RIGHT, Reading, Rule
+from kit.replay.operators.reference import Results, true_results
+
+RULES = {
+    Kind.ELEMENTWISE: Rule(size=1.5, wild=4, bias=1.25),
+    Kind.SUM: Rule(size=1.25, wild=10, bias=1),
+    Kind.SCATTER: Rule(size=1.25, wild=10, bias=1),
+    Kind.COMPOUND: Rule(size=2, wild=10, bias=1.5),
+}
+_COARSE_BIAS = 1.5
+_PLAINLY_RIGHT = 0.5  # of the limit for a single rounding, which spares working out the spread
+_PICKS = ("max", "min", "argmax", "argmin", "sort", "topk", "kthvalue", "median", "mode")
+
+
+def worst(readings: Sequence[Reading]) -> Reading:
+    return max(readings, key=lambda reading: reading.share, default=RIGHT)
+
+
+class Judge:
+    """Gives the worst reading of each of a call's results. Raises NotComparedError."""
+
+    def __init__(self, coarseness: Sequence[Coarseness] = ()) -> None:
+        self.coarseness = coarseness
+        self._saved = saved.Saved()
+
+    def stated(self, call: Call) -> Coarseness | None:
+        dtype = str(call.dtype).removeprefix("torch.")
+        return next((c for c in self.coarseness if c.covers(call.operator, dtype)), None)
+
+    def in_step(self, call: Call) -> list[tuple[Call, list[Reading]]]:
+        """A backward call may also show that its forward call saved something wrong."""
+        readings, unusual = self.alone(call), self._saved.behind(call)
+        if unusual is None:
+            return [(call, readings)]
+        again = self.alone(saved.with_true_inputs(call, unusual))
+        if worst(again).share <= 1:
+            return [(call, again)]
+        is_faithful = worst(readings).share <= 1
+        return [(call, readings), *([(unusual.call, unusual.readings)] if is_faithful else [])]
+
+    def alone(self, call: Call) -> list[Reading]:
+        kind = kind_of(call)
+        with np.errstate(all="ignore"):
+            if kind is Kind.UNSET:
+                return [_allocation(call)]
+            if kind is Kind.RANDOM:
+                return [worst(judge_draws(call)), *memory.trespasses(call)]
+            true = true_results(call)
+            readings = self.against(call, true)
+            if worst(readings).share > _PLAINLY_RIGHT and (short := _with_short_numbers(call)):
+                other = self.against(call, true_results(short))
+                readings = min(readings, other, key=lambda found: worst(found).share)
+            private = [r for r in readings if r.result in saved.saved_results(call)]
+            if worst(private).share > 1:
+                self._saved.note(call, private, true)
+            return [r for r in readings if r not in private] + memory.trespasses(call)
+
+    def against(self, call: Call, true: Results) -> list[Reading]:
+        kind, stated = kind_of(call), self.stated(call)
+        rule = RULES.get(kind, RULES[Kind.ELEMENTWISE] if stated else None)
+        if rule and stated:
+            rule = replace(rule, bias=_COARSE_BIAS)
+        readings, spreads = [], None
+        for name, wanted in true.items():
+            if (got := call.results.get(name)) is None:
+                continue  # a gradient that nobody asked for
+            if problem := _wrong_form(call, name, got, wanted):
+                readings.append(problem)
+                continue
+            if kind is Kind.EXACT or not numbers.is_real(got):
+                got, wanted = _picked(call, got), _picked(call, wanted)
+            pair = numbers.flat(got), numbers.flat(wanted)
+            if rule is None or not numbers.is_real(call.results[name]):
+                readings.append(replace(measures.exactness(*pair, got.dtype), result=name))
+                continue
+            unit = allowance.unit_of(got.dtype)
+            reading = worst(measures.closeness(*pair, None, got.dtype, unit, rule))
+            if reading.share > _PLAINLY_RIGHT:
+                spreads = spreads or allowance.spreads(call, true, bool(stated))
+                spread = numbers.flat(spreads[name]).repeat(2 if got.is_complex() else 1)
+                if got.is_complex():  # each part is rounded beside the whole number
+                    spread = np.fmax(spread, numbers.flat(wanted.abs()).repeat(2) * unit)
+                if stated:
+                    spread = stated.factor * np.fmax(spread, np.abs(pair[1]) * unit)
+                reading = worst(measures.closeness(*pair, spread, got.dtype, unit, rule))
+            readings.append(replace(reading, result=name))
+        return readings
+
+
+def _allocation(call: Call) -> Reading:
+    result, size = next(iter(call.results.values())), call.argument("size")
+    right = size is None or list(result.shape) == list(size)
+    right &= call.argument("dtype") in (None, result.dtype)
+    return RIGHT if right else Reading("form", 1, 0, "It has the wrong shape or type.", "result")
+
+
+def _wrong_form(call: Call, name: str, got: Tensor, true: Tensor) -> Reading | None:
+    """A result in a shorter type would otherwise get that type's limits."""
+    sentence = ""
+    if got.shape != true.shape:
+        sentence = f"It has the shape {list(got.shape)}, and not {list(true.shape)}."
+    elif numbers.is_real(got) != numbers.is_real(true):
+        sentence = f"It has the type {got.dtype}."
+    elif got.is_floating_point() and name not in call.operands and call.op.namespace == "aten":
+        asked = [value for value in call.arguments.values() if isinstance(value, torch.dtype)]
+        types = asked or [tensor.dtype for tensor in call.tensors]
+        units = [numbers.unit(dtype) for dtype in types if dtype.is_floating_point]
+        if units and numbers.unit(got.dtype) > max(*units, allowance.FINE_UNIT):
+            sentence = f"It has the type {got.dtype}, which is shorter than was asked for."
+    return Reading("form", 1, 0, sentence, name) if sentence else None
+
+
+def _picked(call: Call, result: Tensor) -> Tensor:
+    """The values that indices point at, since any of several equal ones is right."""
+    name, source = plain_name(call.op), call.argument("self")
+    is_pool = "max_pool" in name and "backward" not in name
+    if not (is_pool or name in _PICKS) or not result.numel():
+        return result
+    axis = call.argument("dim")
+    is_index = result.dtype is torch.int64 and (source.dtype is not torch.int64 or "arg" in name)
+    if is_index and source.dim():
+        if is_pool:
+            sides = int(name.partition("max_pool")[2][0])
+            source, result, axis = source.flatten(-sides), result.flatten(-sides), -1
+        elif axis is None:
+            source, result, axis = source.flatten(), result.flatten(), 0
+        result = result if result.dim() == source.dim() else result.unsqueeze(axis)
+        inside = result.clamp(0, source.shape[axis] - 1)
+        values = numbers.widened(source).double().gather(axis, inside)
+        result = values.where(inside == result, torch.inf)
+    is_unordered = name == "topk" and not call.argument("sorted")
+    return result.sort(axis).values if is_unordered else result
+
+
+def _with_short_numbers(call: Call) -> Call | None:
+    """A kernel may round its numbers to its tensors' type first. None if that changes nothing."""
+    dtype, changed = call.dtype, []
+    if not dtype.is_floating_point or is_attention(call.op):
+        return None
+
+    def short(value: Any) -> Any:
+        lone = value.before if isinstance(value, Operand) and not value.before.dim() else None
+        number = float(lone) if lone is not None and lone.is_floating_point() else value
+        if not isinstance(number, float) or number != number:
+            return value
+        near = float(numbers.rounded(np.array(number), dtype))
+        if near == number or abs(near - number) > abs(number) * numbers.unit(dtype):
+            return value
+        changed.append(value)
+        return near if lone is None else Operand(torch.tensor(near, dtype=lone.dtype))
+
+    arguments = calls.each(call.arguments, short)
+    return replace(call, arguments=arguments) if changed else None

@@ -1,0 +1,63 @@
+"""The same values in other memory. Released kernels have been wrong only there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.replay.operators import calls, memory
+from kit.replay.operators.calls import Call, Operand
+from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
+
+LAYOUTS = ("transposed", "sliced", "offset")
+_FILLER = 3  # no honest result is made of it
+
+
+def layouts_for(call: Call) -> list[str]:
+    if kind_of(call) in (Kind.VIEW, Kind.UNSET) or call.op.namespace != "aten":
+        return []
+    tensors = [call.operands[name].before for name in _free(call)]
+    applies = {
+        "transposed": any(tensor.dim() > 1 for tensor in tensors),
+        "sliced": any(tensor.dim() for tensor in tensors),
+        "offset": bool(tensors) and not is_attention(call.op),
+    }
+    return [layout for layout in LAYOUTS if applies[layout]]
+
+
+def laid_out(call: Call, layout: str, device: torch.device) -> dict[str, Any]:
+    """Its arguments on the device. With no `layout`, each has the strides that it had."""
+    free = {call.operands[name] for name in _free(call)}
+    # Attention's kernels are promised a last axis that is contiguous.
+    axis = -2 if is_attention(call.op) else -1
+
+    def placed(value: Any) -> Any:
+        if not isinstance(value, Operand):
+            return value
+        tensor, to = value.before, device if value.on_device else torch.device("cpu")
+        if value not in free or not layout:
+            return memory.placed(tensor, value.offset, to)
+        if layout == "offset":
+            flat = torch.cat([tensor.new_full((1,), _FILLER), tensor.flatten()])
+            return flat.to(to)[1:].view(tensor.shape)
+        if layout == "sliced" and tensor.dim():
+            wide = torch.stack([tensor, torch.full_like(tensor, _FILLER)], axis)
+            return wide.contiguous().to(to).select(axis, 0)
+        if layout == "transposed" and tensor.dim() > 1:
+            turned = tensor.transpose(axis - 1, axis).clone(memory_format=torch.contiguous_format)
+            return turned.to(to).transpose(axis - 1, axis)
+        return tensor.to(to, copy=True)
+
+    return calls.each(call.arguments, placed)
+
+
+def _free(call: Call) -> list[str]:
+    """The arguments that may come in any layout. The others were saved by a forward kernel."""
+    names = [name for name, operand in call.operands.items() if operand.on_device]
+    if is_attention(call.op):
+        return [name for name in names if name in ("query", "key", "value")]
+    if "backward" in plain_name(call.op) and kind_of(call) not in (Kind.ELEMENTWISE, Kind.SUM):
+        return [name for name in names if name.startswith("grad")]
+    return names

@@ -1,0 +1,133 @@
+"""A result beside the truth: its size of error, its wildest element, and its bias."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kit.replay.operators import numbers
+from kit.replay.operators.numbers import Array
+from kit.results import Finding, share_of_limit
+
+_CHUNK = 1 << 15  # stays in the processor's cache
+_CHANCE = 3  # spreads, each of which is over twice an honest error's standard deviation
+_FEWEST_DIGITS = 48  # different ones, among which a wrong scale cannot look like truncation
+
+
+@dataclass(frozen=True)
+class Reading:
+    measure: str
+    measured: float
+    limit: float
+    sentence: str  # with a place for `measured`
+    result: str = ""  # the name of the tensor
+    element: int = 0  # the wildest one's place
+
+    @property
+    def share(self) -> float:
+        return share_of_limit(Finding("", self.measured, self.limit))
+
+    @property
+    def text(self) -> str:
+        return self.sentence.format(self.measured)
+
+
+RIGHT = Reading("exact", 0, 0, "It is exact.")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`size` and `wild` count spreads, and `bias` counts roundings."""
+
+    size: float
+    wild: float
+    bias: float
+
+
+def exactness(got: Array, true: Array, dtype: torch.dtype) -> Reading:
+    """Equal to the truth, once that is rounded to the type."""
+    wrong = np.flatnonzero(got != true)
+    if len(wrong) and (dtype.is_floating_point or dtype.is_complex):
+        got, true = got[wrong], true[wrong]
+        # PyTorch itself takes a float64 to a short type by way of float32.
+        right = got == numbers.rounded(true.astype(np.float32), dtype)
+        if not right.all():
+            right |= (got == numbers.rounded(true, dtype)) | (np.isnan(got) & np.isnan(true))
+            right |= (got == 0) & (np.abs(true) <= numbers.underflow(dtype))
+        wrong = wrong[~right]
+    if not len(wrong):
+        return RIGHT
+    sentence = "{:.0f} element(s) are not the exact result, correctly rounded."
+    return Reading("exact", len(wrong), 0, sentence, element=int(wrong[0]))
+
+
+def closeness(
+    got: Array, true: Array, spread: Array | None, dtype: torch.dtype, unit: float, rule: Rule
+) -> list[Reading]:
+    """Each error counts in its own element's spread, so small elements weigh as large ones do."""
+    count, squares, along, weight, wildest, place = 0, 0.0, 0.0, 0.0, 0.0, 0
+    floor = numbers.underflow(dtype)
+    for start in range(0, len(true), _CHUNK):
+        part = slice(start, start + _CHUNK)
+        wanted = true[part].astype(np.float64, copy=False)
+        error = got[part] - wanted
+        if not math.isfinite(error.sum()):
+            error, wanted = _beyond_range(got[part], wanted, dtype)
+        room = np.abs(wanted)
+        room *= unit
+        room += floor
+        if spread is not None:
+            np.fmax(room, spread[part], out=room)
+        error /= room
+        size = np.divide(wanted, room, out=room)
+        count += max(np.count_nonzero(wanted), np.count_nonzero(error))
+        # Not `dot`, whose threads would spin beside torch's.
+        squares += np.einsum("i,i", error, error)
+        along += np.einsum("i,i", error, size)
+        weight += np.einsum("i,i", size, size)
+        at = int(np.abs(error, out=error).argmax())
+        if not error[at] <= wildest:
+            wildest, place = float(np.nan_to_num(error[at], nan=math.inf, posinf=math.inf)), start + at
+    if not wildest:
+        return [RIGHT]
+    if math.isinf(wildest):
+        sentence = "An element is not finite, where the true one is."
+        return [Reading("wild", math.inf, rule.wild, sentence, element=place)]
+    few = (rule.wild - rule.size) / math.sqrt(count)
+    readings = [
+        Reading("wild", wildest, rule.wild, "One element is off by {:.3g} roundings.", "", place),
+        Reading(
+            "size", math.sqrt(squares / count), rule.size + few,
+            "Its elements are off by {:.3g} roundings, as a root mean square.", "", place,
+        ),
+    ]  # fmt: skip
+    if weight > 1:
+        limit = rule.bias * unit + _CHANCE / math.sqrt(weight)
+        sentence = f"It is too {'large' if along > 0 else 'small'} by a share of {{:.3g}}."
+        readings.append(Reading("bias", abs(along) / weight, limit, sentence, "", place))
+        if unit > 1e-4 and along / weight < -unit / 4:
+            readings += _truncation(got[:_CHUNK], true[:_CHUNK], dtype)
+    return readings
+
+
+def _beyond_range(got: Array, true: Array, dtype: torch.dtype) -> tuple[Array, Array]:
+    """Infinity is the number after the largest. Where the truth is NaN, nothing is asked."""
+    edge = float(torch.finfo(dtype).max)
+    unasked = np.isnan(true) | (np.isinf(true) & np.isnan(got))
+    true = np.where(unasked, 0, true.clip(-edge, edge))
+    error = np.where(unasked, 0, got.astype(np.float64).clip(-edge, edge) - true)
+    return error, true
+
+
+def _truncation(got: Array, true: Array, dtype: torch.dtype) -> list[Reading]:
+    """Its bias is under one rounding, as a rounded constant's is, so it is known by its digits."""
+    cut = numbers.rounded(true, dtype, np.trunc)
+    telling = np.isfinite(true) & (cut != numbers.rounded(true, dtype))
+    if len(np.unique(np.frexp(cut[telling])[0])) < _FEWEST_DIGITS or np.mean(got == cut) < 0.97:
+        return []
+    sentence = "It cuts digits off: {:.0%} of the elements that should round up are rounded down."
+    share = float(np.mean(got[telling] == cut[telling]))
+    return [Reading("truncation", share, 0.75, sentence, element=int(telling.argmax()))]

@@ -1,0 +1,61 @@
+"""Reading a tensor as it lies in memory, and what a call must leave alone there."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kit.replay.operators import numbers
+from kit.replay.operators.calls import Call, Operand
+from kit.replay.operators.measures import Reading
+
+
+def read(tensor: Tensor) -> Tensor:
+    """A copy on the host with the same strides, and with all that lies between its elements."""
+    tensor = tensor.detach()
+    if tensor.is_contiguous() or _span(tensor) == tensor.numel():
+        return tensor.to("cpu", copy=True)
+    return _stretch(tensor).to("cpu", copy=True).as_strided(tensor.shape, tensor.stride())
+
+
+def placed(tensor: Tensor, offset: int, device: torch.device) -> Tensor:
+    """The reverse of `read`, `offset` elements into its memory."""
+    if not offset and (tensor.is_contiguous() or _span(tensor) == tensor.numel()):
+        return tensor.to(device, copy=True)
+    memory = torch.cat([tensor.new_zeros(offset), _stretch(tensor)]).to(device)
+    return memory.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def trespasses(call: Call) -> list[Reading]:
+    readings = []
+    for name, operand in call.operands.items():
+        if operand.after is None or operand.after.shape != operand.before.shape:
+            continue
+        if not (operand.may_change or numbers.same_bits(operand.before, operand.after)):
+            sentence = "It changed an input that it must only read."
+            readings.append(Reading("touched", 1, 0, sentence, name))
+        elif name in call.results and _wrote_between(operand, call):
+            sentence = "It wrote between the elements of a strided tensor."
+            readings.append(Reading("touched", 1, 0, sentence, name))
+    return readings
+
+
+def _wrote_between(operand: Operand, call: Call) -> bool:
+    before, after = operand.before, operand.after
+    assert after is not None
+    if _span(before) <= before.numel() or before.stride() != after.stride():
+        return False
+    if sum(other.may_change for other in call.operands.values()) > 1:  # they may interleave
+        return False
+    expected = _stretch(before).clone()
+    expected.as_strided(before.shape, before.stride()).copy_(after)
+    return not numbers.same_bits(expected, _stretch(after))
+
+
+def _span(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((side - 1) * stride for side, stride in steps) if tensor.numel() else 0
+
+
+def _stretch(tensor: Tensor) -> Tensor:
+    return torch.as_strided(tensor, (_span(tensor),), (1,))

@@ -1,0 +1,120 @@
+"""The dispatch mode that sees every operator of a step, and has each judged as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kit.devices import Device
+from kit.replay import compiled
+from kit.replay.operators import calls
+from kit.replay.operators.bench import BATCH_BYTES, unobserved
+from kit.replay.operators.callers import Callers
+from kit.replay.operators.examiner import Examiner, Explain
+from kit.replay.operators.kinds import is_attention
+
+FUSED_DROPOUT = "Fused attention hides its dropout's mask, so that dropout was off in this step."
+
+
+class OperatorRecorder(ExitStack):
+    """Enter it around one step, and then call `examiner.finish()` outside it."""
+
+    def __init__(
+        self, device: Device, name_of: Callable[[nn.Module], str], explain: Explain | None = None
+    ) -> None:
+        super().__init__()
+        self.examiner = Examiner(device, explain)
+        self._callers = Callers(name_of)
+
+    def __enter__(self) -> OperatorRecorder:
+        self.enter_context(compiled.eagerly())
+        self.enter_context(self._callers)
+        self.enter_context(_Mode(self.examiner, self._callers))
+        return self
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, examiner: Examiner, callers: Callers) -> None:
+        super().__init__()
+        self.examiner, self.callers = examiner, callers
+        self.bench, self.survey = examiner.bench, examiner.survey
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            self.survey.not_compared[str(func), "It runs a function, and is no kernel."] += 1
+            return func(*args, **kwargs)
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # a subclass turns it into calls on plain tensors
+        arguments = calls.by_name(func, args, kwargs)
+        tensors = [tensor for _, tensor in calls.named(arguments, Tensor)]
+        places = [arguments.get("device"), *(tensor.device for tensor in tensors)]
+        if not any(map(self.bench.is_here, places)) or not _computes(func):
+            return func(*args, **kwargs)
+        if reason := _unreadable(func, arguments, tensors):
+            self.survey.not_compared[str(func.overloadpacket), reason] += 1
+            return func(*args, **kwargs)
+        if is_attention(func) and arguments.get("dropout_p"):
+            arguments["dropout_p"] = 0.0
+            self.survey.notes.add(FUSED_DROPOUT)
+        if func.__name__.startswith("_foreach_") and not func._schema.returns:
+            for part in _parts(arguments):
+                self._make(func, part)
+            return None
+        return self._make(func, arguments)
+
+    def _make(self, op: Any, arguments: dict[str, Any]) -> Any:
+        returned = self.bench.make(op, arguments, self.callers.now())
+        if self.bench.is_due:
+            with unobserved():
+                self.examiner.judge_waiting()
+        return returned
+
+
+def _computes(op: Any) -> bool:
+    """Not one that only keeps a back end's books, or asks about a tensor's form."""
+    kinds = [str(entry.type) for entry in op._schema.returns]
+    gives = any("Tensor" in kind or kind == "number" for kind in kinds)
+    return gives or bool(calls.written(op))
+
+
+def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> str:
+    if "c10d" in op.namespace:
+        return "It is a collective, whose other inputs are on other ranks."
+    is_plain = arguments.get("layout") in (None, torch.strided) and all(
+        t.layout is torch.strided and not (t.is_nested or t.is_quantized or t.is_meta)
+        for t in tensors
+    )
+    is_plain &= not any(word in op.__name__ for word in ("sparse", "nested", "quantize", "mkldnn"))
+    is_plain &= arguments.get("device") != torch.device("meta")
+    return "" if is_plain else "Its tensors are not plain arrays in memory."
+
+
+def _parts(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A call on all of a model's weights, as several that each fit in the host's memory."""
+    tensors, start, size = arguments["self"], 0, 0
+    for end, tensor in enumerate(tensors, 1):
+        size += 64 * tensor.numel()
+        if size > BATCH_BYTES or end == len(tensors):
+            yield {
+                name: value[start:end] if _is_list(name, value) else value
+                for name, value in arguments.items()
+            }
+            start, size = end, 0
+
+
+def _is_list(name: str, value: Any) -> bool:
+    return isinstance(value, list | tuple) or name == "scalars"

@@ -1,0 +1,98 @@
+"""The true results of a call: the same operator in float64 on the CPU, or its formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kit.replay.operators import calls, numbers
+from kit.replay.operators.attention import attention
+from kit.replay.operators.calls import Call, NotComparedError, Operand
+from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
+
+Results = dict[str, Tensor]
+# Changes an argument's float64 copy, given its name and the tensor that the device had.
+Change = Callable[[str, Tensor, Tensor], Tensor]
+
+NO_CPU_FORM = "It has no float64 form on the CPU, and is left to the step replay."
+_FOLLOW_THEIR_TYPE = ("nan_to_num", "nextafter")
+
+
+def true_results(call: Call, change: Change | None = None) -> Results:
+    arguments = wide_arguments(call, change)
+    if is_attention(call.op):
+        return attention(arguments)
+    try:
+        if call.op.namespace != "aten":
+            return _of_another_library(call, arguments)
+        return calls.outcome(call.op, arguments, _on_cpu(call.op, arguments))
+    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+        raise NotComparedError(NO_CPU_FORM) from error
+
+
+def keeps_type(call: Call) -> bool:
+    """A view may read its bits as another type."""
+    return kind_of(call) is Kind.VIEW or plain_name(call.op) in _FOLLOW_THEIR_TYPE
+
+
+def wide_settings(call: Call) -> dict[str, Any]:
+    """The arguments that send a call to float64 on the CPU, besides its tensors."""
+    known, settings = calls.parameters(call.op), dict[str, Any]()
+    if call.argument("device") is not None:
+        settings["device"] = torch.device("cpu")
+    for name in {"half_to_float", "pin_memory"} & call.arguments.keys():
+        settings[name] = False
+    if keeps_type(call):
+        return settings
+    for name, value in call.arguments.items():
+        if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+            settings[name] = torch.complex128 if value.is_complex else torch.float64
+    is_factory = "dtype" in known and not call.operands
+    if is_factory and any(result.is_floating_point() for result in call.results.values()):
+        settings["dtype"] = torch.float64
+    return settings
+
+
+def wide_arguments(call: Call, change: Change | None = None) -> dict[str, Any]:
+    """Contiguous, so that no fault of the CPU's with strides can pass for the truth."""
+    names, keeps = {operand: name for name, operand in call.operands.items()}, keeps_type(call)
+
+    def wide(value: Any) -> Any:
+        if not isinstance(value, Operand):
+            return value
+        if keeps:
+            return value.before.clone(memory_format=torch.contiguous_format)
+        copy = numbers.widened(value.before)
+        return change(names[value], copy, value.before) if change else copy
+
+    return calls.each(call.arguments, wide) | wide_settings(call)
+
+
+def _on_cpu(op: Any, arguments: dict[str, Any]) -> Any:
+    try:
+        return calls.invoke(op, arguments)
+    except NotImplementedError:
+        from torch._decomp import decomposition_table
+
+        if op not in decomposition_table:
+            raise
+        args, kwargs = calls.split(op, arguments)
+        return decomposition_table[op](*args, **kwargs)
+
+
+def _of_another_library(call: Call, arguments: dict[str, Any]) -> Results:
+    """Nothing says that it draws no numbers, or that it computes in the type that it is given."""
+    if calls.written(call.op) or call.op.namespace.endswith(("c10d", "c10d_functional")):
+        raise NotComparedError("It acts outside its results, and is left to the step replay.")
+    with torch.random.fork_rng(devices=[]):
+        first, again = (
+            calls.outcome(call.op, arguments, calls.invoke(call.op, arguments)) for _ in range(2)
+        )
+    for name, result in first.items():
+        is_short = result.is_floating_point() and result.dtype is not torch.float64
+        if is_short or not result.is_cpu or not numbers.same_bits(result, again[name]):
+            raise NotComparedError(NO_CPU_FORM)
+    return first

@@ -1,0 +1,74 @@
+"""What the operator replay found in a step. Plain data, which can leave its process."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from kit.replay.operators.calls import Call, Caller
+from kit.replay.operators.measures import Reading
+
+
+@dataclass
+class Worst:
+    """Of several calls, the one with least room."""
+
+    operator: str
+    dtype: str
+    shapes: str
+    caller: Caller
+    layout: str
+    reading: Reading
+    calls: int = 0
+    evidence: dict[str, float | None] = field(default_factory=dict)
+
+    @staticmethod
+    def of(call: Call, reading: Reading) -> Worst:
+        dtype = str(call.dtype).removeprefix("torch.")
+        return Worst(call.operator, dtype, call.shapes, call.caller, call.layout, reading)
+
+
+@dataclass
+class Survey:
+    step: int = 0
+    rows: dict[tuple[str, str, str], Worst] = field(default_factory=dict)  # by type and direction
+    faults: dict[str, Worst] = field(default_factory=dict)  # by place
+    not_compared: Counter[tuple[str, str]] = field(default_factory=Counter)  # with the reason
+    compared: int = 0
+    repeats: int = 0  # in other layouts
+    refused: Counter[str] = field(default_factory=Counter)  # such repeats, by operator
+    notes: set[str] = field(default_factory=set)
+
+    @property
+    def calls(self) -> int:
+        return self.compared + self.not_compared.total()
+
+    def add(self, call: Call, reading: Reading, is_new: bool = True) -> None:
+        found = Worst.of(call, reading)
+        counts = is_new and not call.layout
+        _keep(self.rows, (found.operator, found.dtype, call.caller.direction), found).calls += counts
+        self.compared += counts
+        self.repeats += bool(call.layout)
+
+    def add_fault(self, call: Call, reading: Reading, evidence: dict[str, float]) -> str:
+        """Returns its place. Evidence holds for all its calls, or a known fault could hide one."""
+        found = Worst.of(call, reading)
+        parts = [found.dtype, reading.result.partition("[")[0], call.layout and "other layouts"]
+        place = f"{found.operator} ({', '.join(p for p in parts if p and p != 'result')})"
+        earlier = self.faults[place].evidence if place in self.faults else evidence
+        kept = _keep(self.faults, place, found)
+        kept.evidence = {
+            name: max(value, before)
+            for name, value in evidence.items()
+            if (before := earlier.get(name)) is not None
+        }
+        kept.calls += 1
+        return place
+
+
+def _keep(kept: dict[Any, Worst], key: Any, found: Worst) -> Worst:
+    earlier = kept.setdefault(key, found)
+    if found.reading.share > earlier.reading.share:
+        found.calls, kept[key] = earlier.calls, found
+    return kept[key]
