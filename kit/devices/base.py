@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 PRECISIONS = ("float32", "bf16", "fp16")
+SIXTEEN_BITS = ("bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,9 @@ class Coarseness:
 
     operators: tuple[str, ...]  # patterns, as "aten.gelu*"
     dtypes: tuple[str, ...]  # as "bfloat16"
-    factor: float  # on each element's spread
     reason: str  # a sentence for the report, with its source
+    factor: float = 1  # on each element's spread
+    accumulates: bool = False  # in the result's own type, so the spread grows with the length
 
     def covers(self, operator: str, dtype: str) -> bool:
         return dtype in self.dtypes and any(fnmatchcase(operator, p) for p in self.operators)

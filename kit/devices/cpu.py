@@ -6,7 +6,7 @@ import os
 import platform
 from typing import TYPE_CHECKING, Any
 
-from kit.devices.base import Device
+from kit.devices.base import SIXTEEN_BITS, Coarseness, Device
 from kit.errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
@@ -15,6 +15,22 @@ if TYPE_CHECKING:
 
 class Cpu(Device):
     name = "cpu"
+    coarseness = (
+        Coarseness(
+            ("aten.native_layer_norm_backward",),
+            SIXTEEN_BITS,
+            "The CPU's layer norm adds up its weights' gradients in the input's own 16 bits "
+            "(ATen/native/cpu/layer_norm_kernel.cpp).",
+            accumulates=True,
+        ),
+        Coarseness(
+            ("aten.convolution_backward",),
+            SIXTEEN_BITS,
+            "Without oneDNN, the CPU's convolution rounds its gradients after each image and each "
+            "position of the kernel (ATen/native/ConvolutionMM2d.cpp).",
+            factor=4,
+        ),
+    )
 
     def open(self, count: int) -> torch.device:
         import torch

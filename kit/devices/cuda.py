@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from kit.devices.accelerator import Accelerator
+from kit.devices.base import SIXTEEN_BITS, Coarseness
 from kit.errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
@@ -22,6 +23,15 @@ class Cuda(Accelerator):
     )
     ray_resource = "GPU"
     process_group_backend = "nccl"
+    coarseness = (
+        Coarseness(
+            ("aten.*mm", "aten.convolution*"),
+            SIXTEEN_BITS,
+            "A 16-bit product that is split along its sum may round each part to 16 bits "
+            "(PyTorch's notes on numerical accuracy, under reduced precision reduction).",
+            factor=2,
+        ),
+    )
 
     @classmethod
     def load(cls) -> None:

@@ -25,6 +25,7 @@ class Hpu(Device):
     vendor_modules = (f"{_BRIDGE}.core",)
     ray_resource = "HPU"
     process_group_backend = "hccl"
+    serves_one_process = True
 
     @classmethod
     def environment(cls) -> dict[str, str]:
@@ -93,6 +94,10 @@ class Hpu(Device):
             "hardware": _hpu().get_device_name(),
             "mode": _MODE_NAMES[_loaded_mode() or self._wanted_mode()],
         }
+
+    @property
+    def is_lazy(self) -> bool:
+        return (_loaded_mode() or self._wanted_mode()) == "1"
 
     def backward(self, loss: torch.Tensor) -> None:
         super().backward(loss)

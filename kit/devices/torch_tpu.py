@@ -14,6 +14,8 @@ class TorchTpu(Accelerator):
     when_absent = "Run on a TPU VM, with TORCH_DEVICE_BACKEND_AUTOLOAD unset or 1."
     ray_resource = "TPU"
     process_group_backend = "tpu_dist"
+    serves_one_process = True
+    always_checks_operators = False
 
     @classmethod
     def load(cls) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kit.devices.base import Device
+from kit.devices.base import SIXTEEN_BITS, Coarseness, Device
 from kit.devices.vendor import import_vendor
 from kit.errors import DeviceUnavailableError
 
@@ -28,6 +28,21 @@ class Xla(Device):
         "aten::upsample_nearest2d_backward": "torch_xla lowers it on TPUs only",
         "aten::_local_scalar_dense": "a value read by the host, as transformers does with masks",
     }
+    coarseness = (
+        Coarseness(
+            ("aten.sum", "aten.mean", "aten.cumsum"),
+            SIXTEEN_BITS,
+            "torch_xla has XLA add up a 16-bit sum in 16 bits (torch_xla/csrc/reduction.cpp).",
+            accumulates=True,
+        ),
+        Coarseness(
+            ("aten.*",),
+            SIXTEEN_BITS,
+            "torch_xla writes a 16-bit function as several XLA operations, each of which may round "
+            "to 16 bits (torch_xla/csrc/elementwise.cpp).",
+        ),
+    )
+    always_checks_operators = False
     _tensors_at_last_step: int | None = None
 
     @classmethod
@@ -178,6 +193,7 @@ class XlaCpu(Xla):
 class XlaTpu(Xla):
     name = "xla-tpu"
     runtime = "TPU"
+    serves_one_process = True
 
     @classmethod
     def select_runtime(cls, count: int) -> None:

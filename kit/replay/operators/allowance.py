@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kit.devices.base import Coarseness
 from kit.replay.operators import numbers
 from kit.replay.operators.calls import Call
 from kit.replay.operators.kinds import Kind, kind_of, plain_name
@@ -32,15 +33,33 @@ def unit_of(dtype: torch.dtype) -> float:
     return max(numbers.unit(dtype), FINE_UNIT)
 
 
-def spreads(call: Call, true: Results, is_coarse: bool) -> Results:
-    """`is_coarse`: the device is known to round between this operator's steps."""
+def spreads(call: Call, true: Results, stated: Coarseness | None) -> Results:
     real = {n: t for n, t in true.items() if numbers.is_real(t) and t.numel() and n in call.results}
     kind = kind_of(call)
     if kind in (Kind.SUM, Kind.SCATTER):
-        return _of_sums(call, real, in_own_type=kind is Kind.SCATTER)
-    if kind is Kind.COMPOUND:
-        return _of_compound(call, real)
-    return _of_elementwise(call, real, is_coarse)
+        found = _of_sums(call, real, in_own_type=kind is Kind.SCATTER)
+    elif kind is Kind.COMPOUND:
+        found = _of_compound(call, real)
+    else:
+        found = _of_elementwise(call, real, is_coarse=bool(stated))
+    for name, result in real.items():
+        found[name] = found[name].maximum(result.abs() * unit_of(call.results[name].dtype))
+        if stated:
+            found[name] *= stated.factor * _growth(call, name, stated)
+    return found
+
+
+def stated_bias(call: Call, name: str, stated: Coarseness | None) -> float:
+    """In roundings. Its constants are rounded too, and a short accumulator drops small terms."""
+    return max(1.5, _growth(call, name, stated) / 3) if stated else 0
+
+
+def _growth(call: Call, name: str, stated: Coarseness) -> float:
+    if not stated.accumulates:
+        return 1
+    if kind_of(call) is Kind.SUM:
+        return math.sqrt(max(_lengths_of(call)[name], 1))
+    return math.sqrt(max(tensor.numel() for tensor in call.tensors) / call.results[name].numel())
 
 
 def _of_elementwise(call: Call, true: Results, is_coarse: bool) -> Results:

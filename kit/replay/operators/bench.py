@@ -41,28 +41,23 @@ class Bench:
     def is_here(self, place: Any) -> bool:
         return isinstance(place, torch.device) and place.type == self.device.torch_device.type
 
-    def make(self, op: Any, arguments: dict[str, Any], caller: Caller, layout: str = "") -> Any:
+    def make(self, op: Any, arguments: dict[str, Any], caller: Caller) -> Any:
         """Returns what the operator does. The call waits for `collect`."""
-        live: dict[Operand, Tensor] = {}
-
-        def held(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            operand = Operand(self._hold(value), self.is_here(value.device))
-            live[operand] = value
-            return operand
-
         with unobserved():
-            call = Call(op, calls.each(arguments, held), caller, layout=layout)
-        returned = calls.invoke(op, arguments)
-        with unobserved():
-            self._finish(call, live, calls.outcome(op, arguments, returned))
-        return returned
+            call = Call(op, calls.each(arguments, self._operand), caller)
+        return self._run(call, arguments, reads_inputs=True)
 
     def repeat(self, call: Call, layout: str = "") -> None:
-        arguments = laid_out(call, layout, self.device.torch_device)
+        with unobserved():
+            arguments = laid_out(call, layout, self.device.torch_device)
+            # A lazy device would compile a kernel for each view that is read.
+            if self.device.is_lazy:
+                again = call.with_tensors(lambda tensor: tensor)
+            else:
+                again = replace(call, arguments=calls.each(arguments, self._operand), results={})
+        again.layout = layout
         with torch.no_grad(), torch._C._DisableAutocast():
-            self.make(call.op, arguments, call.caller, layout)
+            self._run(again, arguments, reads_inputs=not self.device.is_lazy)
 
     def collect(self) -> Iterator[Call]:
         waiting, self._waiting, self._bytes = self._waiting[::-1], [], 0
@@ -82,7 +77,7 @@ class Bench:
         self.repeat(call, call.layout)
         with unobserved():
             (made,) = self.collect()
-        return replace(made)
+        return made
 
     def _hold(self, tensor: Tensor) -> Tensor:
         if not self.device.is_lazy or tensor.is_cpu:
@@ -90,18 +85,27 @@ class Bench:
         self._bytes += tensor.numel() * tensor.element_size()
         return tensor.clone()
 
-    def _finish(self, call: Call, live: dict[Operand, Tensor], outcome: dict[str, Tensor]) -> None:
-        call.results = {name: self._hold(tensor) for name, tensor in outcome.items()}
-        changed = {self._memory(outcome[name]) for name in outcome if name in call.operands}
-        for name, operand in call.operands.items():
-            tensor = live[operand]
-            operand.may_change = self._memory(tensor) in changed
-            operand.offset = tensor.storage_offset()
-            if name in outcome:
-                operand.after = call.results[name]
-            elif kind_of(call) not in (Kind.VIEW, Kind.UNSET):
-                operand.after = self._hold(tensor)
+    def _operand(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return Operand(self._hold(value), self.is_here(value.device), offset=value.storage_offset())
+
+    def _run(self, call: Call, arguments: dict[str, Any], reads_inputs: bool) -> Any:
+        returned = calls.invoke(call.op, arguments)
+        with unobserved():
+            outcome = calls.outcome(call.op, arguments, returned)
+            call.results = {name: self._hold(tensor) for name, tensor in outcome.items()}
+            changed = {self._memory(outcome[name]) for name in outcome if name in call.operands}
+            reads_inputs &= kind_of(call) not in (Kind.VIEW, Kind.UNSET)
+            for name, tensor in calls.named(arguments, Tensor):
+                operand = call.operands[name]
+                operand.may_change = bool(changed) and self._memory(tensor) in changed
+                if name in outcome:
+                    operand.after = call.results[name]
+                elif reads_inputs:
+                    operand.after = self._hold(tensor)
         self._waiting.append(call)
+        return returned
 
     def _memory(self, tensor: Tensor) -> int:
         return id(tensor) if self.device.is_lazy else tensor.untyped_storage()._cdata

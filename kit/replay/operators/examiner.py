@@ -30,7 +30,7 @@ class Examiner:
     def judge_waiting(self) -> None:
         for call in self.bench.collect():
             try:
-                judged = [(call, self.judge.alone(call))] if call.layout else self.judge.in_step(call)
+                judged = self.judge.in_step(call)
             except NotComparedError as reason:
                 self.survey.not_compared[call.operator, str(reason)] += not call.layout
                 continue
@@ -44,7 +44,6 @@ class Examiner:
         with unobserved():
             self.judge_waiting()
         suspects, self._suspects = self._suspects or [], None
-        print("suspects", len(suspects), __import__("collections").Counter(c.operator for c in suspects), "distinct", len(self._distinct))
         for call in suspects:
             self._repeat(call, "")
         failing = {fault.operator for fault in self.survey.faults.values()}
@@ -76,7 +75,8 @@ class Examiner:
                 self.examples[place] = call
         if not call.layout and layouts_for(call):
             is_lazy = self.bench.device.is_lazy
-            key = call.signature(lambda t: t.dim()) if is_lazy else call.signature()
-            if key not in self._distinct:
+            key = f"{call.op} {call.dtype}" if is_lazy else call.signature()
+            earlier = self._distinct.get(key)
+            if earlier is None or len(layouts_for(earlier)) < len(layouts_for(call)):
                 inputs = call.with_tensors(lambda tensor: tensor)
                 self._distinct[key] = shrunk(inputs, lambda _: True, _MOST_REPEATED)

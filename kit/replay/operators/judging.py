@@ -24,7 +24,6 @@ RULES = {
     Kind.SCATTER: Rule(size=1.25, wild=10, bias=1),
     Kind.COMPOUND: Rule(size=2, wild=10, bias=1.5),
 }
-_COARSE_BIAS = 1.5
 _PLAINLY_RIGHT = 0.5  # of the limit for a single rounding, which spares working out the spread
 _PICKS = ("max", "min", "argmax", "argmin", "sort", "topk", "kthvalue", "median", "mode")
 
@@ -42,6 +41,8 @@ class Judge:
 
     def stated(self, call: Call) -> Coarseness | None:
         dtype = str(call.dtype).removeprefix("torch.")
+        if kind_of(call) not in RULES:
+            return None
         return next((c for c in self.coarseness if c.covers(call.operator, dtype)), None)
 
     def in_step(self, call: Call) -> list[tuple[Call, list[Reading]]]:
@@ -74,10 +75,7 @@ class Judge:
 
     def against(self, call: Call, true: Results) -> list[Reading]:
         kind, stated = kind_of(call), self.stated(call)
-        rule = RULES.get(kind, RULES[Kind.ELEMENTWISE] if stated else None)
-        if rule and stated:
-            rule = replace(rule, bias=_COARSE_BIAS)
-        readings, spreads = [], None
+        rule, readings, spreads = RULES.get(kind), [], None
         for name, wanted in true.items():
             if (got := call.results.get(name)) is None:
                 continue  # a gradient that nobody asked for
@@ -93,13 +91,12 @@ class Judge:
             unit = allowance.unit_of(got.dtype)
             reading = worst(measures.closeness(*pair, None, got.dtype, unit, rule))
             if reading.share > _PLAINLY_RIGHT:
-                spreads = spreads or allowance.spreads(call, true, bool(stated))
-                spread = numbers.flat(spreads[name]).repeat(2 if got.is_complex() else 1)
-                if got.is_complex():  # each part is rounded beside the whole number
-                    spread = np.fmax(spread, numbers.flat(wanted.abs()).repeat(2) * unit)
-                if stated:
-                    spread = stated.factor * np.fmax(spread, np.abs(pair[1]) * unit)
-                reading = worst(measures.closeness(*pair, spread, got.dtype, unit, rule))
+                spreads = spreads or allowance.spreads(call, true, stated)
+                spread = numbers.flat(spreads[name])
+                spread = spread.repeat(2) if got.is_complex() else spread
+                bias = max(rule.bias, allowance.stated_bias(call, name, stated))
+                found = measures.closeness(*pair, spread, got.dtype, unit, replace(rule, bias=bias))
+                reading = worst(found)
             readings.append(replace(reading, result=name))
         return readings
 

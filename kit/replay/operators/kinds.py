@@ -36,7 +36,8 @@ _PATTERNS = {
         |(adaptive_)?max_pool\dd(_with_indices)?|_?upsample_nearest(_exact)?\dd""",
     Kind.ELEMENTWISE: r"""
         rsub|floor_divide|(gelu|silu|mish|elu|celu|softplus|leaky_relu|hardswish|hardsigmoid)
-        (_backward)?|log_sigmoid_(forward|backward)|_prelu_kernel|native_dropout_backward""",
+        (_backward)?|log_sigmoid_(forward|backward)|_prelu_kernel|native_dropout_backward
+        |_fused_(adamw?|sgd|adagrad)|_amp_foreach_non_finite_check_and_unscale""",
     Kind.SUM: r"""
         (add|badd|addb)?b?mm|(add)?mv|dot|matmul|linear|_?convolution(_backward)?(_overrideable)?
         |conv\dd|sum|mean|cumsum""",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from kit.replay.operators.calls import Call, Operand
 from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
 
 LAYOUTS = ("transposed", "sliced", "offset")
+# PyTorch hands these whatever it has. Its other internal kernels are promised contiguous tensors.
+_TAKE_ANY = r"_to_copy|.*softmax.*|.*(layer|batch)_norm.*|nll_loss.*|mse_loss.*|_index_put_impl"
 _FILLER = 3  # no honest result is made of it
 
 
@@ -58,6 +61,10 @@ def _free(call: Call) -> list[str]:
     names = [name for name, operand in call.operands.items() if operand.on_device]
     if is_attention(call.op):
         return [name for name in names if name in ("query", "key", "value")]
-    if "backward" in plain_name(call.op) and kind_of(call) not in (Kind.ELEMENTWISE, Kind.SUM):
+    name, kind = plain_name(call.op), kind_of(call)
+    if not (kind in (Kind.ELEMENTWISE, Kind.SUM) or re.fullmatch(_TAKE_ANY, name)):
+        is_internal = name.startswith("_") or (kind is Kind.COMPOUND and "backward" in name)
+        names = [] if is_internal else names
+    if "backward" in name and kind not in (Kind.ELEMENTWISE, Kind.SUM):
         return [name for name in names if name.startswith("grad")]
-    return names
+    return [] if name.startswith(("_fused", "_amp")) else names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -19,6 +20,7 @@ from kit.replay.operators.examiner import Examiner, Explain
 from kit.replay.operators.kinds import is_attention
 
 FUSED_DROPOUT = "Fused attention hides its dropout's mask, so that dropout was off in this step."
+_ON_LISTS = r"_foreach_|_fused_(adam|sgd|adagrad)"
 
 
 class OperatorRecorder(ExitStack):
@@ -70,7 +72,7 @@ class _Mode(TorchDispatchMode):
         if is_attention(func) and arguments.get("dropout_p"):
             arguments["dropout_p"] = 0.0
             self.survey.notes.add(FUSED_DROPOUT)
-        if func.__name__.startswith("_foreach_") and not func._schema.returns:
+        if re.match(_ON_LISTS, func.__name__) and not func._schema.returns:
             for part in _parts(arguments):
                 self._make(func, part)
             return None

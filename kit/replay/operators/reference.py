@@ -18,6 +18,7 @@ Results = dict[str, Tensor]
 Change = Callable[[str, Tensor, Tensor], Tensor]
 
 NO_CPU_FORM = "It has no float64 form on the CPU, and is left to the step replay."
+_BOOKKEEPING = ("found_inf", "inv_scale", "grad_scale", "state_steps")  # float32 in any kernel
 _FOLLOW_THEIR_TYPE = ("nan_to_num", "nextafter")
 
 
@@ -63,7 +64,7 @@ def wide_arguments(call: Call, change: Change | None = None) -> dict[str, Any]:
     def wide(value: Any) -> Any:
         if not isinstance(value, Operand):
             return value
-        if keeps:
+        if keeps or names[value].startswith(_BOOKKEEPING):
             return value.before.clone(memory_format=torch.contiguous_format)
         copy = numbers.widened(value.before)
         return change(names[value], copy, value.before) if change else copy
