@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kit.fields import FieldError, read_as
-from kit.results import Blame, Check, Finding, Location, Scope, Status, Timing, to_json
+from kit.results import Blame, Check, Finding, Location, Operators, Scope, Status, Timing, to_json
 
 RECORDS_VARIABLE = "KIT_RECORDS"
 FILES_VARIABLE = "KIT_FILES"  # a folder for the files that a case's report links to
@@ -24,9 +24,11 @@ DEADLINE_VARIABLE = "KIT_DEADLINE"  # the kernel's, in seconds since the epoch
 
 Kind = Literal[
     "declared", "device", "scope", "parameters", "check", "timing", "workaround", "progress",
-    "location", "blame", "warning", "observed", "module", "closing",
+    "location", "blame", "warning", "observed", "module", "operators", "closing",
 ]  # fmt: skip
-_LAST_HOLDS = {"scope": Scope, "timing": Timing, "location": Location, "blame": Blame}
+_LAST_HOLDS = {
+    "scope": Scope, "timing": Timing, "location": Location, "blame": Blame, "operators": Operators,
+}  # fmt: skip
 
 
 def write_record(kind: Kind, value: Any = None) -> None:
@@ -51,6 +53,7 @@ class Evidence:
     workarounds: list[str] = field(default_factory=list)
     location: Location | None = None
     blame: Blame | None = None
+    operators: Operators | None = None
     warnings: list[str] = field(default_factory=list)
     observed: dict[str, str] = field(default_factory=dict)  # how a watched script trains
     modules: list[str] = field(default_factory=list)  # the files of the user's own

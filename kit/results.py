@@ -112,6 +112,22 @@ class Location:
 
 
 @dataclass
+class WrongOperator:
+    where: str  # as its finding has it
+    detail: str
+    reproducer: str | None = None  # as a Location's; only one that was seen to show the fault
+    issue: str = ""  # text for the vendor's tracker
+
+
+@dataclass
+class Operators:
+    """What the check `operators` says of where a fault lies."""
+
+    wrong: list[WrongOperator] = field(default_factory=list)
+    conclusion: str = ""  # where a step is wrong and no operator is
+
+
+@dataclass
 class Blame:
     """The stack before the overrides and after them, crossed with the CPU and the device.
 
@@ -170,6 +186,11 @@ class CaseResult:
     # Why its notebook gave no complete evidence, whatever the checks said that it did record.
     crash: str | None = None
     observed: dict[str, str] = field(default_factory=dict)  # how a watched script trains
+    operators: Operators | None = None
+
+    def reproduced(self) -> list[Location | WrongOperator]:
+        """All that may have a reproducer."""
+        return [*filter(None, [self.location]), *(self.operators.wrong if self.operators else ())]
 
 
 @dataclass

@@ -6,6 +6,7 @@ from kit.checks.step.dropout import dropout
 from kit.checks.step.execution import fallbacks, placement, recompiles
 from kit.checks.step.experiment import Experiment
 from kit.checks.step.health import accuracy, finite, learns
+from kit.checks.step.operators import operator_table, operators
 from kit.checks.step.parity import buffers, gradients, outputs, updates
 from kit.checks.step.pinned import matches_pinned
 from kit.checks.step.recipe import Recipe
@@ -22,8 +23,8 @@ MODEL_CHECKS = (
 __all__ = [
     "MODEL_CHECKS", "Experiment", "Recipe", "Validation", "accuracy", "buffers", "checkpoint",
     "dropout", "explain", "fallbacks", "finite", "gradients", "learns", "matches_pinned",
-    "model_checks", "outputs", "placement", "plot_errors", "plot_images", "plot_loss", "recompiles",
-    "updates",
+    "model_checks", "operator_table", "operators", "outputs", "placement", "plot_errors",
+    "plot_images", "plot_loss", "recompiles", "updates",
 ]  # fmt: skip
 
 

@@ -17,6 +17,11 @@ from torch.overrides import TorchFunctionMode
 from kit.replay.choices import Following
 from kit.replay.compare import KINDS, Comparison
 from kit.replay.limits import TensorError, branch_errors, distance
+from kit.replay.operators import numbers
+from kit.replay.operators.calls import Call
+from kit.replay.operators.judging import Judge, worst
+from kit.replay.operators.measures import Reading
+from kit.replay.operators.reference import true_results
 from kit.replay.twin import Arithmetic, Replayed
 from kit.results import Finding, share_of_limit
 
@@ -54,6 +59,18 @@ def add_evidence(comparison: Comparison) -> None:
                     share = share_of_limit(Finding("", away, room))
                     error.remark = "it matches the biased variance instead" if share <= 1 else ""
                 error.evidence[BIASED] = share
+
+
+def operator_evidence(judge: Judge, call: Call, reading: Reading) -> dict[str, float]:
+    """The same, for one call that fails `operators`."""
+    if call.operator != "aten.native_batch_norm" or not call.argument("training"):
+        return {}
+    if reading.result != "running_var":
+        return {}
+    rows = numbers.widened(call.argument("input")).movedim(1, -1).flatten(0, -2)
+    excess = call.argument("momentum") * rows.var(0) / len(rows)
+    biased = {"running_var": true_results(call)["running_var"] - excess}
+    return {BIASED: worst(judge.against(call, biased)).share}
 
 
 def _tie_limits(comparison: Comparison, imitation: Replayed) -> dict[str, float]:

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import cloudpickle
+
 from kit.devices import Device, device_class, open_device
 from kit.errors import KitError
 from kit.launch.process import run_supervised
@@ -39,6 +41,7 @@ class SurveyedDevice(Device):
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self.name = facts.name  # type: ignore[misc]
+        self.always_checks_operators = device_class(facts.name).always_checks_operators  # type: ignore[misc]
         super().__init__()
         for sentence in facts.workarounds:
             self.report_workaround(sentence)
@@ -56,12 +59,12 @@ class SurveyedDevice(Device):
 def survey(
     name: str, count: int, question: Callable[[Device], Answer]
 ) -> tuple[SurveyedDevice, Answer]:
-    """Open the device in a child, and call `question` there. It must be an importable function."""
+    """Open the device in a child, and call `question` there."""
     device_class(name)  # a misspelt name needs no child
     variables = {key: value for key, value in os.environ.items() if key != RECORDS_VARIABLE}
     with tempfile.TemporaryDirectory(prefix="kit-survey-") as folder:
         asked, answered = Path(folder, "question"), Path(folder, "answer")
-        asked.write_bytes(pickle.dumps((name, count, question)))
+        asked.write_bytes(cloudpickle.dumps((name, count, question)))
         ended = run_supervised(
             [sys.executable, "-m", __name__, asked, answered],
             environment=variables,

@@ -16,18 +16,26 @@ from kit.checks.judge import count_problems, judge
 from kit.checks.locating.locate import locate
 from kit.checks.ranks.training import RankTrainer
 from kit.checks.step.observed import steps_to_check
+from kit.checks.step.operators import survey_recipe
 from kit.devices import Device
 from kit.records import write_record
 from kit.results import Check, Finding, Status
-from kit.selftest import dropout, operators, settings, steps
+from kit.selftest import dropout, kernels, operators, settings, steps
+from kit.selftest.kernels import KernelChange
 from kit.selftest.planted import Change, Planted, Setting
 from kit.selftest.subject import make_experiment
 
 FAULTS = [*operators.FAULTS, *dropout.FAULTS, *steps.FAULTS, *settings.FAULTS]
 HARMLESS = [*operators.HARMLESS, *dropout.HARMLESS, *steps.HARMLESS, *settings.HARMLESS]
-# Largest first. The kit promises to catch 0.1% in float32; bf16 shows only gross faults.
+# Largest first. The kit promises to catch 0.1% in float32; in bf16 a whole step shows far less.
 _GRADIENT_ERRORS = (1, 0.5, 0.3, 0.2, 0.1, 0.01, 1e-3, 5e-4, 2e-4, 1e-4, 1e-5)
 _PROMISED = {"float32": 1e-3, "bf16": 0.5}
+# One kernel's, from what the kit promises downwards.
+_KERNEL_ERRORS = {
+    "float32": (2e-5, 1e-5, 5e-6, 2e-6, 1e-6),
+    "bf16": (0.01, 0.007, 0.005, 0.003),
+    "fp16": (0.002, 0.001, 7e-4, 5e-4),
+}
 
 Failures = set[tuple[str, str]]  # each a check and a place
 
@@ -49,6 +57,7 @@ class Selftest:
         self.device = device
         self.seed = seed
         self._own: dict[Setting, Failures] = {}
+        self._own_operators: dict[str, set[str]] = {}
 
     @property
     def own_failures(self) -> Failures:
@@ -111,6 +120,58 @@ class Selftest:
             detail = f"The smallest gradient error caught in {precision} is {100 * smallest:g}%."
         finding = Finding("linear.weight", smallest, _PROMISED[precision])
         return judge(f"sensitivity-{precision}", [finding], detail)
+
+    @cached_property
+    def planted_kernels(self) -> dict[KernelChange, list[str]]:
+        """Each planted kernel, with the operators that fail for it."""
+        strided = [] if self.device.is_lazy else [kernels.STRIDED_FAULT]
+        changes = [*kernels.FAULTS, *strided, *kernels.HARMLESS]
+        return {change: self.accused(change) for change in changes}
+
+    def kernel_table(self) -> Table:
+        rows = [
+            [c.name, ", ".join(accused) or "none"] for c, accused in self.planted_kernels.items()
+        ]
+        return Table(["Planted", "Operators that failed"], rows)
+
+    def named(self) -> Check:
+        """A wrong kernel must fail as its own operator and no other, and a harmless one as none."""
+        wrong = [
+            Finding(change.name, 1, 0)
+            for change, accused in self.planted_kernels.items()
+            if accused != ([] if change.is_harmless else [change.operator])
+        ]
+        right, harmless = len(self.planted_kernels) - len(wrong), len(kernels.HARMLESS)
+        detail = (
+            f"{right} of {len(self.planted_kernels)} planted kernels were rightly judged and named"
+        )
+        return count_problems("named", wrong, f"{detail}; {harmless} are harmless.")
+
+    def kernel_sensitivity(self, precision: str) -> Check:
+        """The smallest scale error of one kernel that is named, as are the larger ones tried."""
+        smallest = None
+        for error in _KERNEL_ERRORS[precision]:
+            if self.accused(change := kernels.scaled(error, precision)) != [change.operator]:
+                break
+            smallest = error
+        detail = f"No kernel's error was named in {precision}."
+        if smallest:
+            detail = f"The smallest error of a kernel named in {precision} is {100 * smallest:g}%."
+        finding = Finding("aten.gelu_backward", smallest, _KERNEL_ERRORS[precision][0])
+        return judge(f"sensitivity-kernel-{precision}", [finding], detail)
+
+    def accused(self, change: KernelChange) -> list[str]:
+        write_record("progress", f"Planting {change.name}")
+        if change.precision not in self._own_operators:
+            self._own_operators[change.precision] = self._faults(change.precision)
+        with kernels.PlantedKernel(change):
+            new = self._faults(change.precision) - self._own_operators[change.precision]
+        return sorted({place.partition(" ")[0] for place in new})
+
+    def _faults(self, precision: str) -> set[str]:
+        subject = make_experiment(self.device, precision, self.seed)
+        survey = survey_recipe(subject.recipe, self.device, subject.batches, reproduce=False)
+        return set(survey.faults)
 
     def _experiment(self, change: Change, precision: str | None = None) -> checks.Experiment:
         return make_experiment(Planted(self.device, change), precision, self.seed)

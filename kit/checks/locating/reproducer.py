@@ -6,7 +6,6 @@ import ast
 import json
 import sys
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -16,13 +15,14 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from kit.checks.kernels.reproducing import versions
 from kit.checks.locating.locate import Located
 from kit.devices import Device
 from kit.replay import state
 from kit.replay.limits import LIMITS
 
 _TEMPLATE = Path(__file__).with_name("reproducer.py.txt")
-_PACKAGES = ("torch", "torch_xla", "transformers", "diffusers")
+_PACKAGES = ("torch_xla", "transformers", "diffusers")
 
 
 def write_reproducer(device: Device, located: Located, folder: Path) -> Path:
@@ -60,7 +60,7 @@ def _write(model: nn.Module, device: Device, located: Located, folder: Path) -> 
         summary=repr(
             f"{located.module or 'The model'} ({type(module).__name__}), {located.direction}"
         ),
-        versions=_versions(),
+        versions=versions(_PACKAGES),
         open_device=_open_device(device),
         make_module=_constructor(model, located.module, folder),
         arguments=_source(call.arguments, ""),
@@ -132,8 +132,3 @@ def _source(value: Any, name: str) -> str:
         return repr(ast.literal_eval(repr(value)))
     except (ValueError, SyntaxError):
         return "None"  # such as an empty cache object
-
-
-def _versions() -> str:
-    loaded = [name for name in _PACKAGES if name in sys.modules]
-    return ", ".join(f"{name} {metadata.version(name)}" for name in loaded)

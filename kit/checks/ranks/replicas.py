@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from kit.checks.ranks import agreement, single
 from kit.checks.ranks.training import RankReport
 from kit.checks.step.experiment import Experiment
 from kit.checks.step.health import held_out_loss
+from kit.checks.step.operators import survey_recipe
 from kit.checks.step.recipe import Recipe
 from kit.checks.step.timing import summarize_timing
 from kit.checks.step.training import Steps, Training
 from kit.devices import Device
 from kit.records import write_record
+from kit.replay.operators.survey import Survey
 from kit.replay.parity import Parity
 from kit.replay.recording import Seen
 from kit.replay.state import State, Tensors
@@ -66,8 +68,12 @@ class ReplicaRun(Experiment):
         all_reduce: Check,
         clean_exit: Check,
         output: str,
+        in_child: Callable[[Callable[[Device], Survey]], Survey] | None = None,
+        operators: bool | None = False,
     ) -> None:
-        super().__init__(recipe, device, batches, held_out)
+        """`in_child` calls a function in a process that has the device."""
+        super().__init__(recipe, device, batches, held_out, operators=operators)
+        self._in_child = in_child
         self.replicas = replicas
         self.reports = [replica.report for replica in replicas]
         self.all_reduce = all_reduce
@@ -93,6 +99,13 @@ class ReplicaRun(Experiment):
     @cached_property
     def parity(self) -> Parity:
         return single.against_single(self.reports, self.recipe)
+
+    def _survey(self, step: int) -> Survey:
+        """One device takes the first replica's rows."""
+        assert self._in_child
+        count = len(self.replicas)
+        shares = [{k: rows.chunk(count)[0] for k, rows in b.items()} for b in self.batches[:step]]
+        return self._in_child(partial(survey_recipe, self.recipe, batches=shares, step=step))
 
     def predictions(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """For each held-out batch, the trained replicas' classes and the true ones."""

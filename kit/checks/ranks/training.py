@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from kit.checks.step.execution import misplaced, stray_outputs
+from kit.checks.step.operators import survey_step
 from kit.checks.step.recipe import Recipe
 from kit.checks.step.stepping import Stepper
 from kit.devices import Device
@@ -19,6 +21,7 @@ from kit.errors import InputError
 from kit.replay import limits, state
 from kit.replay.draws import dropout_rates
 from kit.replay.layout import read_layout
+from kit.replay.operators.survey import Survey
 from kit.replay.parity import Parity
 from kit.replay.recorder import Recorder
 from kit.replay.recording import Recording
@@ -79,6 +82,7 @@ class RankReport:
     peak_memory: int | None = None
     dropout: bool = False  # whether the model had its dropout on
     misplaced: list[Finding] = field(default_factory=list)
+    survey: Survey | None = None
 
     def keep_step(self, recorder: Recorder, recipe: Recipe, batch: Any, on: torch.device) -> None:
         """The step that the recorder has just seen."""
@@ -121,6 +125,7 @@ class RankTrainer:
         self.optimizer = recipe.make_optimizer(model)
         self._stepper = Stepper(self.device, self.optimizer, recipe.precision)
         self._report = RankReport(rank.rank, rank.world_size, rank.host)
+        self._first_batch: list[Any] = []
         self.device.synchronize()
 
     def train(self, loader: Iterable[Any], name: str = "rows") -> None:
@@ -128,6 +133,7 @@ class RankTrainer:
         for batch in self._noting_ids(loader, name):
             step = len(self._report.losses) + 1
             self.rank.progress(f"step {step}")
+            self._first_batch = self._first_batch or [batch]
             if step in self.checked:
                 loss = self._observed_step(step, batch)
             else:
@@ -141,8 +147,15 @@ class RankTrainer:
         for number, _ in enumerate(self._noting_ids(loader, name), 1):
             self.rank.progress(f"batch {number} of the {name}")
 
-    def report(self) -> RankReport:
+    def report(self, operators: bool | None = False) -> RankReport:
+        """Unless `operators` is False, one more step on the first batch has each call judged."""
         self._report.keep_final(self.model, self.recipe, self.device)
+        if operators is not False:
+            self.rank.progress("judging each operator")
+            step, batches = len(self._report.losses) + 1, self._first_batch
+            training = self.recipe, self.model, self.optimizer, self._stepper
+            surveyor = survey_step(*training, itertools.cycle(batches), step)
+            self._report.survey = surveyor.finish()
         return self._report
 
     def _noting_ids(self, loader: Iterable[Any], name: str) -> Iterable[Any]:

@@ -101,7 +101,7 @@ def caveats(watched: Watched) -> Iterator[str]:
     if away := [name for name, w in frozen.items() if not execution.is_on(w.device, target)]:
         yield f"These frozen weights are not on {target}: {some(away)}."
     if parity.precision != "float32":
-        yield f"{parity.precision} shows only gross faults."
+        yield f"In {parity.precision}, a whole step shows only gross faults."
 
 
 def timing(watched: Watched) -> Timing | None:

@@ -8,20 +8,23 @@ from typing import Any
 
 from kit.checks.display import Table, timing_table
 from kit.checks.step.observed import measure_parity
+from kit.checks.step.operators import is_wanted, replay_so_far, step_to_survey, survey_recipe
 from kit.checks.step.pinned import save_pinned
 from kit.checks.step.recipe import Recipe
 from kit.checks.step.training import Training, train
 from kit.devices import Device
 from kit.errors import InputError
 from kit.records import write_record
+from kit.replay.operators.survey import Survey
 from kit.replay.parity import Parity
 
 
 class Experiment:
-    """Trains twice, each time when a check first needs it: unobserved, and against the references.
+    """Trains when a check first needs it: unobserved, against the references, and by operator.
 
     `batches` has one batch a step, on the CPU. `parity_recipe` is a shallower model for the
-    comparison, where float64 cannot hold the whole one.
+    comparison, where float64 cannot hold the whole one. `operators` says whether that check runs;
+    None leaves it to the device.
     """
 
     def __init__(
@@ -33,6 +36,7 @@ class Experiment:
         *,
         checked_steps: int = 6,
         parity_recipe: Recipe | None = None,
+        operators: bool | None = True,
     ) -> None:
         self.recipe = recipe
         self.device = device
@@ -40,6 +44,7 @@ class Experiment:
         self.held_out = list(held_out)
         self.checked_steps = checked_steps
         self.parity_recipe = parity_recipe or recipe
+        self.operators = operators
         if not (self.batches and self.held_out and checked_steps > 0):
             raise InputError(
                 "An experiment needs a training batch, a held-out batch and a checked step.",
@@ -55,6 +60,15 @@ class Experiment:
     @cached_property
     def parity(self) -> Parity:
         return measure_parity(self.parity_recipe, self.device, self.batches, self.checked_steps)
+
+    @cached_property
+    def survey(self) -> Survey | None:
+        if not is_wanted(self.operators, self.device, lambda: self.parity):
+            return None
+        return self._survey(step_to_survey(replay_so_far(self)))
+
+    def _survey(self, step: int) -> Survey:
+        return survey_recipe(self.recipe, self.device, self.batches, step)
 
     def save_pinned(self, path: str) -> None:
         """For the runner: save the reference that `matches-pinned` compares with."""

@@ -124,7 +124,7 @@ def caveats(kind: str, parity: Parity) -> list[str]:
     if kind in ("outputs", "gradients") and parity.hidden_masks:
         sentences.append("Dropout was off.")
     if kind != "updates" and parity.precision != "float32":
-        sentences.append(f"{parity.precision} shows only gross faults.")
+        sentences.append(f"In {parity.precision}, a whole step shows only gross faults.")
     return sentences
 
 

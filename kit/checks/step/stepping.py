@@ -13,14 +13,14 @@ from kit.replay.recording import Seen
 
 
 class UpdateMade(Exception):
-    """Ends a step that the kit added, before a schedule is asked to go past its end."""
+    """Ends a pass's last step, before a schedule is asked to go past its end."""
 
 
 class Stepper:
     """`backward` leaves the gradients unscaled, so a step that clips is right in any precision."""
 
     def __init__(self, device: Any, optimizer: torch.optim.Optimizer, precision: str) -> None:
-        self._device = device
+        self.device = device
         self._optimizer = optimizer
         self._recorder: Recorder | None = None
         self._updates: list[_Update] = []
@@ -28,11 +28,12 @@ class Stepper:
         # PyTorch's scaler refuses weights that are themselves kept in fp16.
         scales = precision == "fp16" and all(w.dtype != torch.float16 for w in self._weights)
         self._scaler = torch.amp.GradScaler(device.torch_device.type) if scales else None
-        self.skipped = 0
+        self.steps = self.skipped = 0
         self.learning_rate: float | None = None  # for an added step, in place of the loop's own
+        self.is_last = False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._device, name)
+        return getattr(self.device, name)
 
     @contextmanager
     def recorded(self, recorder: Recorder, step: int, with_state: bool = True) -> Iterator[Seen]:
@@ -46,13 +47,13 @@ class Stepper:
 
     def backward(self, loss: torch.Tensor) -> None:
         if self._scaler is None:
-            self._device.backward(loss)
+            self.device.backward(loss)
             return
         for weight in self._weights:  # of earlier micro-batches; a power of two loses nothing
             if weight.grad is not None:
                 weight.grad = self._scaler.scale(weight.grad)
-        self._device.backward(self._scaler.scale(loss))
-        update: Any = _Update(self._device, self._optimizer)
+        self.device.backward(self._scaler.scale(loss))
+        update: Any = _Update(self.device, self._optimizer)
         self._updates.append(update)
         self._scaler.unscale_(update)
 
@@ -61,12 +62,13 @@ class Stepper:
             group["lr"] = self.learning_rate
         with self._recorder.handed_over() if self._recorder else nullcontext():
             self._update(optimizer)
-        if self.learning_rate:
+        self.steps += 1
+        if self.learning_rate or self.is_last:
             raise UpdateMade
 
     def _update(self, optimizer: torch.optim.Optimizer) -> None:
         if not (self._scaler and self._updates):
-            self._device.step(optimizer)
+            self.device.step(optimizer)
             return
         update: Any = self._updates[-1]
         if not self._scaler.step(update):

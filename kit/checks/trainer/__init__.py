@@ -8,7 +8,7 @@ from kit.checks.trainer.plots import plot_errors, plot_loss
 from kit.checks.trainer.resuming import resume
 from kit.checks.trainer.rows import Epoch
 from kit.checks.trainer.samples import samples_seen
-from kit.checks.trainer.steps import STEP_CHECKS, step_checks
+from kit.checks.trainer.steps import STEP_CHECKS, operator_table, operators, step_checks
 from kit.checks.trainer.updates import accumulation, short_window, trainer_update
 
 # Released notebooks declare these and record them one by one, so no name may join them.
@@ -16,6 +16,6 @@ CHECKS = ("trainer-update", "accumulation", "short-window", "logged-loss", "samp
 
 __all__ = [
     "CHECKS", "STEP_CHECKS", "Epoch", "Experiment", "accumulation", "logged_loss", "matches_pinned",
-    "plot_errors", "plot_loss", "resume", "samples_seen", "short_window", "step_checks",
-    "trainer_update", "usable_arguments",
+    "operator_table", "operators", "plot_errors", "plot_loss", "resume", "samples_seen",
+    "short_window", "step_checks", "trainer_update", "usable_arguments",
 ]  # fmt: skip

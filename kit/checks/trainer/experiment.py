@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from transformers import PrinterCallback
 
+from kit.checks.step.operators import is_wanted, replay_so_far, step_to_survey
 from kit.checks.step.pinned import stored_tensors
 from kit.checks.trainer.plain import LEARNING_RATE, PlainStep, Truth, plain_step, plain_twin
 from kit.checks.trainer.recorded import REAL_TRAINING, TrainerRecorder
@@ -28,12 +29,13 @@ from kit.checks.trainer.rows import (
     joined,
     unequal_window,
 )
-from kit.checks.trainer.watching import Run, UpdateWatcher, Watcher
+from kit.checks.trainer.watching import OperatorWatcher, Run, UpdateWatcher, Watcher
 from kit.devices import Device
 from kit.errors import InputError, KitError
 from kit.records import write_record
 from kit.replay.compare import HiddenDrawsError
 from kit.replay.draws import disable_dropout
+from kit.replay.operators.survey import Survey
 from kit.replay.parity import Parity
 from kit.replay.state import Tensors
 from kit.replay.twin import Twin
@@ -81,7 +83,10 @@ class Experiment:
         rows: Iterable[Row],
         epoch: Epoch,
         seed: int = 0,
+        *,
+        operators: bool | None = True,
     ) -> None:
+        self.operators = operators
         self.make_trainer = make_trainer
         self.device = device
         self.rows = distinct_rows(rows, epoch.rows)
@@ -124,6 +129,16 @@ class Experiment:
             parity = self._replayed(dropout=False)
             parity.hidden_masks.add(error.cause)
             return parity
+
+    @cached_property
+    def survey(self) -> Survey | None:
+        if not is_wanted(self.operators, self.device, lambda: self.parity):
+            return None
+        step = step_to_survey(replay_so_far(self))
+        watcher = OperatorWatcher(self.new_model(dropout=True), self.device, step)
+        with watcher.watching:
+            self.train(watcher, self.rows, REAL_TRAINING)
+        return watcher.surveyor.finish()
 
     def save_pinned(self, path: str) -> None:
         """For the runner: save the reference that `matches-pinned` compares with."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
+from kit.checks.kernels.surveying import Surveyor, names_in
 from kit.checks.trainer.rows import identity
 from kit.devices import Device
 from kit.replay.state import Tensors, parameters
@@ -96,6 +98,23 @@ class UpdateWatcher(Watcher):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_training_stop = True
+
+
+class OperatorWatcher(Watcher):
+    """Has the operators of one step judged, and then ends the training."""
+
+    def __init__(self, model: nn.Module, device: Device, step: int) -> None:
+        super().__init__(model, device)
+        self.step, self.surveyor, self.watching = step, Surveyor(device), ExitStack()
+
+    def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        if state.global_step + 1 == self.step:
+            self.watching.enter_context(self.surveyor.watching(self.step, names_in(self.model)))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.watching.close()
+        super().on_step_end(args, state, control)
+        control.should_training_stop = state.global_step >= self.step
 
 
 class CheckpointWatcher(Watcher):

@@ -16,7 +16,10 @@ from kit.results import Status
 if TYPE_CHECKING:
     from kit.host.planning.options import EnvironmentOptions
 
-_FIGURES = ("caught", "located", "false-alarms", "sensitivity-float32", "sensitivity-bf16")
+_FIGURES = (
+    "caught", "located", "false-alarms", "sensitivity-float32", "sensitivity-bf16", "named",
+    "sensitivity-kernel-float32", "sensitivity-kernel-bf16", "sensitivity-kernel-fp16",
+)  # fmt: skip
 
 
 @shared.with_environment()

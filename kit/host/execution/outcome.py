@@ -30,8 +30,6 @@ def judged(
     )
     elsewhere = [e for e in job.known if e.covers(None, *where[1:], *installed)]
     verdict.warnings += [*evidence.warnings, *resemblances(verdict.checks, elsewhere)]
-    if evidence.location and evidence.location.reproducer:
-        evidence.location.reproducer = f"{case_folder(case.id)}/{evidence.location.reproducer}"
     return _result(job, verdict, secrets, environment, evidence)
 
 
@@ -95,7 +93,10 @@ def _result(
         location=evidence.location,
         blame=evidence.blame,
         observed=evidence.observed,
+        operators=evidence.operators,
     )
+    for fault in result.reproduced():
+        fault.reproducer = fault.reproducer and f"{case_folder(result.id)}/{fault.reproducer}"
     if environment:
         result.packages, result.moved = environment.packages, environment.moved
         result.python = environment.python_version

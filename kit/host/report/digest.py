@@ -123,7 +123,8 @@ def faulty_checks(case: CaseResult) -> list[Check]:
 
 def diagnosis(case: CaseResult) -> list[str]:
     """Where the fault is, and whose, as far as the case found out."""
-    found = [case.location and case.location.detail, case.blame and case.blame.sentence]
+    found: list[str | None] = [fault.detail for fault in case.reproduced()]
+    found += [case.operators and case.operators.conclusion, case.blame and case.blame.sentence]
     return [sentence for sentence in found if sentence]
 
 
@@ -168,8 +169,10 @@ def case_coverage(case: CaseResult) -> str:
 
 
 def caveats(case: CaseResult) -> list[str]:
-    """A pass in bf16 is a weak one, whether or not its notebook says so."""
+    """Without `operators`, a pass in bf16 is a weak one, whether or not its notebook says so."""
     stated = case.scope.caveats if case.scope else []
+    if any(check.name == "operators" and check.status in MEASURED for check in case.checks):
+        return stated
     if case.parameters.get("precision") == "bf16" and not any("bf16" in text for text in stated):
         return [*stated, "bf16 shows only gross faults."]
     return stated

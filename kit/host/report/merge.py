@@ -112,9 +112,10 @@ def _copy_files(case: CaseResult, folder: Path, out: Path, label: str, anchor: s
     def moved(relative: str) -> str:
         return f"cases/{label}/{Path(relative).as_posix().removeprefix('cases/')}"
 
-    if case.location and (script := case.location.reproducer):
-        case.location.reproducer = moved(script) if file_inside(folder, script) else None
-        if case.location.reproducer:
+    for fault in case.reproduced():
+        script = fault.reproducer or ""
+        fault.reproducer = moved(script) if file_inside(folder, script) else None
+        if fault.reproducer:
             beside = Path(script).parent
             for name in os.listdir(folder / beside):
                 if file := file_inside(folder, f"{beside}/{name}"):

@@ -35,7 +35,6 @@ def write_case_page(case: CaseResult, run_folder: Path) -> None:
         return
     folder = Path(run_folder)
     notebook, log = file_inside(folder, case.notebook), file_inside(folder, case.log)
-    reproducer = case.location and case.location.reproducer
     cells, trouble = _cells(notebook, case)
     write_page(
         folder / case.report,
@@ -46,7 +45,6 @@ def write_case_page(case: CaseResult, run_folder: Path) -> None:
         log_tail=_log_tail(log),
         back=_back_link(case.report, case.id),
         notebook_link=notebook and _link(case.report, case.notebook),
-        reproducer_link=reproducer and _link(case.report, reproducer),
         log_link=log and _link(case.report, case.log),
     )
 
@@ -121,11 +119,13 @@ def _templates() -> jinja2.Environment:
     helpers = (
         margin, measurement, text.number, text.duration, text.memory, text.plural, text.one_line,
         digest.brief, digest.case_verdict, digest.case_coverage, digest.known_checks, digest.moves,
-        digest.distinct_faults,
+        digest.distinct_faults, digest.diagnosis,
         digest.caveats, tables.grid, tables.versions, tables.step_bars,
     )  # fmt: skip
     environment.filters.update({helper.__name__: helper for helper in helpers})
     environment.filters.update(
-        fragment=_fragment, parameter=_parameter, link=lambda path: _link("index.html", path)
+        fragment=_fragment,
+        parameter=_parameter,
+        link=lambda path, page="index.html": _link(page, path),
     )
     return environment

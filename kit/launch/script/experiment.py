@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from kit.replay.parity import Parity
 
 CHECKS = (
-    "outputs", "gradients", "updates", "buffers", "dropout", "accumulation", "placement", "finite",
-    "recompiles", "fallbacks", MATCHES_PINNED,
+    "outputs", "gradients", "updates", "buffers", "dropout", "operators", "accumulation",
+    "placement", "finite", "recompiles", "fallbacks", MATCHES_PINNED,
 )  # fmt: skip
 _PROCESS = Path(__file__).with_name("process.py")
 _SECONDS_TO_REPORT = 3  # before the kernel's own deadline
@@ -46,12 +46,13 @@ class Experiment:
         to_end: bool = False,
         seed: int = 0,
         values: dict[str, Any] | None = None,
+        operators: bool | None = None,
     ) -> None:
         if not os.path.isfile(script):
             raise InputError(f"There is no script {script!r}.", "Set `script` to its path.")
         self._order = Order(
             script, list(map(str, arguments)), device, checked_steps, timed_steps, to_end, seed,
-            values or {},
+            values or {}, operators=operators,
         )  # fmt: skip
 
     def run(self) -> None:
@@ -94,6 +95,23 @@ class Experiment:
             return "No step came after the checked ones."
         write_record("timing", self._outcome.timing)
         return timing_table(self._outcome.timing)
+
+    def operators(self) -> Check:
+        from kit.checks.kernels.verdict import NAME, judge_survey
+        from kit.checks.step.parity import failing_checks
+
+        if error := self._surveyed.error:
+            return Check(NAME, Status.ERROR, detail=f"It cannot be judged. {error}")
+        return judge_survey(self._surveyed.survey, failing_checks(self.parity))
+
+    def operator_table(self) -> Table | str:
+        from kit.checks.kernels.verdict import survey_table
+
+        return (
+            "No operator was judged."
+            if self._surveyed.error
+            else survey_table(self._surveyed.survey)
+        )
 
     def explain(self) -> Explanation:
         """Names the first wrong module. On a failure the script runs again, up to that step."""
@@ -149,6 +167,18 @@ class Experiment:
             tail = output[-_LOGGED_CHARACTERS:]
             print(tail if tail == output else tail.partition("\n")[2], file=sys.__stderr__)
         return outcome
+
+    @cached_property
+    def _surveyed(self) -> Outcome:
+        """The step after the checked ones. If there was none, or it shows no fault, a new run."""
+        from kit.checks.step.operators import failing_steps, step_to_survey
+
+        first, fails = self._outcome, bool(failing_steps(self.parity))
+        if not first.wants_survey or (first.survey and (first.survey.faults or not fails)):
+            return Outcome(survey=first.survey)
+        number = step_to_survey(self.parity) if fails else first.last_checked
+        again = self._again(purpose="survey", checked_steps=[number])
+        return Outcome(survey=again.survey) if again.survey else again
 
     def _again(self, **changes: Any) -> Outcome:
         return _run(replace(self._order, timed_steps=0, to_end=False, **changes))[0]

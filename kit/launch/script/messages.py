@@ -19,8 +19,11 @@ class Order:
     to_end: bool = False
     seed: int = 0
     values: dict[str, Any] = field(default_factory=dict)  # for a notebook's own parameters
-    purpose: Literal["check", "locate", "locate without dropout", "save", "match"] = "check"
+    purpose: Literal["check", "survey", "locate", "locate without dropout", "save", "match"] = (
+        "check"
+    )
     path: str = ""  # of the reference that is saved or matched
+    operators: bool | None = None
 
 
 @dataclass
@@ -46,5 +49,8 @@ class Outcome:
     scope: Scope | None = None
     timing: Timing | None = None
     parity: Any = None
+    survey: Any = None
+    wants_survey: bool = False
+    last_checked: int = 0
     explanation: Any = None
     failing_before: list[str] | None = None  # the checks, on this device before the overrides

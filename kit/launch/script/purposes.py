@@ -1,4 +1,4 @@
-"""Why a script runs: to be checked, to locate a fault, or to compare two stacks."""
+"""Why a script runs: to be checked or surveyed, to locate a fault, or to compare two stacks."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from kit.checks.locating import explanation, locate, traced
 from kit.checks.script import description, verdicts
 from kit.checks.script.pinned import FirstStep, SameDraws
+from kit.checks.step.operators import is_wanted
 from kit.checks.step.parity import failing_checks
 from kit.devices import Device
 from kit.launch.script import trackers
@@ -32,6 +33,8 @@ class Checking(Watcher):
         outcome.warnings = [*warnings, *description.warnings(watched)]
         outcome.timing, outcome.parity = description.timing(watched), watched.parity
         watched.parity.output_devices = {}  # only this process knows a vendor's device
+        outcome.wants_survey = is_wanted(self.order.operators, self.device, lambda: watched.parity)
+        outcome.last_checked = watched.steps[-1].number
         numbers = ", ".join(str(step.number) for step in watched.steps)
         outcome.observed = description.describe(watched) | {
             "checked steps": numbers,
@@ -46,6 +49,25 @@ class Checking(Watcher):
             caveats.append(f"The script ended after {self.number - 1} step(s).")
         covers = f"step{'s' * (len(watched.steps) > 1)} {numbers} of {name}"
         outcome.scope = Scope("own", name, caveats, covers)
+
+
+class Surveying(Checking):
+    """Judges the operators of one step, and records none."""
+
+    def wants(self, number: int) -> bool:
+        return False
+
+    def met_optimizer(self, optimizer: Optimizer) -> None:
+        super().met_optimizer(optimizer)
+        if self.order.checked_steps == [1] and not self._surveying:
+            self.begin_survey(1)
+
+    def ended(self, step: LoopStep | None) -> None:
+        if self._surveying:
+            self.end_survey()
+            self.stop()
+        if self.order.checked_steps == [self.number + 1]:
+            self.begin_survey(self.number + 1)
 
 
 class Locating(Checking):
@@ -113,5 +135,5 @@ class Comparing(Checking):
 
 
 def watcher_for(order: Order, device: Device, stop: Callable[[], None]) -> Checking:
-    kinds = {"check": Checking, "save": Comparing, "match": Comparing}
+    kinds = {"check": Checking, "survey": Surveying, "save": Comparing, "match": Comparing}
     return kinds.get(order.purpose, Locating)(order, device, stop)

@@ -27,12 +27,14 @@ def run_watched(order: Order, device: Device, deliver: Callable[[Outcome], None]
         outcome = Outcome(Opened(device.name, device.describe(), device.workarounds))
         outcome.error, outcome.crashed = error or _too_few_steps(watcher), error is not None
         watcher.close()
-        if watcher.watched.steps:
-            try:
+        try:
+            if watcher.watched.steps:
                 device.synchronize()
                 apart(lambda: watcher.conclude(outcome, ending))
-            except Exception as failure:
-                outcome.error = outcome.error or ScriptError(cause_of(failure))
+            if watcher.surveyor:  # not apart: a back end may live in this thread's dispatch modes
+                outcome.survey = watcher.surveyor.finish()
+        except Exception as failure:
+            outcome.error = outcome.error or ScriptError(cause_of(failure))
         deliver(outcome)
 
     def stop() -> None:

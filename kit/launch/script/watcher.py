@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from kit.checks.kernels.surveying import Surveyor
 from kit.checks.script.watched import Watched
 from kit.devices import Device
 from kit.launch.script.messages import Order
@@ -19,8 +20,10 @@ from kit.records import write_record
 from kit.replay import optimizers
 from kit.replay.branches import Operation
 from kit.replay.loop import recorder
+from kit.replay.loop.names import Names
 from kit.replay.loop.step import LoopStep
 from kit.replay.loop.update import Update
+from kit.replay.operators.recorder import active_modes
 
 WRAPPED = (*recorder.WRAPPED, "Module.to", "Module.cuda", "autograd.backward")
 _MOST_STILL_STEPS = 100  # at a learning rate of zero
@@ -42,6 +45,10 @@ class Watcher(recorder.LoopRecorder):
         self._counted = self._counters()
         self._since = 0.0
         self._waited = 0
+        self.surveyor: Surveyor | None = None  # once a whole step was surveyed
+        self._surveying: Surveyor | None = None
+        self._survey_open = ExitStack()
+        self._lasting = active_modes()
         timed = self.watched.timed
         timed.compilations = None if self._counted[0] is None else []
         timed.fallbacks = None if self._counted[2] is None else {}
@@ -52,6 +59,7 @@ class Watcher(recorder.LoopRecorder):
             self.wrap(nn.Module, name, self._move)
         counting = recorder.wrapped(torch.autograd, "backward", self._count_backward)
         self.enter_context(self._before_optimizer).enter_context(counting)
+        self.enter_context(self._survey_open)
         return self
 
     @property
@@ -73,6 +81,8 @@ class Watcher(recorder.LoopRecorder):
 
     def met_optimizer(self, optimizer: Optimizer) -> None:
         self._before_optimizer.close()
+        if self.number == 1:
+            self._lasting = active_modes()
         super().met_optimizer(optimizer)
 
     def met_model(self, prefix: str, model: nn.Module) -> None:
@@ -94,6 +104,8 @@ class Watcher(recorder.LoopRecorder):
         timed = self.watched.timed
         if step:
             self._keep(step)
+        elif self._surveying:
+            self.end_survey()
         elif not self.steps_left and len(timed.seconds) < self.order.timed_steps:
             self.device.wait()
             timed.seconds.append(time.perf_counter() - self._since)
@@ -101,11 +113,32 @@ class Watcher(recorder.LoopRecorder):
         else:
             return
         is_checked = not (self.steps_left or self.wants(self.number + 1))
-        done = is_checked and len(timed.seconds) >= self.order.timed_steps
+        surveys = is_checked and not self.surveyor and self._surveys_now()
+        done = is_checked and not surveys and len(timed.seconds) >= self.order.timed_steps
         if (done and not self.order.to_end) or self._is_still():
             self.stop()
         write_record("progress", f"Step {self.number + 1} of the script")
         self._counted, self._since = self._counters(), time.perf_counter()
+        if surveys:
+            self.begin_survey(self.number + 1)
+
+    def begin_survey(self, number: int) -> None:
+        self._surveying = Surveyor(self.device)
+        # Names of its own, so that the report lists no model for having been met here.
+        names = Names(lambda *_: self.device.use_full_precision())
+        names.optimizers = self.names.optimizers
+        watching = self._surveying.watching(number, names.of, self._lasting)
+        self._survey_open.enter_context(watching)
+
+    def end_survey(self) -> None:
+        self._survey_open.close()
+        self.surveyor, self._surveying = self._surveying, None
+
+    def _surveys_now(self) -> bool:
+        """Where it depends on the step replay, which comes last, the script runs again for it."""
+        asked = self.order.operators
+        is_sure = self.device.always_checks_operators if asked is None else asked
+        return is_sure and self.order.purpose == "check"
 
     def _is_still(self) -> bool:
         asked = self.order.checked_steps

@@ -63,6 +63,7 @@ class XlaLauncher:
         *,
         checked_steps: int = 6,
         seconds: float = DEADLINE_SECONDS,
+        operators: bool | None = True,
     ) -> ReplicaRun:
         """Each replica runs `train(model, optimizer, batches, device, optimizer_step)`.
 
@@ -90,8 +91,9 @@ class XlaLauncher:
         clean_exit = judge_exit(ended.returncode, teardown, ended.left_behind)
         output = ended.output.replace(f"{WORK_DONE}\n", "")
         return ReplicaRun(
-            recipe, self.device, job.batches, job.held_out, replicas, all_reduce, clean_exit, output
-        )
+            recipe, self.device, job.batches, job.held_out, replicas, all_reduce, clean_exit,
+            output, lambda question: survey(job.device, 1, question)[1], operators,
+        )  # fmt: skip
 
     def _launch(self, job: Job, seconds: float) -> tuple[Exit, list[Replica]]:
         """No replicas means that the first all-reduce was stuck."""

@@ -71,7 +71,9 @@ def _of_elementwise(call: Call, true: Results, is_coarse: bool) -> Results:
     for moved in inputs:
         for factor in (1 + step, 1 - step):
 
-            def change(name: str, wide: Tensor, _: Tensor, at: str = moved, by: float = factor) -> Tensor:
+            def change(
+                name: str, wide: Tensor, _: Tensor, at: str = moved, by: float = factor
+            ) -> Tensor:
                 return wide * by if _group(name) == at else wide
 
             other = true_results(call, change)
@@ -104,7 +106,8 @@ def _lengths_of(call: Call) -> dict[str, float]:
     if key not in _lengths or kind_of(call) is Kind.SCATTER:
         plain = {n: v for n, v in call.arguments.items() if n not in ("alpha", "beta")}
         counts = true_results(
-            replace(call, arguments=plain), lambda _, wide, __: _if_real(wide, wide.new_ones(()).expand_as(wide).contiguous())
+            replace(call, arguments=plain),
+            lambda _, wide, __: _if_real(wide, wide.new_ones(()).expand_as(wide).contiguous()),
         )
         _lengths[key] = {n: float(t.abs().max()) for n, t in counts.items() if t.numel()}
     return _lengths[key]
@@ -123,7 +126,9 @@ def _of_compound(call: Call, true: Results) -> Results:
         return moved.where((wide.real > _MASKED) & (wide != 0), wide)
 
     # A few draws could all leave a lone number where it was.
-    draws = 8 if min((t.numel() for t in true.values()), default=0) < 64 and call.elements < 4096 else 2
+    draws = (
+        8 if min((t.numel() for t in true.values()), default=0) < 64 and call.elements < 4096 else 2
+    )
     others, found = [true_results(call, change) for _ in range(draws)], {}
     largest = max((tensor.numel() for tensor in call.tensors), default=1)
     widest = max((side for tensor in call.tensors for side in tensor.shape), default=1)

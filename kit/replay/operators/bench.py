@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -56,7 +57,8 @@ class Bench:
             else:
                 again = replace(call, arguments=calls.each(arguments, self._operand), results={})
         again.layout = layout
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), torch._C._DisableAutocast(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of layouts that are slow
             self._run(again, arguments, reads_inputs=not self.device.is_lazy)
 
     def collect(self) -> Iterator[Call]:

@@ -8,6 +8,7 @@ from kit.devices import Device
 from kit.replay.operators.bench import Bench, unobserved
 from kit.replay.operators.calls import Call, NotComparedError
 from kit.replay.operators.judging import Judge, worst
+from kit.replay.operators.kinds import Kind, kind_of
 from kit.replay.operators.layouts import layouts_for
 from kit.replay.operators.measures import Reading
 from kit.replay.operators.shrinking import shrunk
@@ -25,14 +26,19 @@ class Examiner:
         self.explain = explain
         self.examples: dict[str, Call] = {}  # for each fault's place
         self._distinct: dict[str, Call] = {}
+        # A lazy device's compiler may skip a rounding between two operators, so that a call's
+        # inputs were not quite those that are read. What fails there is made again by itself.
         self._suspects: list[Call] | None = [] if device.is_lazy else None
 
     def judge_waiting(self) -> None:
         for call in self.bench.collect():
             try:
                 judged = self.judge.in_step(call)
-            except NotComparedError as reason:
-                self.survey.not_compared[call.operator, str(reason)] += not call.layout
+            except Exception as error:  # which must not end the user's step
+                is_foreseen = isinstance(error, NotComparedError)
+                reason = str(error) if is_foreseen else f"Judging it raised {type(error).__name__}."
+                if not call.layout:
+                    self.survey.not_compared[call.operator, reason] += 1
                 continue
             for subject, readings in judged:
                 if self._suspects is not None and worst(readings).share > 1 and subject is call:
@@ -46,6 +52,8 @@ class Examiner:
         suspects, self._suspects = self._suspects or [], None
         for call in suspects:
             self._repeat(call, "")
+        with unobserved():
+            self.judge_waiting()
         failing = {fault.operator for fault in self.survey.faults.values()}
         for call in list(self._distinct.values()):
             for layout in layouts_for(call) if call.operator not in failing else ():
@@ -58,8 +66,11 @@ class Examiner:
     def _repeat(self, call: Call, layout: str) -> None:
         try:
             self.bench.repeat(call, layout)
-        except RuntimeError:  # a refusal is loud, so it mis-trains nothing
-            self.survey.refused[call.operator] += 1
+        except RuntimeError:
+            if layout:  # a refusal is loud, so it mis-trains nothing
+                self.survey.refused[call.operator] += 1
+            else:
+                self._keep(call, self.judge.alone(call), is_new=True)
         if self.bench.is_due:
             with unobserved():
                 self.judge_waiting()
@@ -74,9 +85,16 @@ class Examiner:
             if self.survey.faults[place].reading is reading:
                 self.examples[place] = call
         if not call.layout and layouts_for(call):
-            is_lazy = self.bench.device.is_lazy
-            key = f"{call.op} {call.dtype}" if is_lazy else call.signature()
+            key = self._distinguishing(call)
             earlier = self._distinct.get(key)
             if earlier is None or len(layouts_for(earlier)) < len(layouts_for(call)):
                 inputs = call.with_tensors(lambda tensor: tensor)
                 self._distinct[key] = shrunk(inputs, lambda _: True, _MOST_REPEATED)
+
+    def _distinguishing(self, call: Call) -> str:
+        """A lazy device compiles each shape anew, and has no strides for a shape to bear on."""
+        if self.bench.device.is_lazy:
+            return f"{call.op} {call.dtype}"
+        if kind_of(call) in (Kind.ELEMENTWISE, Kind.EXACT):
+            return call.signature(lambda tensor: [side > 1 for side in tensor.shape])
+        return call.signature()

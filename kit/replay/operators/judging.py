@@ -45,6 +45,10 @@ class Judge:
             return None
         return next((c for c in self.coarseness if c.covers(call.operator, dtype)), None)
 
+    def rule(self, call: Call, result: str) -> Rule:
+        rule, stated = RULES[kind_of(call)], self.stated(call)
+        return replace(rule, bias=max(rule.bias, allowance.stated_bias(call, result, stated)))
+
     def in_step(self, call: Call) -> list[tuple[Call, list[Reading]]]:
         """A backward call may also show that its forward call saved something wrong."""
         readings, unusual = self.alone(call), self._saved.behind(call)
@@ -56,20 +60,23 @@ class Judge:
         is_faithful = worst(readings).share <= 1
         return [(call, readings), *([(unusual.call, unusual.readings)] if is_faithful else [])]
 
-    def alone(self, call: Call) -> list[Reading]:
+    def alone(self, call: Call, with_saved: bool = False) -> list[Reading]:
         kind = kind_of(call)
         with np.errstate(all="ignore"):
             if kind is Kind.UNSET:
                 return [_allocation(call)]
             if kind is Kind.RANDOM:
-                return [worst(judge_draws(call)), *memory.trespasses(call)]
+                drawn = replace(worst(judge_draws(call)), result=next(iter(call.results)))
+                return [drawn, *memory.trespasses(call)]
             true = true_results(call)
             readings = self.against(call, true)
             if worst(readings).share > _PLAINLY_RIGHT and (short := _with_short_numbers(call)):
                 other = self.against(call, true_results(short))
                 readings = min(readings, other, key=lambda found: worst(found).share)
             private = [r for r in readings if r.result in saved.saved_results(call)]
-            if worst(private).share > 1:
+            if with_saved:
+                private = []
+            elif worst(private).share > 1:
                 self._saved.note(call, private, true)
             return [r for r in readings if r not in private] + memory.trespasses(call)
 
@@ -94,8 +101,7 @@ class Judge:
                 spreads = spreads or allowance.spreads(call, true, stated)
                 spread = numbers.flat(spreads[name])
                 spread = spread.repeat(2) if got.is_complex() else spread
-                bias = max(rule.bias, allowance.stated_bias(call, name, stated))
-                found = measures.closeness(*pair, spread, got.dtype, unit, replace(rule, bias=bias))
+                found = measures.closeness(*pair, spread, got.dtype, unit, self.rule(call, name))
                 reading = worst(found)
             readings.append(replace(reading, result=name))
         return readings

@@ -6,22 +6,24 @@ import re
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kit.replay.operators import calls, memory
 from kit.replay.operators.calls import Call, Operand
 from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
+from kit.replay.operators.reference import reads_memory
 
 LAYOUTS = ("transposed", "sliced", "offset")
 # PyTorch hands these whatever it has. Its other internal kernels are promised contiguous tensors.
 _TAKE_ANY = r"_to_copy|.*softmax.*|.*(layer|batch)_norm.*|nll_loss.*|mse_loss.*|_index_put_impl"
-_FILLER = 3  # no honest result is made of it
+FILLER = 3  # no honest result is made of it
 
 
 def layouts_for(call: Call) -> list[str]:
     if kind_of(call) in (Kind.VIEW, Kind.UNSET) or call.op.namespace != "aten":
         return []
-    tensors = [call.operands[name].before for name in _free(call)]
+    if reads_memory(call):
+        return []
+    tensors = [call.operands[name].before for name in free_arguments(call)]
     applies = {
         "transposed": any(tensor.dim() > 1 for tensor in tensors),
         "sliced": any(tensor.dim() for tensor in tensors),
@@ -32,9 +34,8 @@ def layouts_for(call: Call) -> list[str]:
 
 def laid_out(call: Call, layout: str, device: torch.device) -> dict[str, Any]:
     """Its arguments on the device. With no `layout`, each has the strides that it had."""
-    free = {call.operands[name] for name in _free(call)}
-    # Attention's kernels are promised a last axis that is contiguous.
-    axis = -2 if is_attention(call.op) else -1
+    free = {call.operands[name] for name in free_arguments(call)}
+    axis = moved_axis(call)
 
     def placed(value: Any) -> Any:
         if not isinstance(value, Operand):
@@ -43,10 +44,10 @@ def laid_out(call: Call, layout: str, device: torch.device) -> dict[str, Any]:
         if value not in free or not layout:
             return memory.placed(tensor, value.offset, to)
         if layout == "offset":
-            flat = torch.cat([tensor.new_full((1,), _FILLER), tensor.flatten()])
+            flat = torch.cat([tensor.new_full((1,), FILLER), tensor.flatten()])
             return flat.to(to)[1:].view(tensor.shape)
         if layout == "sliced" and tensor.dim():
-            wide = torch.stack([tensor, torch.full_like(tensor, _FILLER)], axis)
+            wide = torch.stack([tensor, torch.full_like(tensor, FILLER)], axis)
             return wide.contiguous().to(to).select(axis, 0)
         if layout == "transposed" and tensor.dim() > 1:
             turned = tensor.transpose(axis - 1, axis).clone(memory_format=torch.contiguous_format)
@@ -56,7 +57,12 @@ def laid_out(call: Call, layout: str, device: torch.device) -> dict[str, Any]:
     return calls.each(call.arguments, placed)
 
 
-def _free(call: Call) -> list[str]:
+def moved_axis(call: Call) -> int:
+    """Attention's kernels are promised a last axis that is contiguous."""
+    return -2 if is_attention(call.op) else -1
+
+
+def free_arguments(call: Call) -> list[str]:
     """The arguments that may come in any layout. The others were saved by a forward kernel."""
     names = [name for name, operand in call.operands.items() if operand.on_device]
     if is_attention(call.op):

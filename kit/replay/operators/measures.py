@@ -90,7 +90,10 @@ def closeness(
         weight += np.einsum("i,i", size, size)
         at = int(np.abs(error, out=error).argmax())
         if not error[at] <= wildest:
-            wildest, place = float(np.nan_to_num(error[at], nan=math.inf, posinf=math.inf)), start + at
+            wildest, place = (
+                float(np.nan_to_num(error[at], nan=math.inf, posinf=math.inf)),
+                start + at,
+            )
     if not wildest:
         return [RIGHT]
     if math.isinf(wildest):

@@ -15,14 +15,14 @@ def read(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.is_contiguous() or _span(tensor) == tensor.numel():
         return tensor.to("cpu", copy=True)
-    return _stretch(tensor).to("cpu", copy=True).as_strided(tensor.shape, tensor.stride())
+    return stretch(tensor).to("cpu", copy=True).as_strided(tensor.shape, tensor.stride())
 
 
 def placed(tensor: Tensor, offset: int, device: torch.device) -> Tensor:
     """The reverse of `read`, `offset` elements into its memory."""
     if not offset and (tensor.is_contiguous() or _span(tensor) == tensor.numel()):
         return tensor.to(device, copy=True)
-    memory = torch.cat([tensor.new_zeros(offset), _stretch(tensor)]).to(device)
+    memory = torch.cat([tensor.new_zeros(offset), stretch(tensor)]).to(device)
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
@@ -47,9 +47,9 @@ def _wrote_between(operand: Operand, call: Call) -> bool:
         return False
     if sum(other.may_change for other in call.operands.values()) > 1:  # they may interleave
         return False
-    expected = _stretch(before).clone()
+    expected = stretch(before).clone()
     expected.as_strided(before.shape, before.stride()).copy_(after)
-    return not numbers.same_bits(expected, _stretch(after))
+    return not numbers.same_bits(expected, stretch(after))
 
 
 def _span(tensor: Tensor) -> int:
@@ -57,5 +57,6 @@ def _span(tensor: Tensor) -> int:
     return 1 + sum((side - 1) * stride for side, stride in steps) if tensor.numel() else 0
 
 
-def _stretch(tensor: Tensor) -> Tensor:
+def stretch(tensor: Tensor) -> Tensor:
+    """All of its memory, from its first element to its last."""
     return torch.as_strided(tensor, (_span(tensor),), (1,))

@@ -3,41 +3,66 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
-from kit.devices import Device
 from kit.replay import compiled
 from kit.replay.operators import calls
 from kit.replay.operators.bench import BATCH_BYTES, unobserved
 from kit.replay.operators.callers import Callers
-from kit.replay.operators.examiner import Examiner, Explain
+from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.kinds import is_attention
 
 FUSED_DROPOUT = "Fused attention hides its dropout's mask, so that dropout was off in this step."
 _ON_LISTS = r"_foreach_|_fused_(adam|sgd|adagrad)"
 
 
-class OperatorRecorder(ExitStack):
-    """Enter it around one step, and then call `examiner.finish()` outside it."""
+@contextmanager
+def recording(
+    examiner: Examiner, name_of: Callable[[nn.Module], str], lasting: Sequence[Any] | None = None
+) -> Iterator[None]:
+    """Around one step. Call `examiner.finish()` afterwards.
 
-    def __init__(
-        self, device: Device, name_of: Callable[[nn.Module], str], explain: Explain | None = None
-    ) -> None:
-        super().__init__()
-        self.examiner = Examiner(device, explain)
-        self._callers = Callers(name_of)
+    A loop's step begins and ends inside its own `with` blocks. Only the dispatch modes in `lasting`
+    outlive it, so the others stay on top.
+    """
+    with compiled.eagerly(), Callers(name_of) as callers:
+        mode = _Mode(examiner, callers)
+        with _set_aside(lambda top: lasting is not None and top not in lasting):
+            mode.__enter__()
+        try:
+            yield
+        finally:
+            with _set_aside(lambda top: top is not mode):
+                mode.__exit__(None, None, None)
+    with unobserved():
+        examiner.judge_waiting()
 
-    def __enter__(self) -> OperatorRecorder:
-        self.enter_context(compiled.eagerly())
-        self.enter_context(self._callers)
-        self.enter_context(_Mode(self.examiner, self._callers))
-        return self
+
+def active_modes() -> list[Any]:
+    return list(_get_current_dispatch_mode_stack())
+
+
+@contextmanager
+def _set_aside(is_in_the_way: Callable[[Any], bool]) -> Iterator[None]:
+    taken = []
+    while (modes := active_modes()) and is_in_the_way(modes[-1]):
+        taken.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            _push_mode(mode)
 
 
 class _Mode(TorchDispatchMode):
@@ -97,7 +122,9 @@ def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> st
     if "c10d" in op.namespace:
         return "It is a collective, whose other inputs are on other ranks."
     is_plain = arguments.get("layout") in (None, torch.strided) and all(
-        t.layout is torch.strided and not (t.is_nested or t.is_quantized or t.is_meta)
+        t.layout is torch.strided
+        and t.dtype is not torch.complex32
+        and not (t.is_nested or t.is_quantized or t.is_meta or t._is_zerotensor())
         for t in tensors
     )
     is_plain &= not any(word in op.__name__ for word in ("sparse", "nested", "quantize", "mkldnn"))

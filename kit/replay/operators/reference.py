@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kit.replay.operators import calls, numbers
+from kit.replay.operators import calls, memory, numbers
 from kit.replay.operators.attention import attention
 from kit.replay.operators.calls import Call, NotComparedError, Operand
 from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
@@ -20,9 +21,13 @@ Change = Callable[[str, Tensor, Tensor], Tensor]
 NO_CPU_FORM = "It has no float64 form on the CPU, and is left to the step replay."
 _BOOKKEEPING = ("found_inf", "inv_scale", "grad_scale", "state_steps")  # float32 in any kernel
 _FOLLOW_THEIR_TYPE = ("nan_to_num", "nextafter")
+_READ_MEMORY = r"as_strided.*|_reshape_alias.*"
+_SEVERAL_ANSWERS = r"_?linalg_(svd|eig.*|qr|lstsq|lu.*|ldl.*|det|slogdet|solve_ex)|geqrf|_unique.*"
 
 
 def true_results(call: Call, change: Change | None = None) -> Results:
+    if re.fullmatch(_SEVERAL_ANSWERS, plain_name(call.op)):
+        raise NotComparedError("It has several right results, and is left to the step replay.")
     arguments = wide_arguments(call, change)
     if is_attention(call.op):
         return attention(arguments)
@@ -39,6 +44,11 @@ def keeps_type(call: Call) -> bool:
     return kind_of(call) is Kind.VIEW or plain_name(call.op) in _FOLLOW_THEIR_TYPE
 
 
+def reads_memory(call: Call) -> bool:
+    """Its result follows from its argument's strides."""
+    return bool(re.fullmatch(_READ_MEMORY, plain_name(call.op)))
+
+
 def wide_settings(call: Call) -> dict[str, Any]:
     """The arguments that send a call to float64 on the CPU, besides its tensors."""
     known, settings = calls.parameters(call.op), dict[str, Any]()
@@ -46,6 +56,9 @@ def wide_settings(call: Call) -> dict[str, Any]:
         settings["device"] = torch.device("cpu")
     for name in {"half_to_float", "pin_memory"} & call.arguments.keys():
         settings[name] = False
+    if reads_memory(call) and call.argument("storage_offset") is not None:
+        offset = call.operands["self"].offset
+        settings["storage_offset"] = call.argument("storage_offset") - offset
     if keeps_type(call):
         return settings
     for name, value in call.arguments.items():
@@ -64,6 +77,8 @@ def wide_arguments(call: Call, change: Change | None = None) -> dict[str, Any]:
     def wide(value: Any) -> Any:
         if not isinstance(value, Operand):
             return value
+        if reads_memory(call):
+            return memory.placed(value.before, 0, torch.device("cpu"))
         if keeps or names[value].startswith(_BOOKKEEPING):
             return value.before.clone(memory_format=torch.contiguous_format)
         copy = numbers.widened(value.before)

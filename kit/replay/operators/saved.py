@@ -48,7 +48,9 @@ def saved_results(call: Call) -> dict[str, str]:
 
 def saved_inputs(call: Call) -> tuple[str, ...]:
     name = plain_name(call.op)
-    return next((names for part, names in _SAVED.items() if part in name and "backward" in name), ())
+    return next(
+        (names for part, names in _SAVED.items() if part in name and "backward" in name), ()
+    )
 
 
 class Saved:

@@ -15,7 +15,10 @@ from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
 from kit.replay.operators.reference import true_results
 
 # Other kernels may trust that shapes and indices agree, and would read past their memory.
-_CHECK_SHAPES = r"_to_copy|copy|clone|cat|where|masked_fill|relu|threshold_backward|.*softmax.*|native_(layer|batch)_norm.*"
+_CHECK_SHAPES = (
+    r"_to_copy|copy|clone|cat|where|masked_fill|relu|threshold_backward|.*softmax.*"
+    r"|native_(layer|batch)_norm.*"
+)
 _SIZES = ("size", "normalized_shape", "bias_sizes")
 
 

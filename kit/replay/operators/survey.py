@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kit.replay.operators.calls import Call, Caller
@@ -21,12 +21,20 @@ class Worst:
     layout: str
     reading: Reading
     calls: int = 0
-    evidence: dict[str, float | None] = field(default_factory=dict)
+    evidence: dict[str, float] = field(default_factory=dict)
 
     @staticmethod
     def of(call: Call, reading: Reading) -> Worst:
         dtype = str(call.dtype).removeprefix("torch.")
         return Worst(call.operator, dtype, call.shapes, call.caller, call.layout, reading)
+
+
+@dataclass
+class Shown:
+    """A script that was seen to show a fault."""
+
+    files: dict[str, bytes]
+    issue: str  # for the vendor's tracker
 
 
 @dataclass
@@ -39,6 +47,25 @@ class Survey:
     repeats: int = 0  # in other layouts
     refused: Counter[str] = field(default_factory=Counter)  # such repeats, by operator
     notes: set[str] = field(default_factory=set)
+    reproducers: dict[str, Shown | str] = field(default_factory=dict)  # by place; or why none
+
+    @staticmethod
+    def of_all(surveys: dict[str, Survey]) -> Survey:
+        """Each one's key goes before its modules."""
+        whole = Survey()
+        for owner, part in surveys.items():
+            for kept, found in ((whole.rows, part.rows), (whole.faults, part.faults)):
+                for key, worst in found.items():
+                    caller = replace(worst.caller, module=f"{owner}: {worst.caller.module}")
+                    _keep(kept, key, replace(worst, caller=caller, calls=0)).calls += worst.calls
+            whole.step = part.step
+            whole.not_compared += part.not_compared
+            whole.compared += part.compared
+            whole.repeats += part.repeats
+            whole.refused += part.refused
+            whole.notes |= part.notes
+            whole.reproducers = part.reproducers | whole.reproducers
+        return whole
 
     @property
     def calls(self) -> int:
@@ -47,28 +74,28 @@ class Survey:
     def add(self, call: Call, reading: Reading, is_new: bool = True) -> None:
         found = Worst.of(call, reading)
         counts = is_new and not call.layout
-        _keep(self.rows, (found.operator, found.dtype, call.caller.direction), found).calls += counts
+        _keep(
+            self.rows, (found.operator, found.dtype, call.caller.direction), found
+        ).calls += counts
         self.compared += counts
         self.repeats += bool(call.layout)
 
     def add_fault(self, call: Call, reading: Reading, evidence: dict[str, float]) -> str:
-        """Returns its place. Evidence holds for all its calls, or a known fault could hide one."""
+        """Returns its place."""
         found = Worst.of(call, reading)
         parts = [found.dtype, reading.result.partition("[")[0], call.layout and "other layouts"]
         place = f"{found.operator} ({', '.join(p for p in parts if p and p != 'result')})"
-        earlier = self.faults[place].evidence if place in self.faults else evidence
-        kept = _keep(self.faults, place, found)
-        kept.evidence = {
-            name: max(value, before)
-            for name, value in evidence.items()
-            if (before := earlier.get(name)) is not None
-        }
-        kept.calls += 1
+        found.evidence = evidence
+        _keep(self.faults, place, found).calls += 1
         return place
 
 
 def _keep(kept: dict[Any, Worst], key: Any, found: Worst) -> Worst:
+    """Evidence must hold for all of a place's calls, or a known fault could hide another."""
     earlier = kept.setdefault(key, found)
+    shared = found.evidence.keys() & earlier.evidence.keys()
+    evidence = {name: max(found.evidence[name], earlier.evidence[name]) for name in shared}
+    earlier.evidence = found.evidence = evidence
     if found.reading.share > earlier.reading.share:
         found.calls, kept[key] = earlier.calls, found
     return kept[key]

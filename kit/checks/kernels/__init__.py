@@ -1,0 +1,1 @@
+"""The check `operators`: a step's survey, its verdict and table, and reproducers."""

@@ -1,0 +1,119 @@
+"""The check `operators`, and its table."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from kit.checks.display import Table
+from kit.checks.judge import judge, not_applicable
+from kit.checks.kernels.reproducing import SCRIPT
+from kit.records import FILES_VARIABLE, write_record
+from kit.replay.operators.survey import Survey, Worst
+from kit.results import Check, Finding, Operators, Status, WrongOperator
+
+NAME = "operators"
+_OFF = "It was off. -p operators=true turns it on."
+_FEWEST_COMPARED = 0.5  # of the calls
+
+
+def judge_survey(survey: Survey | None, failing: Sequence[str] = ()) -> Check:
+    """`failing` are the checks of the step replay that fail."""
+    if survey is None:
+        return not_applicable(NAME, _OFF)
+    if not survey.calls:
+        return Check(NAME, Status.ERROR, detail="No operator of the step ran on the device.")
+    places = survey.faults or {f"{w.operator} ({w.dtype})": w for w in survey.rows.values()}
+    findings = [
+        Finding(place, w.reading.measured, w.reading.limit, dict(w.evidence), detail=_describe(w))
+        for place, w in places.items()
+    ]
+    check = judge(NAME, findings, "")
+    if not survey.faults and survey.compared < _FEWEST_COMPARED * survey.calls:
+        check = Check(NAME, Status.ERROR, detail="Too few calls can be judged.")
+    found = Operators([_wrong(survey, finding) for finding in check.findings[:5]])
+    if check.status is Status.PASSED and failing:
+        found.conclusion = _conclusion(survey, failing)
+    if found.wrong or found.conclusion:
+        write_record("operators", found)
+    sentences = [check.detail, found.conclusion, _coverage(survey), *_left_out(survey)]
+    check.detail = " ".join(filter(None, sentences))
+    check.evidence = {"calls": survey.calls, "compared": survey.compared}
+    return check
+
+
+def survey_table(survey: Survey | None) -> Table | str:
+    if survey is None:
+        return _OFF
+    header = ["Operator", "Share of limit", "Type", "Shapes", "Direction", "Module", "Calls"]
+    rows = [
+        [
+            worst.operator, _percent(worst.reading.share), worst.dtype,
+            f"{worst.shapes} {worst.layout}".strip(), worst.caller.direction, worst.caller.module,
+            str(worst.calls),
+        ]
+        for worst in sorted(survey.rows.values(), key=lambda w: (-w.reading.share, w.operator))
+    ]  # fmt: skip
+    notes = [_coverage(survey), *_left_out(survey)]
+    if survey.refused:
+        notes.append(f"Refused in another layout: {_counted(survey.refused)}.")
+    return Table(header, rows, notes)
+
+
+def _describe(worst: Worst) -> str:
+    caller = ", ".join(filter(None, [worst.caller.direction, worst.caller.module]))
+    inputs = f"{worst.layout} inputs " if worst.layout else ""
+    return f"{worst.reading.text} The call: {caller}, on {inputs}{worst.shapes}."
+
+
+def _coverage(survey: Survey) -> str:
+    return (
+        f"{survey.compared:,} of {survey.calls:,} calls of step {survey.step} were compared, "
+        f"and {survey.repeats:,} repeats in other layouts."
+    )
+
+
+def _left_out(survey: Survey) -> list[str]:
+    by_reason: dict[str, Counter[str]] = defaultdict(Counter)
+    for (operator, reason), count in survey.not_compared.items():
+        by_reason[reason][operator] = count
+    reasons = [f"Not compared: {_counted(names)}. {why}" for why, names in by_reason.items()]
+    return reasons + sorted(survey.notes)
+
+
+def _counted(calls: Counter[str]) -> str:
+    return ", ".join(f"{operator} ({count})" for operator, count in sorted(calls.items()))
+
+
+def _conclusion(survey: Survey, failing: Sequence[str]) -> str:
+    unseen = sorted({operator for operator, _ in survey.not_compared})
+    others = f", or in one that was not compared: {', '.join(unseen)}" if unseen else ""
+    return (
+        f"The step replay fails ({', '.join(failing)}) and every operator passes: the fault lies "
+        f"in fusion or above the operators{others}."
+    )
+
+
+def _wrong(survey: Survey, finding: Finding) -> WrongOperator:
+    wrong = WrongOperator(finding.where, f"{finding.where} is wrong. {finding.detail}")
+    shown = survey.reproducers.get(finding.where, "")
+    if isinstance(shown, str):
+        wrong.detail = f"{wrong.detail} {shown}".strip()
+        return wrong
+    root = Path(os.environ.get(FILES_VARIABLE) or tempfile.mkdtemp(prefix="kit-"))
+    folder = Path("operators", re.sub(r"[^\w.]+", "-", finding.where).strip("-"))
+    (root / folder).mkdir(parents=True, exist_ok=True)
+    for name, content in shown.files.items():
+        (root / folder / name).write_bytes(content)
+    wrong.reproducer, wrong.issue = (folder / SCRIPT).as_posix(), shown.issue
+    if FILES_VARIABLE not in os.environ:
+        finding.detail += f" {root / folder / SCRIPT} shows it without the kit."
+    return wrong
+
+
+def _percent(share: float) -> str:
+    return f"{share:,.0%}" if share < 1e4 else "far over"
