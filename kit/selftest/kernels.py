@@ -108,7 +108,7 @@ def _gelu_from_erf(op: Any, inputs: Tensor, **_: Any) -> Tensor:
 
 def _in(precision: str) -> list[KernelChange]:
     gelu, product = aten.gelu.default, aten.mm.default
-    changes = [
+    changes: list[tuple[str, Any, Kernel]] = [
         ("a product that truncates", product, in_float32(_truncated)),
         ("a product with a 16-bit accumulator", product, _short_accumulator),
         ("a GELU kernel by its sigmoid approximation", gelu, _sigmoid_gelu),

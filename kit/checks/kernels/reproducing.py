@@ -17,6 +17,7 @@ from kit.records import RECORDS_VARIABLE, write_record
 from kit.replay.operators.bench import unobserved
 from kit.replay.operators.calls import Call, NotComparedError
 from kit.replay.operators.examiner import Examiner
+from kit.replay.operators.kinds import Kind, kind_of
 from kit.replay.operators.measures import Reading
 from kit.replay.operators.shrinking import shrunk
 from kit.replay.operators.survey import Shown
@@ -25,6 +26,7 @@ from kit.supervision import Supervised, private_folder
 SCRIPT = "reproduce.py"
 _MOST = 3  # places, since each takes a process
 _SMALL = 96  # elements, of all of a call's tensors
+_FEWEST_DRAWS = 1 << 18
 _LARGEST = 1 << 24
 _SECONDS = 300
 
@@ -66,7 +68,8 @@ def _reproducer(examiner: Examiner, call: Call, reading: Reading) -> Shown | str
 
     if not (whole := failing(call)):
         return "No script shows it, since the same call is right when it is made alone."
-    small = shrunk(call, lambda candidate: bool(failing(candidate)), _SMALL)
+    down_to = _FEWEST_DRAWS if kind_of(call) is Kind.RANDOM else _SMALL
+    small = shrunk(call, lambda candidate: bool(failing(candidate)), down_to)
     made, found = failing(small) or whole
     if made.elements > _LARGEST:
         return "No script shows it, since it needs tensors that are too large to attach."

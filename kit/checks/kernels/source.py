@@ -128,7 +128,11 @@ class _Writer:
             return self._draws()
         truth = true_results(call)
         if carries_truth:
-            self.tensors["true"], lines = truth[reading.result], []
+            true, dtype = truth[reading.result], call.results[reading.result].dtype
+            if reading.measure == "exact" and dtype.is_floating_point:  # by no cast of the device's
+                self.tensors["true"] = torch.tensor(numbers.rounded(numbers.array(true), dtype))
+                return ["error, limit = ((got.double() != true) & ~true.isnan()).sum(), 0"]
+            self.tensors["true"], lines = true, []
         else:
             wide = "t.clone()" if keeps_type(call) else (
                 "t.double().clone() if t.is_floating_point() else t.clone()"

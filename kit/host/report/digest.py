@@ -123,8 +123,9 @@ def faulty_checks(case: CaseResult) -> list[Check]:
 
 def diagnosis(case: CaseResult) -> list[str]:
     """Where the fault is, and whose, as far as the case found out."""
-    found: list[str | None] = [fault.detail for fault in case.reproduced()]
-    found += [case.operators and case.operators.conclusion, case.blame and case.blame.sentence]
+    found = [fault.detail for fault in case.reproduced()]
+    found.append(case.operators.conclusion if case.operators else "")
+    found.append(case.blame.sentence if case.blame else "")
     return [sentence for sentence in found if sentence]
 
 

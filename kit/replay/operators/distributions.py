@@ -79,7 +79,7 @@ def _dropout(call: Call) -> list[Reading]:
 
 def _coins(draws: Array, chances: Array, grain: float) -> list[Reading]:
     """By Bernstein's inequality."""
-    if others := np.count_nonzero((draws != 0) & (draws != 1)):
+    if others := int(np.count_nonzero((draws != 0) & (draws != 1))):
         return [Reading("distribution", others, 0, "{:.0f} draw(s) are neither 0 nor 1.")]
     variance, third = float((chances * (1 - chances)).sum()), _SURPRISE / 3
     limit = (third + math.sqrt(third**2 + 2 * variance * _SURPRISE)) / len(draws) + grain / 2
@@ -89,7 +89,7 @@ def _coins(draws: Array, chances: Array, grain: float) -> list[Reading]:
 
 def _even(ranks: Array, grain: float) -> list[Reading]:
     """`ranks` must be uniform from 0 to 1. By the inequality of Dvoretzky, Kiefer and Wolfowitz."""
-    if outside := np.count_nonzero(~((ranks >= -grain) & (ranks <= 1 + grain))):
+    if outside := int(np.count_nonzero(~((ranks >= -grain) & (ranks <= 1 + grain)))):
         return [Reading("distribution", outside, 0, "{:.0f} draw(s) are out of range.")]
     sample = np.sort(ranks[:: len(ranks) // _MOST + 1])
     gap = float(np.abs(sample - (np.arange(len(sample)) + 0.5) / len(sample)).max())

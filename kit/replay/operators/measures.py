@@ -83,7 +83,7 @@ def closeness(
             np.fmax(room, spread[part], out=room)
         error /= room
         size = np.divide(wanted, room, out=room)
-        count += max(np.count_nonzero(wanted), np.count_nonzero(error))
+        count += int(max(np.count_nonzero(wanted), np.count_nonzero(error)))
         # Not `dot`, whose threads would spin beside torch's.
         squares += np.einsum("i,i", error, error)
         along += np.einsum("i,i", error, size)

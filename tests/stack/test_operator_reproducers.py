@@ -1,0 +1,44 @@
+"""A reproducer fails where the kernel is wrong, passes where it is right, and is short."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from tests.stack.operator_support import FAULT_VARIABLE, KERNELS, surveyed
+
+from kit.checks.kernels.verdict import judge_survey
+from kit.records import FILES_VARIABLE, RECORDS_VARIABLE, read_evidence
+
+
+def reproducer_of(name, device, folder, monkeypatch):
+    monkeypatch.setenv(FILES_VARIABLE, str(folder))
+    monkeypatch.setenv(RECORDS_VARIABLE, str(folder / "records"))
+    work, change, place = KERNELS[name]
+    judge_survey(surveyed(device, work, change, reproduce=True))
+    return next(w for w in read_evidence(folder / "records").operators.wrong if w.where == place)
+
+
+@pytest.mark.slow("selftest")
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_kind_of_fault_gets_one(cpu, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "vendor_modules", ("tests.stack.operator_support",))
+    monkeypatch.setenv(FAULT_VARIABLE, name)
+
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    wrong = reproducer_of(name, cpu, tmp_path, monkeypatch)
+    assert wrong.reproducer, wrong.detail
+    text = (tmp_path / wrong.reproducer).read_text()
+    assert len(text.splitlines()) <= 25
+    assert "kit" not in text
+    assert text in wrong.issue
+    assert "WRONG" in wrong.issue.removeprefix(text)
+    with pytest.raises(SystemExit, match="0"):  # here the kernel is right
+        runpy.run_path(str(tmp_path / wrong.reproducer))
+
+
+def test_one_that_does_not_reproduce_is_not_offered(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "serves_one_process", True)
+    wrong = reproducer_of("scale", cpu, tmp_path, monkeypatch)
+    assert (wrong.reproducer, wrong.issue) == (None, "")
+    assert "did not show it" in wrong.detail
+    assert not list(tmp_path.rglob("*.py"))

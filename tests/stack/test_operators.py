@@ -1,0 +1,163 @@
+"""The check `operators`: single calls, and a whole step."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tests.stack.operator_support import BF16, KERNELS, aten, surveyed, values, wrong
+from tests.stack.replay_support import Around, experiment_of, one_gradient_off, places, plain, step_in
+from torch import nn
+
+from kit import checks
+from kit.checks.kernels.verdict import judge_survey
+from kit.devices.base import Coarseness
+from kit.records import RECORDS_VARIABLE, read_evidence
+from kit.replay.operators.examiner import Examiner
+from kit.replay.operators.survey import Survey
+from kit.results import Status
+from kit.selftest import Selftest, kernels
+from kit.selftest.kernels import PlantedKernel
+
+
+@pytest.fixture(autouse=True)
+def no_process_for_reproducers(cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "serves_one_process", True)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_wrong_kernel_is_named_and_the_right_one_passes(cpu, name):
+    work, change, place = KERNELS[name]
+    honest = surveyed(cpu, work)
+    assert (honest.faults, honest.compared) == ({}, honest.calls)
+    faults = surveyed(cpu, work, change).faults
+    assert place in faults
+    assert name == "mask" or {fault.operator for fault in faults.values()} == {change.operator}
+
+
+@pytest.mark.parametrize(("precision", "error"), [("float32", 2e-5), ("bf16", 0.01), ("fp16", 2e-3)])
+def test_the_promised_scale_error_is_named_with_its_module(cpu, precision, error):
+    def experiment():
+        model = lambda: Around(lambda m, x: m.act(x), act=nn.GELU())  # noqa: E731
+        return experiment_of(cpu, model, step_in(precision), precision=precision)
+
+    assert checks.operators(experiment()).status is Status.PASSED
+    with PlantedKernel(kernels.scaled(error, precision)):
+        check = checks.operators(planted := experiment())
+    assert [place.split()[0] for place in places(check)] == ["aten.gelu_backward"]
+    operator, _, _, shapes, direction, module, _ = checks.operator_table(planted).rows[0]
+    assert (operator, direction, module) == ("aten.gelu_backward", "backward", "act")
+    assert shapes == "[8, 6, 16] [8, 6, 16]"
+
+
+def test_all_three_directions_are_seen_and_no_float64_model_is_made(cpu):
+    experiment = experiment_of(cpu, plain)
+    check = checks.operators(experiment)
+    assert {row[4] for row in checks.operator_table(experiment).rows} == {
+        "forward", "backward", "optimizer",
+    }  # fmt: skip
+    assert check.evidence["compared"] == check.evidence["calls"] > 50
+    assert "parity" not in vars(experiment)
+
+
+def test_a_wrong_step_of_right_operators_is_said_to_be_so(cpu, tmp_path, monkeypatch):
+    monkeypatch.setenv(RECORDS_VARIABLE, str(tmp_path / "records"))
+    experiment = experiment_of(one_gradient_off(cpu), plain)
+    assert checks.gradients(experiment).status is Status.FAILED
+    assert checks.operators(experiment).status is Status.PASSED
+    conclusion = read_evidence(tmp_path / "records").operators.conclusion
+    assert "in fusion or above the operators" in conclusion
+
+
+def test_a_device_that_leaves_it_off_runs_it_in_16_bits_and_after_a_failure(cpu, monkeypatch):
+    def status(device, precision="float32"):
+        experiment = experiment_of(device, plain, step_in(precision), precision=precision, n=2)
+        experiment.operators = None
+        return checks.operators(experiment).status
+
+    monkeypatch.setattr(cpu, "always_checks_operators", False)
+    assert status(cpu) is Status.SKIPPED
+    assert status(cpu, "bf16") is status(one_gradient_off(cpu)) is Status.PASSED
+
+
+def test_a_vendors_operator_is_listed_and_never_counted_as_compared(cpu):
+    @torch.library.custom_op("kit_test::only_short", mutates_args=())
+    def only_short(inputs: torch.Tensor) -> torch.Tensor:
+        assert inputs.dtype is BF16
+        return inputs * 2
+
+    inputs = values(8)
+    check = judge_survey(surveyed(cpu, lambda: only_short(inputs + 1) + 1))
+    assert (check.status, check.evidence) == (Status.PASSED, {"calls": 3, "compared": 2})
+    assert "Not compared: kit_test.only_short (1). It has no float64 form" in check.detail
+    assert judge_survey(surveyed(cpu, lambda: only_short(inputs))).status is Status.ERROR
+    assert judge_survey(Survey()).status is Status.ERROR
+
+
+def test_a_stated_coarseness_is_allowed_and_shown(cpu, monkeypatch):
+    work, change, _ = KERNELS["accumulator"]
+    stated = Coarseness(("aten.mm",), ("bfloat16",), "Its manual says so.", accumulates=True)
+    monkeypatch.setattr(cpu, "coarseness", (stated,))
+    check = judge_survey(surveyed(cpu, work, change))
+    assert (check.status, "Its manual says so." in check.detail) == (Status.PASSED, True)
+    assert surveyed(cpu, work, wrong(aten.mm.default, lambda op, a, b: op(a, b) * 1.2)).faults
+
+
+def test_no_call_outlives_its_judgement(cpu, monkeypatch):
+    alive, most, keep = weakref.WeakSet(), [], Examiner._keep
+
+    def counting(examiner, call, *rest, **named):
+        alive.add(call)
+        most.append(len(alive))
+        keep(examiner, call, *rest, **named)
+
+    monkeypatch.setattr(Examiner, "_keep", counting)
+    checks.operators(experiment_of(cpu, plain))
+    assert max(most) <= 2
+
+
+def test_unusual_calls_raise_no_alarm_and_keep_their_results(cpu):
+    def work():
+        torch.manual_seed(1)
+        inputs = torch.randn(6, 6, requires_grad=True)
+        shifted = (inputs * 1)[1:]
+        shifted[:, 2:4] *= 2
+        results = [
+            shifted.as_strided((2, 2), (1, 2), 8), torch.linalg.svd(inputs)[1], inputs.sgn(),
+            inputs.to_sparse().to_dense(), torch.fft.rfft(inputs).abs(), inputs.round().topk(3)[0],
+            F.dropout(inputs), inputs.masked_fill(inputs > 0, -torch.inf).softmax(-1)[0],
+        ]  # fmt: skip
+        sum(result.sum() for result in results).backward()
+        gradients.append(inputs.grad)
+
+    gradients = []
+    work()
+    assert not surveyed(cpu, work).faults
+    assert torch.allclose(*gradients, 0, 0, equal_nan=True)
+
+
+def test_ranks_surveys_add_up_and_name_the_rank(cpu):
+    work, change, place = KERNELS["scale"]
+    parts = {"rank 0": surveyed(cpu, work), "rank 1": surveyed(cpu, work, change)}
+    whole = Survey.of_all(parts)
+    assert whole.calls == 2 * parts["rank 0"].calls
+    assert whole.faults[place].caller.module.startswith("rank 1")
+
+
+@pytest.mark.slow("selftest")
+def test_the_selftests_kernels(cpu):
+    selftest = Selftest(cpu)
+    results = [selftest.named(), *map(selftest.kernel_sensitivity, ["float32", "bf16", "fp16"])]
+    assert {check.status for check in results} == {Status.PASSED}
+
+
+@pytest.mark.xla
+def test_torch_xlas_biased_variance_is_named_in_a_few_compilations(xla):
+    norm, inputs = nn.BatchNorm1d(4).to(xla.torch_device), torch.randn(8, 4).to(xla.torch_device)
+    xla.synchronize()
+    before = xla.compilations()
+    survey = surveyed(xla, lambda: norm(inputs).tanh().square().sum().backward())
+    ((place, fault),) = survey.faults.items()
+    assert place == "aten.native_batch_norm (float32, running_var)"
+    assert fault.evidence["biased_variance_error"] <= 1
+    assert xla.compilations() - before <= 4 < survey.compared
