@@ -179,12 +179,10 @@ class _Writer:
         ] if self.call.layout == "sliced" else ["error, limit = 0, 0"]  # fmt: skip
 
     def _draws(self) -> list[str]:
-        """The CPU's own draws stand for the distribution."""
-        inputs = ", ".join(f"{name}.clone()" for name in self.names.values())
-        on_cpu = {"device": torch.device("cpu")} if self.call.argument("device") else {}
+        """Draws in float64 on the CPU stand for the distribution."""
+        name = self.reading.result
+        self.tensors["true"] = true_results(self.call)[name].to(self.call.results[name].dtype)
         return [
-            f"host = [{inputs}]",
-            *self._result("true", "host", self.call.arguments | on_cpu),
             "got, true = (t.double().flatten().sort().values for t in (got, true))",
             "both = torch.cat([got, true])",
             "ranks = [torch.searchsorted(t, both, right=True) for t in (got, true)]",

@@ -67,7 +67,7 @@ def survey_table(survey: Survey | None) -> Table | str:
 def _describe(worst: Worst) -> str:
     caller = ", ".join(filter(None, [worst.caller.direction, worst.caller.module]))
     inputs = f"{worst.layout} inputs " if worst.layout else ""
-    return f"{worst.reading.text} The call: {caller}, on {inputs}{worst.shapes}."
+    return f"{worst.reading.text} The call is on {inputs}{worst.shapes} ({caller})."
 
 
 def _coverage(survey: Survey) -> str:
