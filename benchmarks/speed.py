@@ -2,7 +2,7 @@
 
     .venv/bin/python benchmarks/speed.py [NAME ...]
 
-The names are smoke, trivial, step, script, memory, stack, report and stop.
+The names are smoke, trivial, step, script, operators, memory, stack, report and stop.
 Exits 1 if a ratio misses its target. docs/figures.md has the figures.
 """
 
@@ -27,6 +27,7 @@ import nbformat
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 KIT = BIN / "kit"
+MODELS = "bert", "resnet", "llama", "sd2"
 OVERRIDE = "tqdm==4.66.5"
 MOST_MEGABYTES = 500
 MOST_SECONDS_TO_STOP = 5
@@ -67,7 +68,7 @@ def papermill_and_nbconvert(notebook: Path, *options: str, may_fail: bool = Fals
 
 
 def smoke() -> Iterator[Ratio]:
-    names = [f"{m}-{d}" for m in ("bert", "resnet", "llama", "sd2") for d in ("cpu", "xla-cpu")]
+    names = [f"{m}-{d}" for m in MODELS for d in ("cpu", "xla-cpu")]
     loop = sum(
         # Plain papermill knows no known faults, so that one notebook raises in its last cell.
         papermill_and_nbconvert(
@@ -110,6 +111,18 @@ def script() -> Iterator[Ratio]:
     seconds(*plain)  # downloads the weights
     theirs = seconds(*plain)
     yield Ratio("checking a script of SmolLM2-135M", seconds(KIT, "run", plain[1]), theirs, 6)
+
+
+def operators() -> Iterator[Ratio]:
+    """Each case of smoke, in turns, so that drift cancels."""
+    for device, turns, target in [("cpu", 3, 1.3), ("xla-cpu", 1, 2)]:
+        for case in (f"{model}/{device}" for model in MODELS):
+            runs = [
+                [seconds(KIT, "run", case, "-p", f"operators={on}") for on in ("true", "false")]
+                for _ in range(turns)
+            ]
+            ours, theirs = map(statistics.median, zip(*runs, strict=True))
+            yield Ratio(f"{case} with operators", ours, theirs, target)
 
 
 def memory() -> Iterator[Ratio]:
@@ -171,7 +184,7 @@ def stop() -> Iterator[Ratio]:
 
 
 def main() -> int:
-    all_of_them = smoke, trivial, step, script, memory, stack, report, stop
+    all_of_them = smoke, trivial, step, script, operators, memory, stack, report, stop
     benchmarks = {w.__name__: w for w in all_of_them}
     if unknown := set(sys.argv[1:]) - set(benchmarks):
         sys.exit(f"Unknown: {', '.join(unknown)}. Valid: {', '.join(benchmarks)}.")

@@ -9,11 +9,11 @@ import inspect
 import sys
 from importlib.metadata import EntryPoint, entry_points
 
-from kit.devices.base import Device
+from kit.devices.base import Coarseness, Device
 from kit.devices.vendor import explain
 from kit.errors import DeviceBrokenError, InputError, unknown_name
 
-__all__ = ["Device", "device_class", "open_device"]
+__all__ = ["Coarseness", "Device", "device_class", "open_device"]
 
 _PLUGIN_GROUP = "kit.devices"
 _SHIPPED = {

@@ -12,7 +12,7 @@ from tests.host.runner.project import write_notebook
 
 pytestmark = pytest.mark.slow("scripts")
 
-STEP_CHECKS = {"outputs", "gradients", "updates", "placement", "finite"}
+STEP_CHECKS = {"outputs", "gradients", "updates", "operators", "placement", "finite"}
 SAME_WEIGHTS = """
 import torch
 torch.testing.assert_close(torch.load("final.pt"), torch.load("watched.pt"), rtol=0, atol=0)
@@ -156,8 +156,16 @@ def test_a_search_finds_the_release_that_changed_a_scripts_step():
     assert (culprit["package"], culprit["good"], culprit["bad"]) == ("tqdm", "4.66.3", "4.66.4")
 
 
+def test_a_script_that_ends_with_its_checked_steps_runs_again_for_its_operators():
+    Path("train.py").write_text(STEPS.replace("range(5)", "range(3)"))
+    code, case = run("train.py")
+    assert code == 0 and "calls of step 3 were compared" in detail(case, "operators")
+
+
 def test_on_xla_an_honest_script_passes_every_check():
-    code, case = run("code/trainer_bert.py --device xla-cpu -- --optim adamw_torch")
+    code, case = run(
+        "code/trainer_bert.py --device xla-cpu -p operators=true -- --optim adamw_torch"
+    )
     assert code == 0 and named(case, "skipped") == {"matches-pinned"}
 
 
@@ -175,6 +183,7 @@ def test_on_xla_a_wrong_kernel_is_traced_to_its_module():
     code, case = run("code/plain_loop.py --device xla-cpu -- --device xla")
     assert (code, named(case, "failed")) == (1, {"gradients"})
     assert (case["location"]["module"], case["location"]["direction"]) == ("1", "backward")
+    assert "in fusion or above the operators" in case["operators"]["conclusion"]
     python = kit("build", "xla").stdout.strip()
     reproducer = Path("run", case["location"]["reproducer"]).absolute()
     shown = subprocess.run([python, reproducer], cwd="code", env={"PYTHONPATH": "."})

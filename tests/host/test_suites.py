@@ -47,7 +47,7 @@ def test_smoke(tmp_path):
     }
     expected["resnet/xla-cpu@xla"] = "known"
     assert {name: case["status"] for name, case in cases.items()} == expected
-    assert having("known", cases) == {"resnet/xla-cpu@xla: buffers"}
+    assert having("known", cases) == {f"resnet/xla-cpu@xla: {n}" for n in ("buffers", "operators")}
 
     index = (tmp_path / "index.html").read_text()
     for case in cases.values():
@@ -56,6 +56,12 @@ def test_smoke(tmp_path):
         assert case["timing"]["samples_per_second"] > 0
         counted = check_of(case, "recompiles")["status"] == "passed"
         assert counted == ("xla" in case["id"]) == bool(case["timing"]["compile_seconds"])
+        if "xla" not in case["id"]:
+            counts = check_of(case, "operators")["evidence"]
+            assert counts["compared"] >= 0.99 * counts["calls"]
+    (wrong,) = cases["resnet/xla-cpu@xla"]["operators"]["wrong"]
+    assert wrong["where"] == "aten.native_batch_norm (float32, running_var)"
+    assert wrong["reproducer"] and (tmp_path / wrong["reproducer"]).read_text() in wrong["issue"]
     assert "tied again" in cases["llama/xla-cpu@xla"]["workarounds"][0]
     assert "upsample_nearest2d" in check_of(cases["sd2/xla-cpu@xla"], "fallbacks")["detail"]
     location = cases["resnet/xla-cpu@xla"]["location"]
@@ -88,7 +94,8 @@ def test_bf16_and_the_velocity_target(tmp_path):
     selection = [f"{model}/{device}" for model in models for device in ("cpu", "xla-cpu")]
     code, cases = kit(tmp_path, "run", *selection, "llama-fsdp+bf16/xla-cpu", "sd2+velocity/cpu")
     assert code == 0
-    assert [case["status"] for case in cases.values()] == ["passed"] * 10
+    assert having("known", cases) == {"resnet+bf16/xla-cpu@xla: operators"}
+    assert sum(name.endswith("operators") for name in having("passed", cases)) == 9
 
 
 @pytest.mark.slow("weights")
@@ -96,7 +103,8 @@ def test_real_weights(tmp_path):
     code, cases = kit(tmp_path, "run", "--suite", "small")
     assert code == 0
     assert having("known", cases) == {
-        f"resnet+small/xla-cpu@xla: {name}" for name in ("outputs", "gradients", "buffers")
+        f"resnet+small/xla-cpu@xla: {name}"
+        for name in ("outputs", "gradients", "buffers", "operators")
     }
     assert all(case["scope"]["weights"] != "random" for case in cases.values())
     assert {name for name in having("passed", cases) if name.endswith("accuracy")} == {
@@ -145,7 +153,7 @@ def test_an_upgrade_of_ones_own_pins_leaves_training_as_it_was(tmp_path):
 def test_selftest(tmp_path, device):
     code, cases = kit(tmp_path, "selftest", "--device", device)
     assert code == 0
-    assert len(having("passed", cases)) == 5
+    assert len(having("passed", cases)) == 9
 
 
 @pytest.mark.slow("models")

@@ -106,7 +106,8 @@ KERNELS = {
         "aten._to_copy (bfloat16)",
     ),
     "integers": (
-        lambda: torch.arange(9).cumsum(0), wrong(aten.cumsum.default, lambda op, t, d: op(t, d) - t),
+        lambda: torch.arange(9).cumsum(0),
+        wrong(aten.cumsum.default, lambda op, t, d: op(t, d) - t),
         "aten.cumsum (int64)",
     ),
     "shorter type": (

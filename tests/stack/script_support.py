@@ -19,16 +19,17 @@ def watch(loop, device, **order):
         raise Stopped
 
     torch.manual_seed(0)
-    watcher = watcher_for(
-        Order("loop.py", [], device.name, **{"timed_steps": 1} | order), device, stop
-    )
+    order = {"timed_steps": 1, "operators": False} | order
+    watcher = watcher_for(Order("loop.py", [], device.name, **order), device, stop)
     outcome = Outcome()
     try:
         with watcher:
             loop()
     except Stopped:
         pass
-    apart(lambda: watcher.conclude(outcome, ""))
+    if watcher.watched.steps:
+        apart(lambda: watcher.conclude(outcome, ""))
+    outcome.survey = watcher.surveyor and watcher.surveyor.finish()
     return outcome
 
 

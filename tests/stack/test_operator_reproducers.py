@@ -4,10 +4,10 @@ import runpy
 from pathlib import Path
 
 import pytest
-from tests.stack.operator_support import FAULT_VARIABLE, KERNELS, surveyed
 
 from kit.checks.kernels.verdict import judge_survey
 from kit.records import FILES_VARIABLE, RECORDS_VARIABLE, read_evidence
+from tests.stack.operator_support import FAULT_VARIABLE, KERNELS, surveyed
 
 
 def reproducer_of(name, device, folder, monkeypatch):

@@ -5,8 +5,6 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.stack.operator_support import BF16, KERNELS, aten, surveyed, values, wrong
-from tests.stack.replay_support import Around, experiment_of, one_gradient_off, places, plain, step_in
 from torch import nn
 
 from kit import checks
@@ -18,6 +16,15 @@ from kit.replay.operators.survey import Survey
 from kit.results import Status
 from kit.selftest import Selftest, kernels
 from kit.selftest.kernels import PlantedKernel
+from tests.stack.operator_support import BF16, KERNELS, aten, surveyed, values, wrong
+from tests.stack.replay_support import (
+    Around,
+    experiment_of,
+    one_gradient_off,
+    places,
+    plain,
+    step_in,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +42,9 @@ def test_a_wrong_kernel_is_named_and_the_right_one_passes(cpu, name):
     assert name == "mask" or {fault.operator for fault in faults.values()} == {change.operator}
 
 
-@pytest.mark.parametrize(("precision", "error"), [("float32", 2e-5), ("bf16", 0.01), ("fp16", 2e-3)])
+@pytest.mark.parametrize(
+    ("precision", "error"), [("float32", 2e-5), ("bf16", 0.01), ("fp16", 2e-3)]
+)
 def test_the_promised_scale_error_is_named_with_its_module(cpu, precision, error):
     def experiment():
         model = lambda: Around(lambda m, x: m.act(x), act=nn.GELU())  # noqa: E731
@@ -101,6 +110,13 @@ def test_a_stated_coarseness_is_allowed_and_shown(cpu, monkeypatch):
     check = judge_survey(surveyed(cpu, work, change))
     assert (check.status, "Its manual says so." in check.detail) == (Status.PASSED, True)
     assert surveyed(cpu, work, wrong(aten.mm.default, lambda op, a, b: op(a, b) * 1.2)).faults
+
+
+def test_the_evidence_for_a_short_accumulator_covers_no_wrong_scale(cpu):
+    work, change, place = KERNELS["accumulator"]
+    off = wrong(aten.mm.default, lambda op, a, b: op(a, b) * 1.2)
+    shares = [surveyed(cpu, work, c).faults[place].evidence for c in (change, off)]
+    assert shares[0]["short_accumulator_error"] <= 1 < shares[1]["short_accumulator_error"]
 
 
 def test_no_call_outlives_its_judgement(cpu, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kit.checks import xla_batch_norm
+from kit.checks.kernels.evidence import evidence_for
 from kit.checks.kernels.reproducing import reproducers
 from kit.devices import Device
 from kit.records import write_record
@@ -21,7 +21,7 @@ from kit.replay.operators.survey import Survey
 
 class Surveyor:
     def __init__(self, device: Device) -> None:
-        self._examiner = Examiner(device, xla_batch_norm.operator_evidence)
+        self._examiner = Examiner(device, evidence_for)
 
     def watching(
         self, step: int, name_of: Callable[[nn.Module], str], lasting: Sequence[Any] | None = None

@@ -18,6 +18,7 @@ from kit.devices import Device
 from kit.launch.script import trackers
 from kit.launch.script.messages import Order, Outcome
 from kit.launch.script.watcher import WRAPPED, Watcher
+from kit.replay import compiled
 from kit.replay.draws import disable_dropout
 from kit.replay.loop.step import LoopStep
 from kit.replay.loop.update import Update
@@ -45,6 +46,8 @@ class Checking(Watcher):
         }
         name = os.path.basename(self.order.script)
         caveats = [*self.caveats, *description.caveats(watched)]
+        if self.surveyor and compiled.graphs_compiled():
+            caveats.append("Compiled code ran eagerly in the step whose operators were judged.")
         if self.steps_left:
             caveats.append(f"The script ended after {self.number - 1} step(s).")
         covers = f"step{'s' * (len(watched.steps) > 1)} {numbers} of {name}"

@@ -90,7 +90,9 @@ class Bench:
     def _operand(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return Operand(self._hold(value), self.is_here(value.device), offset=int(value.storage_offset()))
+        return Operand(
+            self._hold(value), self.is_here(value.device), offset=int(value.storage_offset())
+        )
 
     def _run(self, call: Call, arguments: dict[str, Any], reads_inputs: bool) -> Any:
         returned = calls.invoke(call.op, arguments)

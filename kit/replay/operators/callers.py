@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,12 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import Optimizer
 
 from kit.replay.operators.calls import Caller
+
+_MOST_EVALUATED = 4  # calls of a model with no gradient, since a step may hold a whole evaluation
 
 
 class Callers(ExitStack):
@@ -25,7 +26,8 @@ class Callers(ExitStack):
     def __init__(self, name_of: Callable[[nn.Module], str]) -> None:
         super().__init__()
         self.name_of = name_of
-        self.optimizer = ""  # while one takes its step
+        self.is_evaluating_on = False
+        self._evaluated = Counter[int]()
         self._thread = threading.get_ident()
         self._running = [""]
         self._numbers, self._modules = [0], [""]  # who ran from each node's number on
@@ -33,8 +35,6 @@ class Callers(ExitStack):
     def __enter__(self) -> Callers:
         self.enter_context(register_module_forward_pre_hook(self._enter))
         self.enter_context(register_module_forward_hook(self._leave, always_call=True))
-        self.enter_context(register_optimizer_step_pre_hook(self._begin_update))
-        self.enter_context(register_optimizer_step_post_hook(self._end_update))
         return self
 
     def now(self) -> Caller:
@@ -42,28 +42,33 @@ class Callers(ExitStack):
             node = torch._C._current_autograd_node()
             number = node._sequence_nr() if node and not hasattr(node, "variable") else 0
             return Caller(self._modules[bisect_right(self._numbers, number) - 1], "backward")
-        if self.optimizer and len(self._running) == 1:
-            return Caller(self.optimizer, "optimizer")
+        if len(self._running) == 1 and (optimizer := _stepping_optimizer()):
+            return Caller(optimizer, "optimizer")
         return Caller(self._running[-1])
 
     def _enter(self, module: nn.Module, _inputs: Any) -> None:
         if threading.get_ident() == self._thread:
+            if len(self._running) == 1 and not torch.is_grad_enabled():
+                self._evaluated[id(module)] += 1
+                self.is_evaluating_on = self._evaluated[id(module)] > _MOST_EVALUATED
             self._running.append(self.name_of(module) or "model")
             self._note()
 
     def _leave(self, *_: Any) -> None:
         if threading.get_ident() == self._thread and len(self._running) > 1:
             self._running.pop()
+            self.is_evaluating_on &= len(self._running) > 1
             self._note()
 
     def _note(self) -> None:
         self._numbers.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
         self._modules.append(self._running[-1])
 
-    def _begin_update(self, optimizer: Any, *_: Any) -> None:
-        if threading.get_ident() == self._thread:
-            self.optimizer = type(optimizer).__name__
 
-    def _end_update(self, *_: Any) -> None:
-        if threading.get_ident() == self._thread:
-            self.optimizer = ""
+def _stepping_optimizer() -> str:
+    """From the stack: a loop's step begins inside an optimizer's hook, where none can be added."""
+    for frame, _ in traceback.walk_stack(None):
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+        if isinstance(owner, Optimizer):
+            return type(owner).__name__
+    return ""

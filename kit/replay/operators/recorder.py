@@ -24,6 +24,7 @@ from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.kinds import is_attention
 
 FUSED_DROPOUT = "Fused attention hides its dropout's mask, so that dropout was off in this step."
+EVALUATION = "Of a model's many calls with no gradient, only the first few were looked at."
 _ON_LISTS = r"_foreach_|_fused_(adam|sgd|adagrad)"
 
 
@@ -81,6 +82,9 @@ class _Mode(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self.callers.is_evaluating_on:
+            self.survey.notes.add(EVALUATION)
+            return func(*args, **kwargs)
         if not isinstance(func, torch._ops.OpOverload):
             self.survey.not_compared[str(func), "It runs a function, and is no kernel."] += 1
             return func(*args, **kwargs)

@@ -10,7 +10,7 @@ from bs4 import BeautifulSoup
 
 from kit.errors import InputError
 from kit.host.report import merge_runs, read_run, write_reports
-from kit.results import Status
+from kit.results import Operators, Status, WrongOperator
 from tests.host.report.runs import failed, known, passed, run_of, skipped, write_run
 
 CASE = "llama/xla-cpu@xla"
@@ -124,3 +124,21 @@ def test_nothing_is_overwritten_but_a_runs_own_reports(tmp_path):
     (first / "index.html").unlink()
     assert merge_runs([first], first) == run_of(passed())
     assert (first / "index.html").exists()
+
+
+def test_a_wrong_operators_files_move_with_its_case_and_its_issue_stays_text(tmp_path):
+    case, script = failed(), "cases/llama--xla-cpu@xla/operators/mm/reproduce.py"
+    issue = "```python\nprint('<b>')\n```"
+    case.operators = Operators([WrongOperator("aten.mm", "aten.mm is wrong.", script, issue)])
+    write_run(run_of(case), tmp_path / "a")
+    (tmp_path / "a" / script).parent.mkdir(parents=True)
+    for name in ("reproduce.py", "tensors.pt"):
+        (tmp_path / "a" / script).with_name(name).write_text(name)
+    merged = tmp_path / "merged"
+    run = merge_runs([tmp_path / "a"], merged)
+    shutil.rmtree(tmp_path / "a")
+    for page in (merged / "index.html", merged / run.cases[0].report):
+        link = page.parent / unquote(read(page).find("a", string="reproduce.py")["href"])
+        assert link.with_name("tensors.pt").read_text() == "tensors.pt"
+        assert issue in read(page).text
+    assert "aten.mm is wrong" in (merged / "summary.md").read_text().replace("\\", "")
