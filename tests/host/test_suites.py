@@ -98,6 +98,12 @@ def test_bf16_and_the_velocity_target(tmp_path):
     assert sum(name.endswith("operators") for name in having("passed", cases)) == 9
 
 
+@pytest.mark.slow("nightly")
+def test_fp16_on_xla_shows_only_its_known_faults(tmp_path):
+    code, cases = kit(tmp_path, "run", "bert/xla-cpu", "-p", "precision=fp16")
+    assert code == 0 and "bert/xla-cpu@xla: dropout" in having("known", cases)
+
+
 @pytest.mark.slow("weights")
 def test_real_weights(tmp_path):
     code, cases = kit(tmp_path, "run", "--suite", "small")
