@@ -32,6 +32,8 @@ class Coarseness:
     reason: str  # a sentence for the report, with its source
     factor: float = 1  # on each element's spread
     accumulates: bool = False  # in the result's own type, so the spread grows with the length
+    in_runs_of: int | None = None  # terms along each axis, after which it starts a new sum
+    results: tuple[str, ...] = ()  # those that it accumulates, as "result 2", if not all
 
     def covers(self, operator: str, dtype: str) -> bool:
         return dtype in self.dtypes and any(fnmatchcase(operator, p) for p in self.operators)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _MATMUL_PRECISION = "highest"
 
+_SHORT_SUMS = "torch_xla has XLA add up a 16-bit sum in 16 bits (torch_xla/csrc/reduction.cpp)."
+
 
 class Xla(Device):
     """Traces operators, then compiles and runs them as one graph at the end of each step."""
@@ -30,10 +32,19 @@ class Xla(Device):
     }
     coarseness = (
         Coarseness(
-            ("aten.sum", "aten.mean", "aten.cumsum"),
+            ("aten.sum", "aten.mean", "aten.norm", "aten.linalg_vector_norm"),
             SIXTEEN_BITS,
-            "torch_xla has XLA add up a 16-bit sum in 16 bits (torch_xla/csrc/reduction.cpp).",
+            _SHORT_SUMS,
             accumulates=True,
+            in_runs_of=32,  # the window of XLA's TreeReductionRewriter
+        ),
+        Coarseness(("aten.cumsum",), SIXTEEN_BITS, _SHORT_SUMS, accumulates=True),
+        Coarseness(
+            ("aten.convolution_backward*",),
+            SIXTEEN_BITS,
+            _SHORT_SUMS,
+            accumulates=True,
+            results=("result 2",),  # the bias's gradient
         ),
         Coarseness(
             ("aten.*",),

@@ -43,8 +43,12 @@ def watchable_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def start_afresh() -> None:
     """Earlier passes leave graphs, and after eight of one function torch runs it eagerly."""
-    if torch._dynamo.utils.counters["frames"]["total"] or graphs_compiled():
+    if was_used():
         torch.compiler.reset()
+
+
+def was_used() -> bool:
+    return bool(torch._dynamo.utils.counters["frames"]["total"] or graphs_compiled())
 
 
 def graphs_compiled() -> int:

@@ -5,13 +5,18 @@ import torch
 
 from kit.replay.operators.recorder import EVALUATION, active_modes
 from kit.selftest import kernels
-from tests.stack.script_support import batch, network, train, watch
+from tests.stack.script_support import batch, network, plain_loss, train, watch
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_so_far():
+    torch._dynamo.utils.counters.clear()
 
 
 def test_the_step_after_the_checked_ones_is_surveyed_and_not_timed(cpu):
     outcome = watch(train(), cpu, operators=None)
     survey = outcome.survey
-    assert (survey.step, survey.faults, survey.compared) == (4, {}, survey.calls)
+    assert (survey.steps, survey.faults, survey.compared) == ([4], {}, survey.calls)
     assert {direction for _, _, direction in survey.rows} == {"forward", "backward", "optimizer"}
     assert len(outcome.timing.step_seconds) == 1 and not active_modes()
 
@@ -46,8 +51,17 @@ def test_a_long_evaluation_costs_no_more_than_a_short_one(cpu):
     assert (EVALUATION in short.notes, EVALUATION in long.notes) == (False, True)
 
 
-def test_that_compiled_code_ran_eagerly_is_said(cpu):
-    loop = train(lambda: torch.compile(network(), backend="eager"))
+def test_compiled_code_is_surveyed_in_a_run_of_its_own_from_the_start(cpu):
+    def loop():
+        model = network()
+        optimizer = torch.optim.AdamW(model.parameters())
+        step = torch.compile(lambda: optimizer.step(), backend="eager")
+        for _ in range(5):
+            plain_loss(model, *batch()).backward()
+            step()
+
     outcome = watch(loop, cpu, operators=True)
-    assert outcome.survey.compared > 50 and not outcome.survey.faults
-    assert any("ran eagerly" in caveat for caveat in outcome.scope.caveats)
+    assert (outcome.survey, outcome.compiles, outcome.wants_survey) == (None, True, True)
+    survey = watch(loop, cpu, purpose="survey", checked_steps=[1, 2]).survey
+    assert (survey.steps, survey.faults) == ([1, 2], {}) and survey.repeats
+    assert survey.rows["aten.native_layer_norm_backward", "float32", "backward"].calls == 2

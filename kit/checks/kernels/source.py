@@ -149,6 +149,8 @@ class _Writer:
             is_shape = got.shape != true.shape
             wrong = "got.shape != true.shape" if is_shape else f"got.dtype == {got.dtype}"
             return [f"error, limit = {wrong}, 0"]
+        if reading.measure == "nan":
+            return ["error, limit = (true.isnan() & got.isfinite()).sum(), 0"]
         if reading.measure == "truncation":
             return [
                 "nearest = true.to(got.dtype).double()",

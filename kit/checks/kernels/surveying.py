@@ -26,9 +26,12 @@ class Surveyor:
     def watching(
         self, step: int, name_of: Callable[[nn.Module], str], lasting: Sequence[Any] | None = None
     ) -> AbstractContextManager[None]:
-        self._examiner.survey.step = step
-        write_record("progress", f"Judging each operator of step {step}")
+        self.begin(step)
         return recording(self._examiner, name_of, lasting)
+
+    def begin(self, step: int) -> None:
+        self._examiner.survey.steps.append(step)
+        write_record("progress", f"Judging each operator of step {step}")
 
     def finish(self, reproduce: bool = True) -> Survey:
         with torch.random.fork_rng(devices=[]):

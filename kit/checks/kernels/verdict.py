@@ -67,12 +67,17 @@ def survey_table(survey: Survey | None) -> Table | str:
 def _describe(worst: Worst) -> str:
     caller = ", ".join(filter(None, [worst.caller.direction, worst.caller.module]))
     inputs = f"{worst.layout} inputs " if worst.layout else ""
-    return f"{worst.reading.text} The call is on {inputs}{worst.shapes} ({caller})."
+    sentence = f"{worst.reading.text} The call is on {inputs}{worst.shapes} ({caller})."
+    if re.search("scaled_dot_product.*backward", worst.operator):
+        sentence += " Or its forward kernel saved a wrong logsumexp: the two are judged as a pair."
+    return sentence
 
 
 def _coverage(survey: Survey) -> str:
+    first, last = survey.steps[0], survey.steps[-1]
+    steps = f"step {first}" if first == last else f"steps {first} to {last}"
     return (
-        f"{survey.compared:,} of {survey.calls:,} calls of step {survey.step} were compared, "
+        f"{survey.compared:,} of {survey.calls:,} calls of {steps} were compared, "
         f"and {survey.repeats:,} repeats in other layouts."
     )
 

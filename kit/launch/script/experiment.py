@@ -177,7 +177,9 @@ class Experiment:
         if not first.wants_survey or (first.survey and (first.survey.faults or not fails)):
             return Outcome(survey=first.survey)
         number = step_to_survey(self.parity) if fails else first.last_checked
-        again = self._again(purpose="survey", checked_steps=[number])
+        # A dispatch mode cannot begin inside a compiled call, where a step may end.
+        numbers = [1, 2][: first.last_checked] if first.compiles else [number]
+        again = self._again(purpose="survey", checked_steps=numbers)
         return Outcome(survey=again.survey) if again.survey else again
 
     def _again(self, **changes: Any) -> Outcome:

@@ -52,5 +52,6 @@ class Outcome:
     survey: Any = None
     wants_survey: bool = False
     last_checked: int = 0
+    compiles: bool = False
     explanation: Any = None
     failing_before: list[str] | None = None  # the checks, on this device before the overrides

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import nn
@@ -35,7 +36,7 @@ class Checking(Watcher):
         outcome.timing, outcome.parity = description.timing(watched), watched.parity
         watched.parity.output_devices = {}  # only this process knows a vendor's device
         outcome.wants_survey = is_wanted(self.order.operators, self.device, lambda: watched.parity)
-        outcome.last_checked = watched.steps[-1].number
+        outcome.last_checked, outcome.compiles = watched.steps[-1].number, compiled.was_used()
         numbers = ", ".join(str(step.number) for step in watched.steps)
         outcome.observed = description.describe(watched) | {
             "checked steps": numbers,
@@ -46,8 +47,6 @@ class Checking(Watcher):
         }
         name = os.path.basename(self.order.script)
         caveats = [*self.caveats, *description.caveats(watched)]
-        if self.surveyor and compiled.graphs_compiled():
-            caveats.append("Compiled code ran eagerly in the step whose operators were judged.")
         if self.steps_left:
             caveats.append(f"The script ended after {self.number - 1} step(s).")
         covers = f"step{'s' * (len(watched.steps) > 1)} {numbers} of {name}"
@@ -55,22 +54,27 @@ class Checking(Watcher):
 
 
 class Surveying(Checking):
-    """Judges the operators of one step, and records none."""
+    """Judges the operators of the order's steps, which follow each other, and records none."""
 
     def wants(self, number: int) -> bool:
         return False
 
     def met_optimizer(self, optimizer: Optimizer) -> None:
         super().met_optimizer(optimizer)
-        if self.order.checked_steps == [1] and not self._surveying:
+        if 1 in self._asked and not self._surveying:
             self.begin_survey(1)
 
     def ended(self, step: LoopStep | None) -> None:
-        if self._surveying:
+        if self.number + 1 in self._asked:
+            begin = self._surveying.begin if self._surveying else self.begin_survey
+            begin(self.number + 1)
+        elif self._surveying:
             self.end_survey()
             self.stop()
-        if self.order.checked_steps == [self.number + 1]:
-            self.begin_survey(self.number + 1)
+
+    @property
+    def _asked(self) -> list[int]:
+        return cast(list[int], self.order.checked_steps)
 
 
 class Locating(Checking):

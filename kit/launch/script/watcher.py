@@ -17,7 +17,7 @@ from kit.checks.script.watched import Watched
 from kit.devices import Device
 from kit.launch.script.messages import Order
 from kit.records import write_record
-from kit.replay import optimizers
+from kit.replay import compiled, optimizers
 from kit.replay.branches import Operation
 from kit.replay.loop import recorder
 from kit.replay.loop.names import Names
@@ -135,10 +135,10 @@ class Watcher(recorder.LoopRecorder):
         self.surveyor, self._surveying = self._surveying, None
 
     def _surveys_now(self) -> bool:
-        """Where it depends on the step replay, which comes last, the script runs again for it."""
+        """Otherwise the script runs again: after the step replay's verdict, or to run eagerly."""
         asked = self.order.operators
         is_sure = self.device.always_checks_operators if asked is None else asked
-        return is_sure and self.order.purpose == "check"
+        return is_sure and self.order.purpose == "check" and not compiled.was_used()
 
     def _is_still(self) -> bool:
         asked = self.order.checked_steps

@@ -9,6 +9,7 @@ import math
 import re
 from dataclasses import replace
 from functools import reduce
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,16 +18,20 @@ from torch import Tensor
 from kit.devices.base import Coarseness
 from kit.replay.operators import numbers
 from kit.replay.operators.calls import Call
-from kit.replay.operators.kinds import Kind, kind_of, plain_name
+from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
 from kit.replay.operators.reference import Results, true_results
 
 # No library rounds float32's functions correctly, so its unit here is four roundings.
 FINE_UNIT = 4 * numbers.unit(torch.float32)
+_ACCUMULATOR = numbers.unit(torch.float32)
 _MASKED = -1e4  # and below: it stands for minus infinity, and is not moved
 # These take a small result as the difference of numbers near their first input, or near 1.
 _CANCEL_INPUT = r"gelu|silu|mish|hardswish|.*_backward"
 _CANCEL_ONE = r"[cs]?elu|softplus|(hard|log_)?sigmoid(_forward)?|_log_softmax|logsumexp|.*entropy.*"
+# These work out a position in float32, whose rounding grows with the side.
+_SAMPLE = r"_?upsample_(linear|bi|tri).*|grid_sampler.*"
 _lengths: dict[str, dict[str, float]] = {}
+_squared: WeakKeyDictionary[Call, Results] = WeakKeyDictionary()
 
 
 def unit_of(dtype: torch.dtype) -> float:
@@ -55,8 +60,12 @@ def stated_bias(call: Call, name: str, stated: Coarseness | None) -> float:
 
 
 def _growth(call: Call, name: str, stated: Coarseness) -> float:
-    if not stated.accumulates:
+    if not stated.accumulates or (stated.results and name not in stated.results):
         return 1
+    if stated.in_runs_of:
+        shape, axes = call.tensors[0].shape, call.argument("dim")
+        sides = [shape[axis] for axis in axes] if axes and shape else shape
+        return math.sqrt(math.prod(min(side, stated.in_runs_of) for side in sides))
     if kind_of(call) is Kind.SUM:
         return math.sqrt(max(_lengths_of(call)[name], 1))
     return math.sqrt(max(tensor.numel() for tensor in call.tensors) / call.results[name].numel())
@@ -83,19 +92,25 @@ def _of_elementwise(call: Call, true: Results, is_coarse: bool) -> Results:
 
 def _of_sums(call: Call, true: Results, in_own_type: bool) -> Results:
     """Partial sums are about as large as the root of the terms' squares."""
-    factors = {n: call.arguments[n] ** 2 for n in ("alpha", "beta") if n in call.arguments}
-    squared = replace(call, arguments=call.arguments | factors)
-    squares = true_results(squared, lambda _, wide, __: _if_real(wide, wide.conj() * wide))
-    lengths, found = _lengths_of(call), {}
+    squares, lengths, found = _squares(call), _lengths_of(call), {}
     for name, result in true.items():
         length = lengths[name]
         root = (squares[name].abs() / (length if plain_name(call.op) == "mean" else 1)).sqrt()
-        in_float32 = numbers.unit(torch.float32) * (length / 4 + math.sqrt(length)) * root
+        in_float32 = _ACCUMULATOR * (length / 4 + math.sqrt(length)) * root
         short = unit_of(call.results[name].dtype)
         if in_own_type:
             root = root.maximum(result.abs()) * (2 + math.sqrt(length))
         found[name] = (in_float32 + short * root / 2).nan_to_num(math.inf, math.inf)
     return found
+
+
+def _squares(call: Call) -> Results:
+    """The same call on the squares of its terms."""
+    if call not in _squared:
+        factors = {n: call.arguments[n] ** 2 for n in ("alpha", "beta") if n in call.arguments}
+        squared = replace(call, arguments=call.arguments | factors)
+        _squared[call] = true_results(squared, lambda _, t, __: _if_real(t, t.conj() * t))
+    return _squared[call]
 
 
 def _lengths_of(call: Call) -> dict[str, float]:
@@ -135,9 +150,37 @@ def _of_compound(call: Call, true: Results) -> Results:
     for name, result in true.items():
         moved = reduce(torch.maximum, (_distance(other[name], result) for other in others))
         spread = _beside_neighbours(moved).maximum(_cancelled(call, result) * step)
-        growth = math.sqrt(max(largest / result.numel(), widest)) * numbers.unit(torch.float32) / 4
+        if plain_name(call.op) == "_log_softmax_backward_data":  # it is g - g * p, with p near 1
+            spread = spread.maximum(numbers.widened(call.tensors[0]).abs() * FINE_UNIT)
+        growth = math.sqrt(max(largest / result.numel(), widest)) * _ACCUMULATOR / 4
+        if is_attention(call.op) and (sums := call.argument("logsumexp")) is not None:
+            sizes = numbers.widened(sums).abs()  # its rounding moves all weights of a row
+            growth += _ACCUMULATOR * float(sizes.where(sizes < -_MASKED, 0).nan_to_num(0).max())
         found[name] = spread + growth * (spread / step + result.abs())
     return found
+
+
+def drift(call: Call, name: str, true: Results, spread: Tensor) -> Tensor:
+    """Roundings in float32 that lean one way, and so do not cancel over many elements."""
+    result, plain = true[name], plain_name(call.op)
+    size = result.abs().maximum(spread / unit_of(call.dtype))
+    if re.fullmatch(_SAMPLE, plain):
+        sides = (side for t in (*call.tensors, result) for side in t.shape[2:])
+        return 2 * max(sides) * _ACCUMULATOR * size.maximum(size.square().mean().sqrt())
+    if kind_of(call) is Kind.SUM:
+        # Terms that are alike round alike. Where their signs differ, likeness is near zero.
+        length, squares = max(_lengths_of(call)[name], 1), _squares(call)[name].abs()
+        likeness = (
+            result.abs().square() / squares / (1 if plain == "mean" else length)
+        ).nan_to_num()
+        return likeness.clamp(max=1) * length * _ACCUMULATOR / 4 * result.abs()
+    if kind_of(call) is not Kind.COMPOUND:
+        return torch.zeros_like(spread)
+    largest = max((tensor.numel() for tensor in call.tensors), default=1)
+    length = largest / min(tensor.numel() for tensor in true.values() if tensor.numel())
+    if re.search("(batch|group)_norm", plain) and call.tensors[0].stride(1) == 1:
+        return length * _ACCUMULATOR / 4 * size  # with channels last, each has one running sum
+    return (length * _ACCUMULATOR) ** 1.5 / 8 * size  # a long sum drops its smallest terms
 
 
 def _beside_neighbours(moved: Tensor) -> Tensor:
@@ -149,6 +192,14 @@ def _beside_neighbours(moved: Tensor) -> Tensor:
 
 def _cancelled(call: Call, result: Tensor) -> Tensor:
     name, size = plain_name(call.op), torch.zeros_like(result.real)
+    if not call.operands:  # a range or a window, whose numbers may cross zero
+        return size + result.abs().max()
+    if name == "gelu_backward":
+        gradient, inputs = map(numbers.widened, call.tensors[:2])
+        return gradient.abs() * (1 + inputs.clamp(-8, 8).square() / 4)
+    if name == "_euclidean_dist":  # the root of a difference of squares
+        squares = 4 * sum(numbers.widened(t).square().sum(-1).max() for t in call.tensors)
+        return squares / (result + (squares * unit_of(call.dtype)).sqrt())
     if re.fullmatch(_CANCEL_INPUT, name) and call.tensors[0].shape == result.shape:
         return numbers.widened(call.tensors[0]).abs() if kind_of(call) is Kind.ELEMENTWISE else size
     return size + 1 if re.fullmatch(_CANCEL_ONE, name) and "backward" not in name else size

@@ -39,8 +39,12 @@ def _weights(scores: Tensor, mask: Tensor | None, is_causal: bool | None) -> Ten
     if is_causal:
         seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril()
         scores = scores.masked_fill(~seen, -math.inf)
-    if mask is not None:
-        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+    if mask is not None and mask.is_floating_point():
+        scores = scores + mask
+        # In float32, a mask of -1e9 swallows the scores of a row that is all masked.
+        scores = scores.where(mask > -1e4, scores.float().double())
+    elif mask is not None:
+        scores = scores.where(mask, -math.inf)
     highest = scores.amax(-1, keepdim=True)
     weights = (scores - highest).exp()
     return (weights / weights.sum(-1, keepdim=True)).masked_fill(highest == -math.inf, 0)

@@ -68,6 +68,8 @@ class Callers(ExitStack):
 def _stepping_optimizer() -> str:
     """From the stack: a loop's step begins inside an optimizer's hook, where none can be added."""
     for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name.startswith("clip_grad"):
+            return "clipping"
         owner = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
         if isinstance(owner, Optimizer):
             return type(owner).__name__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -127,6 +128,20 @@ def written(op: Any) -> tuple[str, ...]:
         if (argument.alias_info and argument.alias_info.is_write)
         or (moves and argument.name in _STATISTICS)
     )
+
+
+@cache
+def is_on_lists(op: Any) -> bool:
+    """It does the same to each tensor of its lists, so it can be made in parts."""
+    on_lists = re.match(r"_foreach_|_fused_(adam|sgd|adagrad)", op.__name__)
+    return bool(on_lists) and len(op._schema.returns) < 2
+
+
+def part(arguments: dict[str, Any], which: slice) -> dict[str, Any]:
+    return {
+        name: value[which] if isinstance(value, list | tuple) or name == "scalars" else value
+        for name, value in arguments.items()
+    }
 
 
 def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

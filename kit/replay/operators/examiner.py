@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
 
 from kit.devices import Device
 from kit.replay.operators.bench import Bench, unobserved
@@ -18,6 +21,7 @@ from kit.replay.operators.survey import Survey
 Explain = Callable[[Judge, Call, Reading], dict[str, float]]
 
 _MOST_REPEATED = 1 << 18  # elements of a call that waits to be repeated
+_LARGEST_KEPT = 1 << 22  # where it cannot be cut
 
 
 class Examiner:
@@ -61,7 +65,23 @@ class Examiner:
         with unobserved():
             self.judge_waiting()
         self._distinct.clear()
+        for place, call in list(self.examples.items()):
+            if call.layout and place in self.survey.faults:
+                self._acquit_layout(place, call)
         return self.survey
+
+    def _acquit_layout(self, place: str, call: Call) -> None:
+        """A repeat may have failed for another reason, such as its smaller shapes."""
+        with unobserved():
+            plain = replace(call.with_tensors(Tensor.contiguous), layout="")
+        try:
+            made = self.bench.once(plain)
+        except RuntimeError:
+            return
+        with unobserved():
+            if worst(readings := self.judge.alone(made)).share > 1:
+                del self.survey.faults[place], self.examples[place]
+                self._keep(made, readings, is_new=False)
 
     def _repeat(self, call: Call, layout: str) -> None:
         try:
@@ -89,7 +109,9 @@ class Examiner:
             earlier = self._distinct.get(key)
             if earlier is None or len(layouts_for(earlier)) < len(layouts_for(call)):
                 inputs = call.with_tensors(lambda tensor: tensor)
-                self._distinct[key] = shrunk(inputs, lambda _: True, _MOST_REPEATED)
+                small = shrunk(inputs, lambda _: True, _MOST_REPEATED)
+                if small.elements <= _LARGEST_KEPT:
+                    self._distinct[key] = small
 
     def _distinguishing(self, call: Call) -> str:
         """A lazy device compiles each shape anew, and has no strides for a shape to bear on."""

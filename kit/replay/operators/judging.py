@@ -19,8 +19,8 @@ from kit.replay.operators.measures import RIGHT, Reading, Rule
 from kit.replay.operators.reference import Results, true_results
 
 RULES = {
-    Kind.ELEMENTWISE: Rule(size=1.5, wild=4, bias=1.25),
-    Kind.SUM: Rule(size=1.25, wild=10, bias=1),
+    Kind.ELEMENTWISE: Rule(size=1.5, wild=4, bias=1.25, keeps_nan=True),
+    Kind.SUM: Rule(size=1.25, wild=10, bias=1, keeps_nan=True),
     Kind.SCATTER: Rule(size=1.25, wild=10, bias=1),
     Kind.COMPOUND: Rule(size=2, wild=10, bias=1.5),
 }
@@ -85,7 +85,9 @@ class Judge:
         rule, readings, spreads = RULES.get(kind), [], None
         for name, wanted in true.items():
             if (got := call.results.get(name)) is None:
-                continue  # a gradient that nobody asked for
+                if _is_asked_for(call, name) and wanted.numel():
+                    readings.append(Reading("missing", 1, 0, "It is missing.", name))
+                continue
             if problem := _wrong_form(call, name, got, wanted):
                 readings.append(problem)
                 continue
@@ -99,12 +101,20 @@ class Judge:
             reading = worst(measures.closeness(*pair, None, got.dtype, unit, rule))
             if reading.share > _PLAINLY_RIGHT:
                 spreads = spreads or allowance.spreads(call, true, stated)
-                spread = numbers.flat(spreads[name])
-                spread = spread.repeat(2) if got.is_complex() else spread
-                found = measures.closeness(*pair, spread, got.dtype, unit, self.rule(call, name))
-                reading = worst(found)
+                drift = allowance.drift(call, name, true, spreads[name]).nan_to_num(0, 0)
+                room, leaning = (
+                    numbers.flat(t).repeat(1 + got.is_complex()) for t in (spreads[name], drift)
+                )
+                own = self.rule(call, name)
+                reading = worst(measures.closeness(*pair, room, got.dtype, unit, own, leaning))
             readings.append(replace(reading, result=name))
         return readings
+
+
+def _is_asked_for(call: Call, name: str) -> bool:
+    """Autograd takes a gradient that is missing for zero."""
+    mask = call.argument("output_mask") or call.argument("grad_input_mask") or ()
+    return any(asked and name == f"result {number}" for number, asked in enumerate(mask))
 
 
 def _allocation(call: Call) -> Reading:

@@ -40,7 +40,7 @@ _PATTERNS = {
         |_fused_(adamw?|sgd|adagrad)|_amp_foreach_non_finite_check_and_unscale""",
     Kind.SUM: r"""
         (add|badd|addb)?b?mm|(add)?mv|dot|matmul|linear|_?convolution(_backward)?(_overrideable)?
-        |conv\dd|sum|mean|cumsum""",
+        |conv\dd|sum|mean|cumsum|_grouped_mm""",
     Kind.SCATTER: r"""
         embedding_dense_backward|index_add|scatter_add|col2im|unfold_backward
         |(adaptive_)?max_pool\dd(_with_indices)?_backward|_?upsample_.*_backward

@@ -21,7 +21,7 @@ FILLER = 3  # no honest result is made of it
 def layouts_for(call: Call) -> list[str]:
     if kind_of(call) in (Kind.VIEW, Kind.UNSET) or call.op.namespace != "aten":
         return []
-    if reads_memory(call):
+    if reads_memory(call) or plain_name(call.op) == "_grouped_mm":  # which is promised alignment
         return []
     tensors = [call.operands[name].before for name in free_arguments(call)]
     applies = {

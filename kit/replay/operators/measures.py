@@ -45,6 +45,7 @@ class Rule:
     size: float
     wild: float
     bias: float
+    keeps_nan: bool = False  # a loss scaler relies on that
 
 
 def exactness(got: Array, true: Array, dtype: torch.dtype) -> Reading:
@@ -65,9 +66,15 @@ def exactness(got: Array, true: Array, dtype: torch.dtype) -> Reading:
 
 
 def closeness(
-    got: Array, true: Array, spread: Array | None, dtype: torch.dtype, unit: float, rule: Rule
+    got: Array,
+    true: Array,
+    spread: Array | None,
+    dtype: torch.dtype,
+    unit: float,
+    rule: Rule,
+    drift: Array | None = None,
 ) -> list[Reading]:
-    """Each error counts in its own element's spread, so small elements weigh as large ones do."""
+    """Each error, less its drift, counts in its own spread: small elements weigh as large ones."""
     count, squares, along, weight, wildest, place = 0, 0.0, 0.0, 0.0, 0.0, 0
     floor = numbers.underflow(dtype)
     for start in range(0, len(true), _CHUNK):
@@ -75,7 +82,12 @@ def closeness(
         wanted = true[part].astype(np.float64, copy=False)
         error = got[part] - wanted
         if not math.isfinite(error.sum()):
+            if rule.keeps_nan and (lost := np.isnan(wanted) & np.isfinite(got[part])).any():
+                sentence = "{:.0f} element(s) are finite, where the true ones are NaN."
+                return [Reading("nan", int(lost.sum()), 0, sentence)]
             error, wanted = _beyond_range(got[part], wanted, dtype)
+        if drift is not None:
+            error -= error.clip(-drift[part], drift[part])
         room = np.abs(wanted)
         room *= unit
         room += floor
@@ -83,6 +95,7 @@ def closeness(
             np.fmax(room, spread[part], out=room)
         error /= room
         size = np.divide(wanted, room, out=room)
+        size[np.abs(wanted) < floor / unit] = 0  # near underflow, honest rounding leans one way
         count += int(max(np.count_nonzero(wanted), np.count_nonzero(error)))
         # Not `dot`, whose threads would spin beside torch's.
         squares += np.einsum("i,i", error, error)
@@ -117,7 +130,7 @@ def closeness(
 
 
 def _beyond_range(got: Array, true: Array, dtype: torch.dtype) -> tuple[Array, Array]:
-    """Infinity is the number after the largest. Where the truth is NaN, nothing is asked."""
+    """Infinity is the number after the largest. Where the truth is NaN, no value is asked."""
     edge = float(torch.finfo(dtype).max)
     unasked = np.isnan(true) | (np.isinf(true) & np.isnan(got))
     true = np.where(unasked, 0, true.clip(-edge, edge))

@@ -25,7 +25,6 @@ from kit.replay.operators.kinds import is_attention
 
 FUSED_DROPOUT = "Fused attention hides its dropout's mask, so that dropout was off in this step."
 EVALUATION = "Of a model's many calls with no gradient, only the first few were looked at."
-_ON_LISTS = r"_foreach_|_fused_(adam|sgd|adagrad)"
 
 
 @contextmanager
@@ -101,10 +100,9 @@ class _Mode(TorchDispatchMode):
         if is_attention(func) and arguments.get("dropout_p"):
             arguments["dropout_p"] = 0.0
             self.survey.notes.add(FUSED_DROPOUT)
-        if re.match(_ON_LISTS, func.__name__) and not func._schema.returns:
-            for part in _parts(arguments):
-                self._make(func, part)
-            return None
+        if calls.is_on_lists(func):
+            parts = [self._make(func, part) for part in _parts(arguments)]
+            return [tensor for part in parts for tensor in part] if func._schema.returns else None
         return self._make(func, arguments)
 
     def _make(self, op: Any, arguments: dict[str, Any]) -> Any:
@@ -131,7 +129,7 @@ def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> st
         and not (t.is_nested or t.is_quantized or t.is_meta or t._is_zerotensor())
         for t in tensors
     )
-    is_plain &= not any(word in op.__name__ for word in ("sparse", "nested", "quantize", "mkldnn"))
+    is_plain &= not re.search("sparse|nested|quantize|to_mkldnn", op.__name__)
     is_plain &= arguments.get("device") != torch.device("meta")
     return "" if is_plain else "Its tensors are not plain arrays in memory."
 
@@ -142,12 +140,5 @@ def _parts(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for end, tensor in enumerate(tensors, 1):
         size += 64 * tensor.numel()
         if size > BATCH_BYTES or end == len(tensors):
-            yield {
-                name: value[start:end] if _is_list(name, value) else value
-                for name, value in arguments.items()
-            }
+            yield calls.part(arguments, slice(start, end))
             start, size = end, 0
-
-
-def _is_list(name: str, value: Any) -> bool:
-    return isinstance(value, list | tuple) or name == "scalars"

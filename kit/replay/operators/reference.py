@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import random
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +32,15 @@ _SEVERAL_ANSWERS = r"_?linalg_(svd|eig.*|qr|lstsq|lu.*|ldl.*|det|slogdet|solve_e
 def true_results(call: Call, change: Change | None = None) -> Results:
     if re.fullmatch(_SEVERAL_ANSWERS, plain_name(call.op)):
         raise NotComparedError("It has several right results, and is left to the step replay.")
+    if plain_name(call.op).startswith("grid_sampler") and call.dtype.itemsize < 4:
+        raise NotComparedError(
+            "Its positions are lost in 16 bits, so it is left to the step replay."
+        )
+    if plain_name(call.op).startswith("mkldnn"):
+        raise NotComparedError(NO_CPU_FORM)
     arguments = wide_arguments(call, change)
+    if plain_name(call.op) == "_grouped_mm":
+        return {"result": _grouped_product(arguments)}
     if is_attention(call.op):
         return attention(arguments)
     try:
@@ -87,6 +99,19 @@ def wide_arguments(call: Call, change: Change | None = None) -> dict[str, Any]:
     return calls.each(call.arguments, wide) | wide_settings(call)
 
 
+def _grouped_product(arguments: dict[str, Any]) -> Tensor:
+    """Each expert's run of rows, or of terms, as `offs` divides them."""
+    left, right, ends = arguments["self"], arguments["mat2"], arguments.get("offs")
+    runs = [] if ends is None else [slice(*pair) for pair in pairwise([0, *ends.tolist()])]
+    if runs and arguments.get("bias") is None:
+        if (left.dim(), right.dim()) == (2, 2):
+            return torch.stack([left[:, run] @ right[run] for run in runs])
+        # Rows after the last run would be whatever the memory held.
+        if (left.dim(), right.dim()) == (2, 3) and runs[-1].stop == len(left):
+            return torch.cat([left[run] @ matrix for run, matrix in zip(runs, right, strict=True)])
+    raise NotComparedError(NO_CPU_FORM)
+
+
 def _on_cpu(op: Any, arguments: dict[str, Any]) -> Any:
     try:
         return calls.invoke(op, arguments)
@@ -103,7 +128,9 @@ def _of_another_library(call: Call, arguments: dict[str, Any]) -> Results:
     """Nothing says that it draws no numbers, or that it computes in the type that it is given."""
     if calls.written(call.op) or call.op.namespace.endswith(("c10d", "c10d_functional")):
         raise NotComparedError("It acts outside its results, and is left to the step replay.")
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), ExitStack() as afterwards:
+        afterwards.callback(random.setstate, random.getstate())
+        afterwards.callback(np.random.set_state, np.random.get_state())
         first, again = (
             calls.outcome(call.op, arguments, calls.invoke(call.op, arguments)) for _ in range(2)
         )

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from kit.replay.operators import calls
-from kit.replay.operators.calls import Call, NotComparedError
+from kit.replay.operators.calls import Call, NotComparedError, Operand
 from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
 from kit.replay.operators.reference import true_results
 
 # Other kernels may trust that shapes and indices agree, and would read past their memory.
 _CHECK_SHAPES = (
     r"_to_copy|copy|clone|cat|where|masked_fill|relu|threshold_backward|.*softmax.*"
-    r"|native_(layer|batch)_norm.*"
+    r"|native_(layer|batch)_norm.*|(linalg_vector_)?norm"
 )
 _SIZES = ("size", "normalized_shape", "bias_sizes")
 
@@ -25,6 +25,11 @@ _SIZES = ("size", "normalized_shape", "bias_sizes")
 def shrunk(call: Call, is_wanted: Callable[[Call], bool], down_to: int, tries: int = 24) -> Call:
     """Halves one side after another, for as long as `is_wanted` holds for what is left."""
     kept: set[int] = set()
+    if calls.is_on_lists(call.op) and not isinstance(call.arguments.get("scalars"), Operand):
+        tensors = [operand.before for operand in call.arguments["self"]]
+        at = max(range(len(tensors)), key=lambda n: (tensors[n].dim(), tensors[n].numel()))
+        one = replace(call, arguments=calls.part(call.arguments, slice(at, at + 1)), results={})
+        call = one if call.elements > down_to and is_wanted(one) else call
     while call.elements > down_to and tries:
         side = max(set(_sides(call)) - kept, default=0)
         if side < 2:

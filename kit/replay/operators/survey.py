@@ -39,7 +39,7 @@ class Shown:
 
 @dataclass
 class Survey:
-    step: int = 0
+    steps: list[int] = field(default_factory=list)
     rows: dict[tuple[str, str, str], Worst] = field(default_factory=dict)  # by type and direction
     faults: dict[str, Worst] = field(default_factory=dict)  # by place
     not_compared: Counter[tuple[str, str]] = field(default_factory=Counter)  # with the reason
@@ -58,7 +58,7 @@ class Survey:
                 for key, worst in found.items():
                     caller = replace(worst.caller, module=f"{owner}: {worst.caller.module}")
                     _keep(kept, key, replace(worst, caller=caller, calls=0)).calls += worst.calls
-            whole.step = part.step
+            whole.steps = part.steps
             whole.not_compared += part.not_compared
             whole.compared += part.compared
             whole.repeats += part.repeats

@@ -1,0 +1,108 @@
+"""Calls of real training that are as right as float32 allows, and faults that hide easily."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from kit.checks.kernels.surveying import Surveyor
+from kit.selftest import kernels
+from tests.stack.operator_support import aten, surveyed, values, wrong
+
+LAST = {"memory_format": torch.channels_last}
+
+
+def weights(*shape, spread=1):
+    return (torch.randn(*shape) * spread).requires_grad_()
+
+
+def both_ways(result):
+    result.backward(torch.randn_like(result))
+
+
+def experts():
+    rows, matrices = values(32, 16).requires_grad_(), values(2, 16, 16).requires_grad_()
+    both_ways(torch._grouped_mm(rows, matrices, torch.tensor([8, 32], dtype=torch.int32)))
+
+
+HONEST = {
+    "a long norm": lambda: torch._foreach_norm([torch.randn(768, 3072), torch.randn(3)]),
+    "channels last": lambda: both_ways(nn.BatchNorm2d(8)(weights(4, 8, 64, 64).relu().to(**LAST))),
+    "resizing": lambda: both_ways(F.interpolate(weights(1, 2, 50, 50), 173, mode="bilinear")),
+    "equal terms": lambda: nn.Conv2d(3, 8, 3)(torch.randn(16, 3, 32, 32)).mean().backward(),
+    "underflow": lambda: (torch.randn(256, 256) * 1e-4).half().square(),
+    "wide GELU": lambda: both_ways(F.gelu(weights(256, 256, spread=3), approximate="tanh")),
+    "confidence": lambda: F.cross_entropy(
+        torch.eye(9) * 12 + weights(9, 9), torch.arange(9)
+    ).backward(),
+    "ranges": lambda: (torch.linspace(-1, 1, 101), torch.hann_window(128)),
+    "own distance": lambda: torch.cdist(*[torch.randn(40, 16)] * 2),
+    "sharp attention": lambda: both_ways(
+        F.scaled_dot_product_attention(*(weights(1, 2, 64, 32, spread=s) for s in (5, 5, 1)))
+    ),
+    "masked rows": lambda: F.scaled_dot_product_attention(
+        *torch.randn(3, 1, 2, 16, 8), torch.full((16, 16), -1e9)
+    ),
+    "experts": experts,
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_an_honest_call_is_compared_and_passes(cpu, name):
+    survey = surveyed(cpu, HONEST[name])
+    assert (survey.faults, survey.compared) == ({}, survey.calls)
+
+
+@pytest.mark.parametrize(
+    ("work", "change"),
+    [
+        (
+            lambda: both_ways(nn.LayerNorm(8)(weights(4, 8))),
+            wrong(aten.native_layer_norm_backward.default, lambda op, *a: (op(*a)[0], None, None)),
+        ),
+        (
+            lambda: torch.full((8,), torch.nan) * 2,
+            wrong(aten.mul.Tensor, lambda op, *args: op(*args).nan_to_num(0)),
+        ),
+        (experts, wrong(aten._grouped_mm.default, lambda op, *args: op(*args) * 1.02)),
+        (
+            lambda: torch.linalg.vector_norm(torch.randn(512, 512)),
+            wrong(aten.linalg_vector_norm.default, lambda op, *args: op(*args) * 1.001),
+        ),
+    ],
+    ids=["a missing gradient", "a NaN that is lost", "experts", "a long norm"],
+)
+def test_a_fault_that_hides_easily_is_named(cpu, work, change):
+    assert {f.operator for f in surveyed(cpu, work, change).faults.values()} == {change.operator}
+
+
+def test_a_fault_that_only_the_repeats_meet_is_not_put_down_to_their_layout(cpu):
+    surveyor = Surveyor(cpu)
+    with surveyor.watching(1, str):
+        F.silu(values(64, 64))
+    with kernels.PlantedKernel(kernels.scaled(0.03, "bf16", aten.silu.default)):
+        assert list(surveyor.finish(reproduce=False).faults) == ["aten.silu (bfloat16)"]
+
+
+def test_clipping_keeps_no_copy_of_the_gradients(cpu):
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))
+    model(torch.randn(2, 512)).sum().backward()
+    surveyor = Surveyor(cpu)
+    with surveyor.watching(1, str):
+        nn.utils.clip_grad_norm_(model.parameters(), 1, foreach=True)
+    assert sum(call.elements for call in surveyor._examiner._distinct.values()) < 3 * 512**2
+    callers = {row.caller.module for row in surveyor.finish().rows.values()}
+    assert callers == {"clipping"}
+
+
+def test_repeating_a_custom_operator_leaves_the_hosts_random_numbers_alone(cpu):
+    @torch.library.custom_op("kit_test::noisy", mutates_args=())
+    def noisy(inputs: torch.Tensor) -> torch.Tensor:
+        return inputs + np.random.rand()
+
+    np.random.seed(0)
+    expected = np.random.rand(2)[1]
+    np.random.seed(0)
+    assert not surveyed(cpu, lambda: noisy(torch.ones(2))).faults
+    assert np.random.rand() == expected
