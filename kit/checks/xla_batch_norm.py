@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from kit.replay.choices import Following
 from kit.replay.compare import KINDS, Comparison
-from kit.replay.limits import TensorError, branch_errors, distance
+from kit.replay.limits import LIMITS, TensorError, branch_errors, distance
 from kit.replay.operators import numbers
 from kit.replay.operators.calls import Call
 from kit.replay.operators.judging import Judge, worst
@@ -65,12 +65,16 @@ def operator_evidence(judge: Judge, call: Call, reading: Reading) -> dict[str, f
     """The same, for one call that fails `operators`."""
     if call.operator != "aten.native_batch_norm" or not call.argument("training"):
         return {}
-    if reading.result != "running_var":
+    name, true, inputs = reading.result, true_results(call), call.argument("input")
+    if name == "running_var":
+        rows = numbers.widened(inputs).movedim(1, -1).flatten(0, -2)
+        excess = call.argument("momentum") * rows.var(0) / len(rows)
+        return {BIASED: worst(judge.against(call, {name: true[name] - excess})).share}
+    if not name.startswith("result") or call.dtype is not torch.float32:
         return {}
-    rows = numbers.widened(call.argument("input")).movedim(1, -1).flatten(0, -2)
-    excess = call.argument("momentum") * rows.var(0) / len(rows)
-    biased = {"running_var": true_results(call)["running_var"] - excess}
-    return {BIASED: worst(judge.against(call, biased)).share}
+    imitation = _one_pass(inputs, *map(call.argument, ("weight", "bias", "eps")))[int(name[-1])]
+    error, room = (distance(result, true[name]) for result in (call.results[name], imitation))
+    return {ONE_PASS: share_of_limit(Finding("", error, LIMITS["float32"].noise * room))}
 
 
 def _tie_limits(comparison: Comparison, imitation: Replayed) -> dict[str, float]:
@@ -105,16 +109,23 @@ class _OnePass(TorchFunctionMode):
         usual = func(*args, **kwargs)  # also moves the running statistics
         if func is not F.batch_norm or not kwargs["training"]:
             return usual
-        inputs = args[0].movedim(1, -1)
-        rows = inputs.flatten(0, -2)
-        mean = _mean_in_order(rows)
-        variance = _mean_in_order(rows.square()) - mean**2
-        result = (inputs - mean) * torch.rsqrt(variance + kwargs["eps"])
-        if kwargs["weight"] is not None:
-            result = result * kwargs["weight"]
-        if kwargs["bias"] is not None:
-            result = result + kwargs["bias"]
-        return result.movedim(-1, 1).contiguous()
+        return _one_pass(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])[0]
+
+
+def _one_pass(
+    inputs: torch.Tensor, weight: torch.Tensor | None, bias: torch.Tensor | None, eps: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The result, the mean and the inverse deviation."""
+    inputs = inputs.movedim(1, -1)
+    rows = inputs.flatten(0, -2)
+    mean = _mean_in_order(rows)
+    inverse = torch.rsqrt(_mean_in_order(rows.square()) - mean**2 + eps)
+    result = (inputs - mean) * inverse
+    if weight is not None:
+        result = result * weight
+    if bias is not None:
+        result = result + bias
+    return result.movedim(-1, 1).contiguous(), mean, inverse
 
 
 def _mean_in_order(rows: torch.Tensor) -> torch.Tensor:

@@ -162,6 +162,14 @@ def test_a_script_that_ends_with_its_checked_steps_runs_again_for_its_operators(
     assert code == 0 and "calls of step 3 were compared" in detail(case, "operators")
 
 
+def test_a_script_with_a_compiled_optimizer_step_has_all_its_operators_judged():
+    compiled = "torch.compile(lambda: optimizer.step(), backend='eager')()"
+    Path("train.py").write_text(STEPS.replace("optimizer.step()", compiled))
+    code, case = run("train.py")
+    assert code == 0 and "calls of steps 1 to 2 were compared" in detail(case, "operators")
+    assert "aten.addmm" in Path("run", case["report"]).read_text()
+
+
 def test_on_xla_an_honest_script_passes_every_check():
     code, case = run(
         "code/trainer_bert.py --device xla-cpu -p operators=true -- --optim adamw_torch"

@@ -29,7 +29,7 @@ def experts():
 HONEST = {
     "a long norm": lambda: torch._foreach_norm([torch.randn(768, 3072), torch.randn(3)]),
     "channels last": lambda: both_ways(nn.BatchNorm2d(8)(weights(4, 8, 64, 64).relu().to(**LAST))),
-    "resizing": lambda: both_ways(F.interpolate(weights(1, 2, 50, 50), 173, mode="bilinear")),
+    "resizing": lambda: both_ways(F.interpolate(weights(1, 2, 100, 100), 173, mode="bilinear")),
     "equal terms": lambda: nn.Conv2d(3, 8, 3)(torch.randn(16, 3, 32, 32)).mean().backward(),
     "underflow": lambda: (torch.randn(256, 256) * 1e-4).half().square(),
     "wide GELU": lambda: both_ways(F.gelu(weights(256, 256, spread=3), approximate="tanh")),

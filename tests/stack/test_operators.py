@@ -177,3 +177,30 @@ def test_torch_xlas_biased_variance_is_named_in_a_few_compilations(xla):
     assert place == "aten.native_batch_norm (float32, running_var)"
     assert fault.evidence["biased_variance_error"] <= 1
     assert xla.compilations() - before <= 4 < survey.compared
+
+
+@pytest.mark.xla
+@pytest.mark.slow("selftest")
+def test_xlas_one_pass_variance_has_evidence_that_a_wrong_scale_lacks(xla):
+    def evidence(mean, change=None):
+        inputs = (torch.randn(16, 4, 8, 8) + mean).to(xla.torch_device)
+        survey = surveyed(xla, lambda: F.batch_norm(inputs, None, None, training=True), change)
+        return survey.faults["aten.native_batch_norm (float32, result 0)"].evidence
+
+    def scaled(op, *args):
+        result, *saved = op(*args)
+        return result * 1.001, *saved
+
+    off = wrong(aten.native_batch_norm.default, scaled)
+    assert (
+        evidence(100)["one_pass_variance_error"] <= 1 < evidence(0, off)["one_pass_variance_error"]
+    )
+
+
+@pytest.mark.xla
+@pytest.mark.slow("selftest")
+def test_xlas_short_sums_pass_and_hide_no_large_error(xla):
+    rows = values(8, 4096).abs().to(xla.torch_device)
+    assert not surveyed(xla, lambda: (rows.mean(-1), rows[:4, :64].norm())).faults
+    off = wrong(aten.mean.dim, lambda op, *args: op(*args) * 1.05)
+    assert surveyed(xla, lambda: rows.mean(-1), off).faults

@@ -48,7 +48,9 @@ def spreads(call: Call, true: Results, stated: Coarseness | None) -> Results:
     else:
         found = _of_elementwise(call, real, is_coarse=bool(stated))
     for name, result in real.items():
-        found[name] = found[name].maximum(result.abs() * unit_of(call.results[name].dtype))
+        # A norm may round the gradients of its float32 weights to its input's type.
+        rounds_to = call.dtype if "backward" in plain_name(call.op) else call.results[name].dtype
+        found[name] = found[name].maximum(result.abs() * unit_of(rounds_to))
         if stated:
             found[name] *= stated.factor * _growth(call, name, stated)
     return found
@@ -160,13 +162,13 @@ def _of_compound(call: Call, true: Results) -> Results:
     return found
 
 
-def drift(call: Call, name: str, true: Results, spread: Tensor) -> Tensor:
+def drift(call: Call, name: str, true: Results) -> Tensor:
     """Roundings in float32 that lean one way, and so do not cancel over many elements."""
     result, plain = true[name], plain_name(call.op)
-    size = result.abs().maximum(spread / unit_of(call.dtype))
+    size = result.abs().maximum(result.abs().square().nanmean().sqrt())
     if re.fullmatch(_SAMPLE, plain):
         sides = (side for t in (*call.tensors, result) for side in t.shape[2:])
-        return 2 * max(sides) * _ACCUMULATOR * size.maximum(size.square().mean().sqrt())
+        return 2 * max(sides) * _ACCUMULATOR * size.max().expand_as(size)
     if kind_of(call) is Kind.SUM:
         # Terms that are alike round alike. Where their signs differ, likeness is near zero.
         length, squares = max(_lengths_of(call)[name], 1), _squares(call)[name].abs()
@@ -175,7 +177,7 @@ def drift(call: Call, name: str, true: Results, spread: Tensor) -> Tensor:
         ).nan_to_num()
         return likeness.clamp(max=1) * length * _ACCUMULATOR / 4 * result.abs()
     if kind_of(call) is not Kind.COMPOUND:
-        return torch.zeros_like(spread)
+        return torch.zeros_like(size)
     largest = max((tensor.numel() for tensor in call.tensors), default=1)
     length = largest / min(tensor.numel() for tensor in true.values() if tensor.numel())
     if re.search("(batch|group)_norm", plain) and call.tensors[0].stride(1) == 1:
@@ -198,8 +200,8 @@ def _cancelled(call: Call, result: Tensor) -> Tensor:
         gradient, inputs = map(numbers.widened, call.tensors[:2])
         return gradient.abs() * (1 + inputs.clamp(-8, 8).square() / 4)
     if name == "_euclidean_dist":  # the root of a difference of squares
-        squares = 4 * sum(numbers.widened(t).square().sum(-1).max() for t in call.tensors)
-        return squares / (result + (squares * unit_of(call.dtype)).sqrt())
+        squares = 8 * max(float(numbers.widened(t).square().sum(-1).max()) for t in call.tensors)
+        return squares / (result + math.sqrt(squares * unit_of(call.dtype)))
     if re.fullmatch(_CANCEL_INPUT, name) and call.tensors[0].shape == result.shape:
         return numbers.widened(call.tensors[0]).abs() if kind_of(call) is Kind.ELEMENTWISE else size
     return size + 1 if re.fullmatch(_CANCEL_ONE, name) and "backward" not in name else size

@@ -101,7 +101,7 @@ class Judge:
             reading = worst(measures.closeness(*pair, None, got.dtype, unit, rule))
             if reading.share > _PLAINLY_RIGHT:
                 spreads = spreads or allowance.spreads(call, true, stated)
-                drift = allowance.drift(call, name, true, spreads[name]).nan_to_num(0, 0)
+                drift = allowance.drift(call, name, true).nan_to_num(0, 0)
                 room, leaning = (
                     numbers.flat(t).repeat(1 + got.is_complex()) for t in (spreads[name], drift)
                 )
