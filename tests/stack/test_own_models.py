@@ -120,6 +120,7 @@ def test_the_trainer_takes_their_arguments_and_a_lora(cpu, own):
     assert having(Status.PASSED, notebook) == {
         *notebook["checks"].CHECKS,
         *notebook["checks"].STEP_CHECKS,
+        "operators",
     }
     assert notebook["usable"] == {"gradient_checkpointing": True, "weight_decay": 0.1}
     assert "Not covered, of training_args: bf16." in notebook["fit"].scope.caveats

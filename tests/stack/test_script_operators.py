@@ -62,6 +62,9 @@ def test_compiled_code_is_surveyed_in_a_run_of_its_own_from_the_start(cpu):
 
     outcome = watch(loop, cpu, operators=True)
     assert (outcome.survey, outcome.compiles, outcome.wants_survey) == (None, True, True)
-    survey = watch(loop, cpu, purpose="survey", checked_steps=[1, 2]).survey
+    # The real stop ends the process. This one leaves through compiled code, which then puts back
+    # the dispatch keys of a mode that has ended.
+    with torch._C._PreserveDispatchKeyGuard():
+        survey = watch(loop, cpu, purpose="survey", checked_steps=[1, 2]).survey
     assert (survey.steps, survey.faults) == ([1, 2], {}) and survey.repeats
     assert survey.rows["aten.native_layer_norm_backward", "float32", "backward"].calls == 2
