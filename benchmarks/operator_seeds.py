@@ -59,7 +59,7 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=25)
     given = parser.parse_args()
-    open_device(given.device)
+    open_device(given.device).keep_few_graphs()
     seeds = range(given.first, given.first + given.seeds)
     passed = [
         survey_seeds(name, given.device, precision, seeds)

@@ -160,6 +160,9 @@ class Device(ABC):
         """Start all pending work."""
         self.synchronize()
 
+    def keep_few_graphs(self) -> None:  # noqa: B027
+        """Called before anything is compiled, by work that compiles many graphs for one use."""
+
     def wait(self) -> None:
         """Wait for the work that has been started. A lazy device need not start the rest."""
         self.synchronize()

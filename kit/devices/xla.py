@@ -193,6 +193,10 @@ class XlaCpu(Xla):
         os.environ["CPU_NUM_DEVICES"] = str(count)
         super().select_runtime(count)
 
+    def keep_few_graphs(self) -> None:
+        # Each compiled kernel holds memory maps, and XLA aborts at Linux's usual limit of 65,530.
+        os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "32")
+
     def accelerate_environment(self) -> dict[str, str]:
         self.report_workaround(
             "accelerate runs with distributed_type: XLA and LOCAL_RANK=0, which torch_xla's "

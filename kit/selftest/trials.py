@@ -54,6 +54,7 @@ class Trial:
 
 class Selftest:
     def __init__(self, device: Device, seed: int = 0) -> None:
+        device.keep_few_graphs()
         self.device = device
         self.seed = seed
         self._own: dict[Setting, Failures] = {}
