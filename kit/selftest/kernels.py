@@ -74,12 +74,11 @@ def _truncated(result: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _short_accumulator(op: Any, left: Tensor, right: Tensor) -> Tensor:
-    total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
-    for column, row in zip(left.float().T, right.float(), strict=True):
-        total = total + column[:, None] * row
-        spacing = _spacing(total, left.dtype)
-        total = torch.round(total / spacing) * spacing
-    return total.to(left.dtype)
+    """On the host, since a lazy device would unroll the loop into a graph that never compiles."""
+    total = torch.zeros(len(left), right.shape[1], dtype=left.dtype)
+    for column, row in zip(left.cpu().float().T, right.cpu().float(), strict=True):
+        total = (total + column[:, None] * row).to(left.dtype)
+    return total.to(left.device)
 
 
 def _sigmoid_gelu(op: Any, inputs: Tensor, **_: Any) -> Tensor:
