@@ -193,7 +193,7 @@ def on_rank_one(action):
     return function
 
 
-@pytest.mark.e2e
+@pytest.mark.slow("ray")
 def test_a_dead_worker_is_named():
     with pytest.raises(KitError, match=r"^Rank 1 on .* died\."):
         run_ranks(on_rank_one(lambda: os.kill(os.getpid(), signal.SIGKILL)), "cpu")

@@ -14,7 +14,7 @@ soon, later = pytest.mark.e2e, pytest.mark.slow("released")
 CASES = [
     ("llama", "cpu", "passed", soon),
     ("bert-trainer", "cpu", "known", soon),
-    ("dataloader", "cpu", "passed", soon),
+    ("dataloader", "cpu", "passed", later),
     ("bert", "xla-cpu", "passed", later),
     ("resnet", "xla-cpu", "known", later),
     ("sd2", "cpu", "passed", later),
