@@ -65,16 +65,21 @@ def test_an_honest_call_is_compared_and_passes(cpu, name):
             lambda: torch.full((8,), torch.nan) * 2,
             wrong(aten.mul.Tensor, lambda op, *args: op(*args).nan_to_num(0)),
         ),
-        (experts, wrong(aten._grouped_mm.default, lambda op, *args: op(*args) * 1.02)),
         (
             lambda: torch.linalg.vector_norm(torch.randn(512, 512)),
             wrong(aten.linalg_vector_norm.default, lambda op, *args: op(*args) * 1.001),
         ),
     ],
-    ids=["a missing gradient", "a NaN that is lost", "experts", "a long norm"],
+    ids=["a missing gradient", "a NaN that is lost", "a long norm"],
 )
 def test_a_fault_that_hides_easily_is_named(cpu, work, change):
     assert {f.operator for f in surveyed(cpu, work, change).faults.values()} == {change.operator}
+
+
+def test_a_wrong_product_of_experts_is_named(cpu):
+    # Not among the parameters above, since the oldest stack collects this file and lacks it.
+    change = wrong(aten._grouped_mm.default, lambda op, *args: op(*args) * 1.02)
+    assert {f.operator for f in surveyed(cpu, experts, change).faults.values()} == {change.operator}
 
 
 def test_a_fault_that_only_the_repeats_meet_is_not_put_down_to_their_layout(cpu):
