@@ -38,14 +38,14 @@ def main(device: str) -> None:
     with watcher:
         model = target.prepare_model(recipe.new_model())
         optimizer = recipe.make_optimizer(model)
-        while watcher.steps_left:
+        while not watcher.watched.timed.seconds:  # past the checked steps and the operators' one
             step(0)
     seconds: dict[bool, list[float]] = {True: [], False: []}
     for number in range(WARM_UP + STEPS):
         for is_watched in list(seconds)[:: 1 if number % 2 else -1]:
             with watcher if is_watched else nullcontext():
                 seconds[is_watched].append(step(number))
-    assert len(watcher.watched.timed.seconds) == WARM_UP + STEPS
+    assert len(watcher.watched.timed.seconds) == 1 + WARM_UP + STEPS
     print(*(statistics.median(times[WARM_UP:]) for times in seconds.values()))
 
 

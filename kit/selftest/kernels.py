@@ -63,13 +63,9 @@ def scaled(error: float, precision: str, op: Any = aten.gelu_backward.default) -
     return KernelChange(name, op, kernel, precision, any_type=precision == "float32")
 
 
-def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """By arithmetic, since a compiler may drop a cast there and back."""
-    return torch.exp2(torch.floor(torch.log2(values.abs() + 1e-30))) * torch.finfo(dtype).eps
-
-
 def _truncated(result: Tensor, dtype: torch.dtype) -> Tensor:
-    spacing = _spacing(result, dtype)
+    """By arithmetic, since a compiler may drop a cast there and back."""
+    spacing = torch.exp2(torch.floor(torch.log2(result.abs() + 1e-30))) * torch.finfo(dtype).eps
     return torch.trunc(result / spacing) * spacing
 
 
