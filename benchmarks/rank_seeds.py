@@ -33,7 +33,7 @@ def survey(name: str, precision: str, seeds: int, ranks: Ranks, fewer: Ranks) ->
     for seed in range(FIRST_SEED, FIRST_SEED + seeds):
         settings = {"seed": seed, "precision": precision, "loader_workers": 0}
         settings |= {"stage": seed % 4} if "deepspeed" in name else {}
-        with mock.patch("kit.launch.torchrun.Ranks", lambda *_: ranks):
+        with mock.patch("kit.launch.torchrun.Ranks", return_value=ranks):
             experiment = run_notebook(name, until="experiment", **settings)["experiment"]
         for check in checks_of(experiment, fewer):
             used[check.name] = max([used[check.name], *map(share_of_limit, check.findings)])

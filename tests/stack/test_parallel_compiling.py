@@ -31,7 +31,7 @@ def ranks():
 @pytest.fixture
 def compiled(ranks, monkeypatch):
     def experiment(name, edit=None, backend="eager", operators=False):
-        monkeypatch.setattr("kit.launch.torchrun.Ranks", lambda *_: ranks)
+        monkeypatch.setattr("kit.launch.torchrun.Ranks", lambda *_, **__: ranks)
         names = notebook(name, edit, stop="parallel.Job", steps=4, layers=1)
         parts = "make_model prepare train_step save load epochs strategy micro_batches max_norm"
         functions = (names[part] for part in parts.split())

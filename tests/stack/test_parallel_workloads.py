@@ -30,7 +30,7 @@ def fewer():
 @pytest.fixture
 def planted(ranks, monkeypatch):
     def experiment(name, edit=None):
-        monkeypatch.setattr("kit.launch.torchrun.Ranks", lambda *_: ranks)
+        monkeypatch.setattr("kit.launch.torchrun.Ranks", lambda *_, **__: ranks)
         names = notebook(name, edit, stop="parallel.Job", steps=3)
         parts = "make_model prepare train_step save load epochs strategy micro_batches max_norm"
         job = parallel.Job(*(names[part] for part in parts.split()))

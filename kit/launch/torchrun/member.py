@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from importlib import import_module
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,12 +75,14 @@ class Member:
             answers = self.team.gather(own, "the answers")
             self._send(answers if self.is_first_here else [])
 
-    def serve(self, device: str) -> None:
+    def serve(self, device: str, preload: list[str]) -> None:
         self._kernel, self._lock = Client(str(self.folder / "socket")), threading.Lock()
         self._beat = Beat(self.host, reports=1)
         self._send(Hello(self.rank, os.getpid()))
         try:
             self._join(device)
+            for name in preload:
+                import_module(name)
             while function := self._kernel.recv_bytes():
                 self._is_asked = True
                 # Only now, since the function's imports must follow the device's.
@@ -137,6 +140,6 @@ def main() -> None:
     _here = Member(rank, int(os.environ["WORLD_SIZE"]), socket.gethostname(), folder)
     for name in () if _here.is_first_here else (RECORDS_VARIABLE, FILES_VARIABLE):
         os.environ.pop(name, None)
-    _here.serve(device)
+    _here.serve(device, sys.argv[3:])
     sys.stdout.flush()
     os._exit(0)  # a library's exit handler may wait for ranks that have left

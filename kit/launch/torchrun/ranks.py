@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from multiprocessing.connection import Connection, wait
@@ -37,7 +37,8 @@ class Ranks:
 
     `rendezvous` has torchrun's options for joining other nodes; None keeps to this one. It is an
     error if, for `stall_timeout` seconds, no rank computes or starts a collective. Inside a
-    function that the ranks call, this object is that rank's own device.
+    function that the ranks call, this object is that rank's own device. The ranks import the
+    modules in `preload` while the kernel does its own imports.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Ranks:
         rendezvous: Mapping[str, Any] | None = None,
         stall_timeout: float = 300,
         process_group: bool = True,
+        preload: Sequence[str] = (),
     ) -> None:
         self.adapter = device_class(device)
         if not self.adapter.runs_under_torchrun:
@@ -62,7 +64,7 @@ class Ranks:
         self._description: dict[str, str] = {}
         self._lines: dict[Connection, Hello] = {}
         self._wants_group = process_group
-        self._start(device)
+        self._start(device, preload)
 
     def __enter__(self) -> Ranks:
         return self
@@ -125,7 +127,7 @@ class Ranks:
     def _memory(self) -> float | None:
         return min(filter(None, self.call(lambda rank: rank.device.own_memory())), default=None)
 
-    def _start(self, device: str) -> None:
+    def _start(self, device: str, preload: Sequence[str]) -> None:
         held = ExitStack()
         self._end = weakref.finalize(self, held.close)
         self._folder = folder = held.enter_context(private_folder())
@@ -134,7 +136,7 @@ class Ranks:
         self._door.listen()
         command: list[str | Path] = [sys.executable, _HERE / "agent.py", folder / "death"]
         command += [*self.rendezvous.arguments(), f"--log-dir={folder / 'logs'}"]
-        command += [_HERE / "rank.py", folder, device]
+        command += [_HERE / "rank.py", folder, device, *preload]
         environment = self.rendezvous.environment() | self.adapter.environment()
         self._torchrun = held.enter_context(start_supervised(command, environment, seconds=1e7))
 
