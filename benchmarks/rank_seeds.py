@@ -16,7 +16,7 @@ from unittest import mock
 from benchmarks.cells import run_notebook
 from kit.launch import parallel
 from kit.launch.torchrun import Ranks
-from kit.results import Check, Status, share_of_limit
+from kit.results import Check, Status
 
 FIRST_SEED = 1000
 WORKLOADS = ["llama-ddp", "llama-fsdp2", "qwen2-deepspeed"]
@@ -36,11 +36,12 @@ def survey(name: str, precision: str, seeds: int, ranks: Ranks, fewer: Ranks) ->
         with mock.patch("kit.launch.torchrun.Ranks", return_value=ranks):
             experiment = run_notebook(name, until="experiment", **settings)["experiment"]
         for check in checks_of(experiment, fewer):
-            used[check.name] = max([used[check.name], *map(share_of_limit, check.findings)])
+            if check.measured and check.limit:
+                used[check.name] = max(used[check.name], check.measured / check.limit)
             if check.status is not Status.PASSED:
                 alarms += 1
                 print(f"{name}, {precision}, seed {seed}: {check.name}: {check.detail}", flush=True)
-    shares = ", ".join(f"{check} {share:.0%}" for check, share in used.items() if share)
+    shares = ", ".join(f"{check} {share:.0%}" for check, share in used.items())
     print(f"{name}, {precision}: {alarms} alarms in {seeds} runs. Used: {shares}", flush=True)
     return alarms
 
