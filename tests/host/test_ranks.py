@@ -54,11 +54,19 @@ def test_the_suite_passes():
     assert kit("run", "--suite", "parallel", "--no-skips", "--out", "run").returncode == 0
 
 
-@pytest.mark.parametrize("settings", ["-p stage=0", "-p stage=2 -p precision=float32"])
-def test_the_faults_of_deepspeed_0_18_2_are_red(settings):
+@pytest.mark.parametrize(
+    ("settings", "also"),
+    [
+        ("-p stage=0", "resume"),  # in bf16 it loads no state of the optimizer
+        # It resumes rightly, though its own accessors then take Adam's state for the weights.
+        ("-p stage=2 -p precision=float32", "clipping"),
+    ],
+)
+def test_the_faults_of_deepspeed_0_18_2_are_red(settings, also):
     Path("pins.txt").write_text("deepspeed==0.18.2\ntorch==2.13.0\ntransformers==5.27.1\n")
     code, case = run(f"qwen2-deepspeed/cpu -r pins.txt -p loader_workers=0 {settings}")
-    assert code == 1 and "matches-single" in named(case, "failed")
+    assert code == 1 and named(case, "failed") == {"matches-single", also}
+    assert not named(case, "error")
 
 
 def test_qwen2_trains_under_deepspeed_on_two_nodes_with_its_loader_workers():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,8 @@ from kit.tensors import host_copy, map_tensors
 ByTensor = dict[Tensor, Tensor]
 # Where each of its optimizers keeps the model's own weights.
 _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
+# And this rank's flat float32 part of each group, below stage 3.
+_MASTERS = ("single_partition_of_fp32_groups", "fp32_groups_flat_partition")
 
 
 def trained_weights(engine: Any) -> list[Tensor]:
@@ -110,7 +114,8 @@ class Partitions:
         """From tensors that are laid out as the partitions are, one for each weight."""
         weights, wrapper = trained_weights(self.engine), self.engine.optimizer
         if hasattr(weights[0], "ds_id") or hasattr(weights[0], "_hp_mapping"):
-            return _through_masters(weights, by_part)
+            with _true_fragments(weights, wrapper):
+                return _through_masters(weights, by_part)
         if flats := getattr(wrapper, "fp32_groups_flat", None):
             return {
                 weight: host_copy(piece).view(weight.shape)
@@ -122,6 +127,22 @@ class Partitions:
         masters = [master for group in getattr(wrapper, "fp32_groups", ()) for master in group]
         pairs = zip(weights, masters or weights, strict=True)
         return {weight: host_copy(by_part[part]) for weight, part in pairs if part in by_part}
+
+
+@contextmanager
+def _true_fragments(weights: list[Tensor], wrapper: Any) -> Iterator[None]:
+    """Loading a universal checkpoint may leave DeepSpeed's views of its masters on Adam's state."""
+    flats = [flat for name in _MASTERS for flat in getattr(wrapper, name, ())]
+    mappings = [m for w in weights if flats and (m := getattr(w, "_hp_mapping", None))]
+    kept = [mapping.hp_fragment for mapping in mappings]
+    try:
+        for mapping in mappings:
+            flat, place = flats[mapping.param_group_index], mapping.hp_fragment_address
+            mapping.hp_fragment = flat.narrow(0, place.start, place.numel)
+        yield
+    finally:
+        for mapping, fragment in zip(mappings, kept, strict=True):
+            mapping.hp_fragment = fragment
 
 
 def _through_masters(weights: list[Tensor], by_part: ByTensor) -> ByTensor:

@@ -25,7 +25,8 @@ def matches_single(
     check = judge_as_single(parities, [*shares, *problems[:1]])
     sizes = (f for f in check.findings if f.where.startswith(WHOLE_GRADIENT))
     if scales := [finding.evidence["scale"] or 0 for finding in sizes]:
-        check.detail += f" The whole gradient is {max(scales):.3g} times as long as it should be."
+        scale = max(scales, key=lambda scale: abs(scale - 1))
+        check.detail += f" The whole gradient is {scale:.4g} times as long as it should be."
     return check
 
 
