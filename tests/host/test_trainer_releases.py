@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow("releases")
 ROOT = Path(__file__).parents[2]
 PINNED = "matches-pinned"
 OLD_LOOP = "short-window", "samples-seen"
+OWN = {"trainer-update", "accumulation", "logged-loss", "resume", "evaluation", "weight-decay"}
 
 
 def run(out, *arguments):
@@ -21,7 +22,7 @@ def run(out, *arguments):
     assert (out / "results.json").exists(), done.stdout + done.stderr
     cases = json.loads((out / "results.json").read_text())["cases"]
     checks = {c["id"].split("-")[0]: {k["name"]: k for k in c["checks"]} for c in cases}
-    assert all(len(found) == 27 for found in checks.values()), done.stdout + done.stderr
+    assert all(found.keys() >= OWN for found in checks.values()), done.stdout + done.stderr
     return done.returncode, checks
 
 

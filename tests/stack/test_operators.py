@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from kit import checks
 from kit.checks.kernels.verdict import judge_survey
@@ -40,6 +41,14 @@ def test_a_wrong_kernel_is_named_and_the_right_one_passes(cpu, name):
     faults = surveyed(cpu, work, change).faults
     assert place in faults
     assert name == "mask" or {fault.operator for fault in faults.values()} == {change.operator}
+
+
+def test_shapes_that_are_worked_out_on_fake_tensors_are_no_calls(cpu):
+    def work():  # as DTensor does, the first time that it meets an operator
+        with FakeTensorMode():
+            assert torch.zeros_like(torch.empty(3, 2)).t().shape == (2, 3)
+
+    assert surveyed(cpu, work).calls == 0
 
 
 @pytest.mark.parametrize(

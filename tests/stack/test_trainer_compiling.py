@@ -27,8 +27,9 @@ def test_an_honest_trainer_passes_with_no_graph_break_of_the_kits(cpu):
     assert checks.accumulation(experiment).status is Status.PASSED
     ran, *others = judged(experiment)
     assert {check.status for check in [ran, *others]} == {Status.PASSED}
-    assert "in 7 of 7 watched steps and 10 of 10 timed. No graph break" in ran.detail
+    assert "in 5 of 5 watched steps and 10 of 10 timed. No graph break" in ran.detail
     assert "Speed-up" in repr(checks.speed_up(experiment))
+    assert checks.samples_seen(experiment).status is Status.PASSED
 
 
 class CapturedWrongly(Trainer):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,7 @@ from kit.replay import compiled
 from kit.replay.compiling import dynamo
 from kit.replay.compiling.account import Account
 from kit.replay.compiling.monitor import Monitor
+from kit.replay.compiling.regions import Region
 from kit.replay.team import Team
 from kit.results import UNCOMPILED, Timing
 
@@ -45,6 +47,7 @@ class Hearing:
             watcher.monitor = Monitor()
             hooks.enter_context(watcher.monitor.listening())
             trainer.add_callback(_StepCounter(watcher.monitor))
+        watcher.monitor.around = partial(_noting_rows, watcher, watcher.monitor.around)
         if isinstance(watcher, OperatorWatcher):  # a graph has no single operators
             watcher.monitor.backend = UNCOMPILED
         else:
@@ -59,6 +62,14 @@ class Hearing:
             yield self.accounts
         finally:
             self.accounts, self._instead = kept, None
+
+
+def _noting_rows(
+    watcher: Watcher, around: Callable[..., Any], region: Region, args: Any, kwargs: Any, run: Any
+) -> Any:
+    if region.owner is not None and watcher.model in region.owner.modules():
+        watcher.note_rows(watcher.model, kwargs)
+    return around(region, args, kwargs, run)
 
 
 class _StepCounter(TrainerCallback):

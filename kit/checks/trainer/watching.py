@@ -59,8 +59,11 @@ class Watcher(TrainerCallback):
         self.run, self.sharding = Run(), ZeroSharding(team)
         self.monitor: Monitor | None = None  # of torch.compile
         # A copy of the model shares a function, where it would copy a method's owner.
-        note = torch.compiler.disable(lambda *call: self._note_rows(*call))
-        model.register_forward_pre_hook(note, with_kwargs=True)
+        note = torch.compiler.disable(lambda *call: self._before_forward(*call))
+        # In compiled code it would break the graph, so `Hearing` notes the rows there.
+        model.register_forward_pre_hook(
+            lambda *call: None if torch.compiler.is_compiling() else note(*call), with_kwargs=True
+        )
 
     def attach(self, trainer: Any, hooks: ExitStack) -> None:
         """`hooks` is closed once the Trainer is done with."""
@@ -96,7 +99,11 @@ class Watcher(TrainerCallback):
                     weight.copy_(_laid_out(values[name], weight))
         self.device.synchronize()
 
-    def _note_rows(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if not (self.monitor and self.monitor.is_inside):
+            self.note_rows(model, kwargs)
+
+    def note_rows(self, model: nn.Module, kwargs: Any) -> None:
         if model.training:
             self.run.epochs[-1].append([identity(row) for row in kwargs["input_ids"].cpu()])
 

@@ -83,6 +83,8 @@ class _Mode(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)  # as when DTensor works out a shape: no kernel runs
         if self.callers.is_evaluating_on:
             self.survey.notes.add(EVALUATION)
             return func(*args, **kwargs)
