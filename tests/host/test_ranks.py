@@ -55,17 +55,20 @@ def test_the_suite_passes():
 
 
 @pytest.mark.parametrize(
-    ("settings", "also"),
+    ("release", "settings", "failing"),
     [
-        ("-p stage=0", "resume"),  # in bf16 it loads no state of the optimizer
+        ("0.18.2", "-p stage=0", {"matches-single", "resume"}),
         # It resumes rightly, though its own accessors then take Adam's state for the weights.
-        ("-p stage=2 -p precision=float32", "clipping"),
+        ("0.18.2", "-p stage=2 -p precision=float32", {"matches-single", "clipping"}),
+        ("0.18.9", "-p stage=0 -p micro_batches=2", {"matches-single", "clipping"}),
+        # Its bf16 optimizer is partitioned even so, and needs the converter for fewer ranks.
+        ("0.16.9", "-p stage=0 -p micro_batches=2", set()),
     ],
 )
-def test_the_faults_of_deepspeed_0_18_2_are_red(settings, also):
-    Path("pins.txt").write_text("deepspeed==0.18.2\ntorch==2.13.0\ntransformers==5.27.1\n")
+def test_a_release_of_deepspeed_fails_only_for_its_faults(release, settings, failing):
+    Path("pins.txt").write_text(f"deepspeed=={release}\ntorch==2.13.0\ntransformers==5.27.1\n")
     code, case = run(f"qwen2-deepspeed/cpu -r pins.txt -p loader_workers=0 {settings}")
-    assert code == 1 and named(case, "failed") == {"matches-single", also}
+    assert (code, named(case, "failed")) == (int(bool(failing)), failing)
     assert not named(case, "error")
 
 

@@ -44,7 +44,7 @@ class Zero:
         config.setdefault("zero_optimization", {})["stage"] = self.stage
         for name in ("bf16", "fp16"):
             config.setdefault(name, {})["enabled"] = self.precision == name
-        if setup.resharded and self.stage:
+        if setup.resharded:
             config.setdefault("checkpoint", {})["load_universal"] = True
         for key in ("optimizer", "scheduler") if setup.plain else ():
             config.pop(key, None)
@@ -91,6 +91,9 @@ def save(engine: Any, folder: Path) -> None:
 
 def load(engine: Any, folder: Path) -> None:
     """For another number of ranks, DeepSpeed's own converter makes a universal checkpoint first."""
+    # At stage 0 only one of its bf16 optimizers is partitioned. Other state needs no converter.
+    if not (engine.zero_optimization() or hasattr(engine.optimizer, "fp32_groups_flat_partition")):
+        engine._config.load_universal_checkpoint = False
     tag = f"{_TAG}_universal" if engine.load_universal_checkpoint() else _TAG
     if tag != _TAG and torch.distributed.get_rank() == 0:
         from deepspeed.checkpoint import ds_to_universal
