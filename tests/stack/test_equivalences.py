@@ -12,12 +12,14 @@ from torch.nn.functional import cross_entropy
 
 from kit import checks
 from kit.checks.equivalences import ways
+from kit.checks.equivalences.decoding import cache
 from kit.checks.equivalences.judging import IN_FLOAT64, ON_DEVICE, NotComparedError
 from kit.checks.equivalences.pairs import Pair, Way
 from kit.checks.equivalences.script import reproducer
 from kit.checks.equivalences.subject import plain_subject
 from kit.checks.equivalences.verdict import _Runner, examine
 from kit.errors import InputError
+from kit.models import whisper
 from kit.results import NOT_COMPARED, Status
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -366,6 +368,24 @@ def test_a_script_shows_the_fault_without_the_kit_and_only_a_real_one_is_offered
 def test_a_tied_model_is_saved_from_xla(xla):
     check = outcome("reload", llama(tie_word_embeddings=True), xla).check()
     assert (check.status, check.evidence[NOT_COMPARED]) == (Status.PASSED, 0), check.detail
+
+
+@pytest.mark.xla
+@pytest.mark.slow("models")
+def test_whisper_generates_on_xla_with_nothing_left_to_compile_at_each_read(xla):
+    """Its `generate` reads each row of each layer's cache on its own."""
+    import torch_xla
+
+    plan = whisper.make_plan("tiny")
+    model = tf.WhisperForConditionalGeneration(whisper.make_config(plan, layers=1))
+    batch = {"input_features": torch.randn(2, 16, 200), "labels": torch.randint(4, 32, (2, 12))}
+    way = next(p for p in cache(plain_subject(model, batch, xla)) if "window" in p.name).second
+    placed, pending = way.model_on(xla, model), []
+    placed.register_forward_hook(
+        lambda _, __, out: pending.append(torch_xla._XLAC._get_xla_tensors_text([out.logits]))
+    )
+    way.run(placed, xla.prepare_batch)
+    assert pending and not any("softmax" in graph for graph in pending)
 
 
 @pytest.mark.xla

@@ -13,6 +13,7 @@ import numpy
 import torch
 from torch import nn
 
+from kit.checks.equivalences import traits, ways
 from kit.devices import Device
 from kit.replay.state import Tensors
 from kit.tensors import map_tensors
@@ -37,7 +38,16 @@ class Way:
         """A fresh copy, since a model may keep state between calls. None is the plain CPU."""
         place = device.prepare_model if device else lambda model: model
         model = place(copy.deepcopy(original))
-        return place(self.change(model)) if self.change else model
+        model = place(self.change(model)) if self.change else model
+        if (
+            device
+            and device.is_lazy
+            and self.function is ways.decoded
+            and traits.wraps_generate(model)
+        ):
+            # Whisper reads its cache back piece by piece, and each read would compile all steps.
+            traits.bare(model).register_forward_hook(lambda *_: device.run_pending())
+        return model
 
     def run(self, model: nn.Module, place: Callable[[Any], Any]) -> Tensors:
         # Models may write to their inputs.

@@ -50,6 +50,11 @@ def is_users_own(model: Any) -> bool:
     return not type(bare(model)).forward.__module__.startswith(("transformers.", "diffusers."))
 
 
+def wraps_generate(model: Any) -> bool:
+    """It has a `generate` of its own around the common one."""
+    return not type(bare(model)).generate.__module__.startswith("transformers.generation.")
+
+
 def model_type(model: Any) -> str:
     return getattr(bare(model).config, "model_type", "") or type(bare(model)).__name__
 
