@@ -21,13 +21,17 @@ _SPEAKERS = {
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()}
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "parts")
 # As a CSV holds a chat: in JSON, or as Python prints it.
-_IN_A_CELL = re.compile(r"""\s*\[\s*\{(?=[^{}]*["'](role|from|speaker)["']\s*:)""")
+_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*(?=["']).*?["'](role|from|speaker)["']\s*:""", re.S)
 _SHAPE = 'Write a message as {"role": "user", "content": "..."}.'
 
 
 def is_chat(value: Any) -> bool:
     """An export's rows have a `from` too, and hold a person's name in it."""
     return isinstance(value, list) and any(_role(message) for message in value)
+
+
+def opens_chat(message: Any) -> bool:
+    return _role(message) in ("system", "user")
 
 
 def messages_of(place: str, row: dict[str, Any]) -> list[Message] | None:
@@ -80,6 +84,8 @@ def _messages(place: str, part: str, value: Any, role: str) -> list[Message]:
         raise InputError(f"{place}: the {part} is missing.", "Fill it in, or remove the row.")
     if not isinstance(value, list):
         return [{"role": role, "content": _content(place, value)}]
+    if all(isinstance(item, str) for item in value):
+        raise InputError(f"{place}: the {part} is a list of texts.", f"Give one text. {_SHAPE}")
     return [_message(f"{place}, message {n}", item) for n, item in enumerate(value, 1)]
 
 

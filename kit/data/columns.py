@@ -20,11 +20,16 @@ _CHATS = ("messages", "conversations")
 # Beside a `message` or a `body`, these hold the number of its chat.
 _PERHAPS_CHATS = ("conversation", "chat", "dialog", "dialogue", "turns")
 # For a prompt and its answer. An earlier name outranks a later one.
+_PROMPTS = "prompt instruction question query problem input inputs user human"
+_ANSWERS = (
+    "completion response output answer solution assistant chosen reply outputs target targets"
+)
+CONTEXTS = "input question query context"
 _PAIRS = {
-    "text": ("prompt", "instruction", "question", "query", "problem", "input", "user", "human"),
-    "answer": ("completion", "response", "output", "answer", "solution", "assistant", "chosen"),
-    "context": ("input", "context"),
-    "system": ("system", "system_prompt"),
+    "text": _PROMPTS.split(),
+    "answer": _ANSWERS.split(),
+    "context": CONTEXTS.split(),
+    "system": ["system", "system_prompt"],
 }
 
 
@@ -78,9 +83,10 @@ def find_columns(wanted: Wanted, columns: Iterable[str], place: str) -> dict[str
             error = unknown_name("column", named, columns)
             raise InputError(f"{place}: {error.cause}", error.remedy)
         else:
+            answer = ", and a prompt's answer with -p answer_column=NAME"
             raise InputError(
                 f"{place}: no column looks like the {role}. It has: {', '.join(columns)[:300]}.",
-                f"Name it with -p {role}_column=NAME.",
+                f"Name it with -p {role}_column=NAME{answer if 'answer' in wanted else ''}.",
             )
     return chosen
 
@@ -100,8 +106,8 @@ def _as_found(wanted: Wanted, columns: list[str]) -> Wanted:
             return {"text": text}
         has_text = first(_USUAL_NAMES["text"].split(), "prompt")
         if chat := first(_CHATS if has_text else _CHATS + _PERHAPS_CHATS):
-            system = first(_PAIRS["system"])
-            return {"text": chat} | ({"system": system} if system else {})
+            beside = {"answer": first(["chosen"]), "system": first(_PAIRS["system"])}
+            return {"text": chat} | {role: name for role, name in beside.items() if name}
         answer = first(_PAIRS["answer"])
     prompt = text or first(_PAIRS["text"], answer)
     if not (wanted.get("answer") or (prompt and answer)):

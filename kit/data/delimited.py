@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from kit.data.headers import HEADER_WITHIN, NO_SEPARATOR, Line, find_header
 from kit.errors import InputError
 
 MAX_CELL = 16 * 2**20  # characters, which is also as far as an open quote is followed
+_RULE = re.compile(r"[-=]{3,}")
 
 
 class _OpenQuoteError(InputError):
@@ -35,15 +37,18 @@ def read_csv(path: Path, wanted: Wanted) -> Rows:
 
 def _rows(path: Path, header: Line, columns: dict[str, str], is_quoted: bool) -> Iterator[Row]:
     names, spelling = header.cells, {plain(name): name for name in header.cells}
-    lowered = {name.lower() for name in columns.values()}
+    lowered, used = ({spell(name) for name in columns.values()} for spell in (str.lower, plain))
     for number, fields in _records(path, header, is_quoted):
         cells = [field.strip() for field in fields]
         # Files that were joined repeat the header, each in its own spelling and order.
         if not lowered.isdisjoint(map(str.lower, cells)):
             again = [plain(cell.strip('"')) for cell in cells]
-            if set(again) - {""} == spelling.keys() - {""}:
+            has_both = len(used) > 1 and used <= set(again)
+            if has_both or set(again) - {""} == spelling.keys() - {""}:
                 names = names if cells == header.cells else [spelling.get(n, "") for n in again]
                 continue
+        if number == header.number + 1 and len(cells) > 1 and all(map(_RULE.fullmatch, cells)):
+            continue  # as a database's shell underlines the header
         if any(cells[len(names) :]):
             raise InputError(
                 f"{path}, line {number}: {len(cells)} fields, and the header has {len(names)}.",
@@ -90,24 +95,27 @@ def _quoting(path: Path, header: Line) -> tuple[bool, list[str]]:
     """
     may_be_unquoted = header.separator in ("\t", NO_SEPARATOR)
     unquoted = False, ["Its quotes are read as part of the texts."]
-    first, long, merged = 0, 0, 0
+    first, long, merged, suspect = 0, 0, 0, 0
     try:
         for number, fields in _records(path, header, is_quoted=True):
             if "\n" in (record := header.separator.join(fields)):
                 first, long = first or number, long + 1
-                merged += _is_several_rows(record, header)
+                if _is_several_rows(record, header):
+                    suspect, merged = suspect or number, merged + 1
     except _OpenQuoteError:
         if may_be_unquoted:
             return unquoted
         raise
     if not long:
         return True, []
+    doubt = f"line {suspect}: a quote opens here, and what it encloses looks like further rows."
     if merged < long:
-        return True, [f"{long:,} row(s) span several lines, the first from line {first}."]
+        spans = f"{long:,} row(s) span several lines, the first from line {first}."
+        return True, [spans, f"See {doubt}"] if merged else [spans]
     if may_be_unquoted:
         return unquoted
     raise InputError(
-        f"{path}, line {first}: a quote opens here, and what it encloses looks like further rows.",
+        f"{path}, {doubt}",
         'Put quotes around such a text, and write its own as "". For one text, use JSON Lines.',
     )
 

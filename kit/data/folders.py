@@ -16,8 +16,9 @@ _PICTURES = re.compile(
 )
 # As in `Train`, `training_set`, `seg_train` and `train2017`, but not `train_station`.
 _SPLIT = r"([a-z0-9]+[ _-])?({})([ _-]?(set|data|dataset|images|imgs|split|\d+))?"
-_TRAINING = re.compile(_SPLIT.format("train|training"), re.I)
-_HELD_OUT = re.compile(_SPLIT.format("test|testing|val|valid|validation|dev|eval|pred"), re.I)
+_TRAIN, _TEST = "training|train", "testing|test|validation|valid|val|dev|eval|pred"
+_TRAINING, _HELD_OUT = (re.compile(_SPLIT.format(words), re.I) for words in (_TRAIN, _TEST))
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 _LEFT_BY_SYSTEMS = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 
 
@@ -26,25 +27,40 @@ def training_folder(folder: Path) -> Path:
     entries = _entries(folder)
     folders = [entry for entry in entries if entry.is_dir()]
     if split := _training_split(folders):
-        return split
-    has_data = any(_is_picture(entry) or entry.stem.lower() == "metadata" for entry in entries)
+        return folder if metadata_in(folder) and not metadata_in(split) else split
+    has_data = any(map(_is_picture, entries)) or metadata_in(folder)
     wraps = len(folders) == 1 and not folders[0].is_symlink() and _has_folders(folders[0])
     return training_folder(folders[0]) if wraps and not has_data else folder
 
 
-def read_pictures(folder: Path, wanted: Wanted) -> Rows:
+def metadata_in(folder: Path) -> Path | None:
+    """Not metadata.json, which mostly describes the whole data set."""
+    names = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+    return next((table for table in _tables(folder) if table.name.lower() in names), None)
+
+
+def read_pictures(given: Path, wanted: Wanted) -> Rows:
     """A picture's folder is its label, and its caption unless a text file has its name."""
+    folder, tables = training_folder(given), _tables(given)
+    unread = "".join(f" To read {table.name}, give that as data." for table in tables[:1])
 
     def found() -> Iterator[Row]:
-        others, example = 0, None
+        others, example, bare = 0, None, 0
         for path, parts in _walk(folder, (), ()):
             if _is_picture(path):
+                if "label" in wanted and not parts:
+                    raise InputError(
+                        f"{path}: the label is missing.",
+                        f"Put each image in a folder that is named for its class.{unread}",
+                    )
                 row = {"image": {"path": str(path), "bytes": None}, "label": "/".join(parts)}
-                row["text"] = (_caption(path) if "text" in wanted else "") or row["label"]
-                row["text"] = row["text"] or path.stem
+                caption = _caption(path) if "text" in wanted else ""
+                row["text"], bare = caption or row["label"] or path.stem, bare + (not caption)
                 yield str(path), {role: row[role] for role in wanted}
             elif parts and path.suffix.lower() != ".txt":
                 others, example = others + 1, example or path
+        if bare and "text" in wanted:
+            rows.notes.append(f"{bare:,} have no caption but their folder's or own name.{unread}")
         if example:
             rows.notes.append(f"Left out: {others:,} with no image, such as {example}.")
 
@@ -61,10 +77,13 @@ def _walk(
     entries = _entries(folder)
     if not entries:
         yield folder, parts
-    if split := _training_split([entry for entry in entries if entry.is_dir()]):  # as in cat/train
+    folders = [entry for entry in entries if entry.is_dir()]
+    if split := _training_split(folders):  # as in cat/train
         yield from _walk(split, parts, (*above, real))
         return
     for entry in entries:
+        if _HELD_OUT.fullmatch(entry.name) and _repeats(entry, folders):  # val/cat beside cat
+            continue
         if entry.is_dir():
             yield from _walk(entry, (*parts, entry.name), (*above, real))
         elif os.path.exists(entry):
@@ -75,8 +94,15 @@ def _walk(
 
 def _training_split(folders: list[Path]) -> Path | None:
     """`train` may be a class too: beside `car`, and with only pictures inside."""
-    training = [folder for folder in folders if _TRAINING.fullmatch(folder.name)]
-    held_out = [folder for folder in folders if _HELD_OUT.fullmatch(folder.name)]
+    twins = set(_around(_TRAIN, folders).values()) & set(_around(_TEST, folders).values())
+    training, held_out = (
+        [
+            f
+            for f, rest in _around(words, folders).items()
+            if usual.fullmatch(f.name) or rest in twins
+        ]
+        for words, usual in ((_TRAIN, _TRAINING), (_TEST, _HELD_OUT))
+    )
     others = [folder for folder in folders if folder not in training + held_out]
     if not training:
         return held_out[0] if held_out and not others and _has_folders(held_out[0]) else None
@@ -84,6 +110,20 @@ def _training_split(folders: list[Path]) -> Path | None:
     is_flat = not _has_folders(split) and not any(split.glob("metadata.*"))
     is_class = is_flat and any(map(_is_picture, _entries(split)))
     return None if is_class and others and not held_out else split
+
+
+def _around(words: str, folders: list[Path]) -> dict[Path, str]:
+    """The names that hold one of the words, without it: `train_v2` and `test_v2` are twins."""
+    cut = {folder: re.subn(words, "*", folder.name.lower(), count=1) for folder in folders}
+    return {folder: rest for folder, (rest, count) in cut.items() if count}
+
+
+def _repeats(folder: Path, classes: list[Path]) -> bool:
+    return any(other != folder and (folder / other.name).is_dir() for other in classes)
+
+
+def _tables(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.suffix.lower() in _TABLES]
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -12,9 +12,11 @@ MAX_CLASSES = 50_000
 
 _WHOLE = re.compile(r"-?\d{1,18}")
 # What spreadsheets, databases and pandas write for a missing value.
-_MISSING = re.compile(r"-?nan|null|n[/.]?a|<na>|\\n|#(n/a|na|value!|ref!|div/0!|name\?|num!|null!)")
+_MISSING = re.compile(r"-?nan|null|n[/.]?a|[<(\[](na|nil|null|blank)[>)\]]|\\n|#(n/?[adv]|.+[!?])")
 # Among words, these can be classes: no emotion, or a parcel that is lost.
-_MISSING_AMONG_NUMBERS = {"none", "nil", "missing", "undefined", "inf", "-inf", "-", "?", "."}
+_MISSING_AMONG_NUMBERS = re.compile(
+    r"none|nil|nat|missing|un(defined|known)|-?inf|[-\u2013\u2014?.]+"
+)
 _REGIONS = {"eu", "emea", "apac", "latam"}  # beside which `NA` is North America
 
 
@@ -23,7 +25,7 @@ def class_name(label: str) -> str:
     """`Good ` and `Good.` are `good`, and a spreadsheet's 1.0 is 1."""
     text = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
     text = re.sub(r"(?<=\w)\.$", "", text)
-    whole = re.fullmatch(r"(-?\d+)[.,]0+", text)
+    whole = re.fullmatch(r"\+?(-?\d+)([.,]0+)?", text)
     return whole[1] if whole else text
 
 
@@ -34,12 +36,16 @@ def checked_class(place: str, label: object) -> str:
         raise InputError(
             f"{place}: the label {name} is no class.", "Use whole numbers or words as labels."
         )
+    if re.fullmatch(r"\[.+,.+\]", name):
+        raise InputError(f"{place}: the label {name[:40]} is a list.", "Give each row one class.")
     return name
 
 
 def refuse_missing(first_places: dict[str, str]) -> list[str]:
     """Takes each class's first place. Returns notes on those that may be missing values."""
-    doubtful = [n for n in first_places if n in _MISSING_AMONG_NUMBERS or _MISSING.fullmatch(n)]
+    doubtful = [
+        n for n in first_places if _MISSING_AMONG_NUMBERS.fullmatch(n) or _MISSING.fullmatch(n)
+    ]
     others = first_places.keys() - doubtful
     are_numbers = all(map(_WHOLE.fullmatch, others)) or others <= {"true", "false"}
     for name in doubtful:

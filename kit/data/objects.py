@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from kit.data.chats import is_chat
+from kit.data.chats import is_chat, opens_chat
 from kit.data.columns import Wanted, find_columns, roles_named
 from kit.data.files import Rows
 from kit.errors import InputError
@@ -19,7 +19,6 @@ MAX_VALUE = 512 * 2**20  # characters. One value is parsed whole, and the file i
 KEYS_WITHIN = 1000  # rows
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined each bring their mark
-_CHAT = re.compile(r'\[\s*\{[^{}]*"(role|from)"\s*:\s*"(system|user|human)"')
 _WRAPPERS = ("train", "data", "rows", "records", "items", "examples")
 
 
@@ -72,7 +71,9 @@ def _table_in(whole: Any, wanted: Wanted, origin: str) -> tuple[str, Iterable[An
         if (isinstance(value, list) and _all(dict, value) and not is_chat(value))
         or (key in _WRAPPERS and isinstance(value, list | dict))
     ]
-    if not tables or (is_named and not roles_named(wanted, tables)):
+    if is_named and not roles_named(wanted, tables):  # a row, or a reply's "message": "success"
+        tables = [key for key in tables if key in _WRAPPERS or roles_named(wanted, whole[key][0])]
+    if not tables:
         return None
     key, *others = [key for key in _WRAPPERS if key in tables][:1] or tables
     if others:
@@ -93,17 +94,16 @@ def _values(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         text, count = _Scanner(path, file), itertools.count(1)
         while text.peek():
-            if text.peek() != "[" or _CHAT.match(text.buffer, text.at):
-                yield f"{path}, line {text.line}", text.value()
+            place = f"{path}, line {text.line}"
+            if text.peek() != "[":
+                yield place, text.value()
                 continue
-            text.at += 1
-            while text.peek() != "]":
-                yield f"{path}, item {next(count)}", text.value()
-                if text.peek() == ",":
-                    text.at += 1
-                elif text.peek() != "]":
-                    raise text.invalid(text.line, "Expecting ',' or ']'")
-            text.at += 1
+            first = list(itertools.islice(items := text.items(), 1))
+            if first and opens_chat(first[0]):
+                yield place, [*first, *items]
+            else:
+                for item in itertools.chain(first, items):
+                    yield f"{path}, item {next(count)}", item
 
 
 class _Scanner:
@@ -137,6 +137,17 @@ class _Scanner:
                 raise self._too_large() from None
             self._advance(end)
             return value
+
+    def items(self) -> Iterator[Any]:
+        """Those of the list that starts here."""
+        self.at += 1
+        while self.peek() != "]":
+            yield self.value()
+            if self.peek() == ",":
+                self.at += 1
+            elif self.peek() != "]":
+                raise self.invalid(self.line, "Expecting ',' or ']'")
+        self.at += 1
 
     def invalid(self, line: int, cause: str) -> InputError:
         return InputError(

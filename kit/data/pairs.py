@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kit.data import chats, texts
-from kit.data.columns import Wanted, candidates, plain
+from kit.data.columns import CONTEXTS, Wanted, candidates, plain
 from kit.data.files import Rows
 from kit.data.source import Source
 from kit.data.tables import read_rows
@@ -62,7 +62,7 @@ def _two_columns(name: str, wanted: Wanted) -> Rows:
     if not source:
         others = [column for column in table.header if column != target]
         source = first_of(f"source {_SOURCES}" if plain(target) == "target" else _SOURCES, others)
-        context = first_of("input context", [column for column in others if column != source])
+        context = first_of(CONTEXTS, [column for column in others if column != source])
     if not source or plain(source) == plain(target):
         raise InputError(
             f"{table.origin}: no other column looks like the source of {target!r}. "

@@ -11,7 +11,7 @@ from typing import Any
 
 from kit.data.columns import Wanted, find_columns
 from kit.data.files import Row, Rows, read_lines
-from kit.data.folders import training_folder
+from kit.data.folders import metadata_in, training_folder
 from kit.data.hub import hub_stream
 from kit.data.pairs import first_of
 from kit.data.source import Source
@@ -20,7 +20,6 @@ from kit.errors import InputError
 
 _SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac")
 _TRANSCRIPTS = "text transcription transcript sentence normalized_text"
-_METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 
 
 @dataclass
@@ -77,8 +76,7 @@ def _with_transcript(wanted: Wanted, header: list[str]) -> Wanted:
 def _data_in(folder: Path) -> Path:
     """A folder's table, if it has one, or else its part for training."""
     training = training_folder(folder)
-    files = (file for place in (training, folder) for file in sorted(place.iterdir()))
-    return next((file for file in files if file.name.lower() in _METADATA), training)
+    return metadata_in(training) or training
 
 
 def _dataset(name: str, path: Path) -> Any:

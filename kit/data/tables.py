@@ -12,7 +12,7 @@ from typing import Any
 from kit.data.columns import Wanted, find_columns
 from kit.data.delimited import read_csv
 from kit.data.files import Row, Rows, read_lines
-from kit.data.folders import read_pictures, training_folder
+from kit.data.folders import metadata_in, read_pictures, training_folder
 from kit.data.hub import hub_stream
 from kit.data.objects import read_json
 from kit.errors import InputError
@@ -70,19 +70,18 @@ def _read_parquet(path: Path, wanted: Wanted) -> Rows:
     return _read_dataset(Dataset(table), wanted, str(path), _most_rows(wanted))
 
 
-def _read_folder(folder: Path, wanted: Wanted) -> Rows:
-    folder = training_folder(folder)
+def _read_folder(given: Path, wanted: Wanted) -> Rows:
+    folder = training_folder(given)
     if (folder / "state.json").is_file():
         from datasets import Dataset
 
         saved = Dataset.load_from_disk(str(folder))
         return _read_dataset(saved, wanted, str(folder), _most_rows(wanted))
-    for file in sorted(folder.iterdir()):
-        if file.name.lower() in ("metadata.csv", "metadata.jsonl", "metadata.parquet"):
-            return _read_file(file, wanted)
+    if table := metadata_in(folder):
+        return _read_file(table, wanted)
     if "image" not in wanted:
         raise InputError(f"{folder} is a folder, and this workload reads text.", "Name a file.")
-    return read_pictures(folder, wanted)
+    return read_pictures(given, wanted)
 
 
 def _read_dataset(dataset: Any, wanted: Wanted, name: str, most: int) -> Rows:

@@ -86,6 +86,10 @@ def said(data):
         ),
         ({"prompt": PAIR[:1], "completion": PAIR[1:]}, "the answer is 'completion'"),
         ({"prompt": "Two and two?", "chosen": PAIR, "rejected": []}, "the answer is 'chosen'"),
+        ({"conversations": PAIR[:1], "chosen": PAIR[1]}, "the answer is 'chosen'"),
+        ({"inputs": "Two and two?", "targets": "Four"}, "the answer is 'targets'"),
+        ({"prompt": "Two and two?", "reply": "Four"}, "the answer is 'reply'"),
+        ([{"content": "Two and two?", "role": "User"}, PAIR[1]], "the chat is 'messages'"),
         ({"Question": "Two and two?", "Answer": "Four"}, "the answer is 'Answer'"),
         ({"instruction": "Two and two?", "input": "", "output": "Four"}, "the context is 'input'"),
     ],
@@ -100,6 +104,18 @@ def test_columns_can_be_named_and_a_context_and_a_system_text_join_in(tmp_path):
     row = {"q": "Add", "context": "2 2", "system": "Be brief", "a": 4}
     system = {"role": "system", "content": "Be brief"}
     assert said(saved(tmp_path, row, text="q", answer="a")) == [system, *chat("Add\n\n2 2", "4")]
+
+
+def test_a_question_beside_an_instruction_is_kept(tmp_path):
+    row = {"instruction": "Add", "question": "2 2", "answer": "4"}
+    assert said(saved(tmp_path, row)) == chat("Add\n\n2 2", "4")
+
+
+def test_braces_before_the_first_role_hide_no_chat(tmp_path):
+    messages = [{"content": "Is {x} a set?", "role": "user"}, PAIR[1]]
+    pandas.DataFrame({"messages": [messages]}).to_csv(tmp_path / "a.csv")
+    assert said(Source(str(tmp_path / "a.csv"), {"text": None})) == messages
+    assert said(saved(tmp_path, messages)) == messages
 
 
 @pytest.mark.parametrize(
@@ -129,6 +145,7 @@ def test_a_chat_survives_parquet_and_a_cell_of_a_csv(tmp_path):
     [
         (PAIR[:1], "line 2: this chat has no answer"),
         ([{"role": "critic", "content": "a"}, *PAIR], "line 2, message 1: unknown role 'critic'"),
+        (["a", "b"], "line 2: the prompt is a list of texts"),
         (chat("a", None), "line 2, message 2: its content is missing"),
         (chat([{"type": "image"}], "a"), r"line 2, message 1: a part of it is no text \(image\)"),
     ],

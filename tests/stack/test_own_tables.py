@@ -67,11 +67,31 @@ def test_the_description_names_the_header_the_columns_and_the_classes(tmp_path):
 
 
 @pytest.mark.parametrize("others", [("0", "1"), ("positive", "negative")])
-@pytest.mark.parametrize("missing", ["NaN", "NA", "#N/A", "NULL", "n/a", "N.A.", "<NA>", r"\N"])
+@pytest.mark.parametrize(
+    "missing",
+    ["NaN", "NA", "#N/A", "NULL", "n/a", "N.A.", "<NA>", r"\N", "(null)", "#NV", "#SPILL!"],
+)
 def test_a_missing_label_is_no_class(tmp_path, missing, others):
     text = "text,label\na,{}\nb,{}\n".format(*others) + f"c,{missing}\n"
     with pytest.raises(InputError, match=r"a.csv, line 4: the label is missing"):
         texts(source(tmp_path, "a.csv", text, LABELLED))
+
+
+@pytest.mark.parametrize(
+    ("label", "cause"),
+    [
+        *((word, "is missing") for word in ("NaT", "--", "\u2014", "unknown")),
+        ('"[0, 1]"', "is a list"),
+    ],
+)
+def test_among_numbers_a_placeholder_or_a_list_is_no_class(tmp_path, label, cause):
+    with pytest.raises(InputError, match=f"line 4: the label .*{cause}"):
+        texts(source(tmp_path, "a.csv", f"text,label\na,0\nb,1\nc,{label}\n", LABELLED))
+
+
+def test_a_sign_and_a_rule_under_the_header_make_no_class(tmp_path):
+    data = source(tmp_path, "a.csv", "text,label\n----,-----\na,-1\nb,+1\nc,1\n", LABELLED)
+    assert data.classes == ["-1", "1"]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +124,11 @@ def test_with_commas_stray_quotes_are_refused_and_a_text_of_several_lines_is_rea
     assert "1 row(s) span several lines, the first from line 2" in data.description
 
 
+def test_stray_quotes_beside_true_ones_are_pointed_out(tmp_path):
+    text = 'text\tlabel\n"Two\nlines"\t0\n"Great\t1\nPlain\t0\nIt is 55"\t1\n'
+    assert "See line 4: a quote opens here" in source(tmp_path, "a.tsv", text).description
+
+
 @pytest.mark.parametrize(
     "second",
     [
@@ -111,6 +136,7 @@ def test_with_commas_stray_quotes_are_refused_and_a_text_of_several_lines_is_rea
         "\ufefftext,label\nc,1\n",
         '\r\n\ufeff"text","label"\r\nc,1\r\n',
         "\n\ufeffLabel,Text\n1,c\n",
+        "\n,text,label,id\n0,c,1,7\n",
     ],
 )
 def test_joined_files_are_one_table(tmp_path, second):
@@ -126,8 +152,10 @@ def test_joined_files_are_one_table(tmp_path, second):
         json.dumps(FRAME.to_dict("list")),
         json.dumps({"version": 2, "data": FRAME.to_dict("records")}, indent=1),
         json.dumps({"test": [{"text": "x", "label": 0}], "train": FRAME.to_dict("records")}),
+        json.dumps({"message": "success", "results": FRAME.to_dict("records")}),
+        json.dumps({"labels": [0, 1], "data": FRAME.to_dict("records")}),
     ],
-    ids=["columns", "index", "split", "table", "records", "lists", "data", "splits"],
+    ids=lambda text: text[:20],
 )
 def test_a_table_inside_one_json_object(tmp_path, text):
     rows = source(tmp_path, "a.json", text, LABELLED).sample(9, 0)
@@ -154,6 +182,9 @@ def pictures(folder, *names):
         ("pets/training_set/{}", "pets/test_set/{}"),
         ("seg_train/seg_train/{}", "seg_test/seg_test/{}"),
         ("{}/train", "{}/val"),
+        ("train_dir/{}", "val_dir/{}"),
+        ("sign_alphabet_train/{}", "sign_alphabet_test/{}"),
+        ("{}", "val/{}"),
     ],
 )
 def test_only_the_training_folder_is_read(tmp_path, training, other):
@@ -167,6 +198,17 @@ def test_only_the_training_folder_is_read(tmp_path, training, other):
 
 def test_a_train_can_be_a_class(tmp_path):
     assert pictures(tmp_path, "car/1.jpg", "train/1.jpg").classes == ["car", "train"]
+
+
+def test_a_table_beside_the_images_is_read_or_pointed_out(tmp_path):
+    labelled = pictures(tmp_path, "train/1.jpg", "test/2.jpg")
+    (table := tmp_path / "train.csv").write_text("file_name,text\ntrain/1.jpg,a cat\n")
+    with pytest.raises(InputError, match=r"named for its class. To read train.csv, give that"):
+        labelled.sample(9, 0)
+    captioned = Source(str(tmp_path), {"image": None, "text": None})
+    assert "1 have no caption but their folder's or own name. To read" in captioned.description
+    table.rename(tmp_path / "metadata.csv")
+    assert texts(captioned) == ["a cat"]
 
 
 def test_linked_classes_and_jfif_files_are_read_and_the_rest_is_counted(tmp_path):
