@@ -21,11 +21,11 @@ WHATEVER_THE_VALUE = """
     pwd DB_PW MYSQL_PWD PGPASSWORD DB_PASS passphrase authorization Proxy-Authorization CI_SECRETS
     clientSecret VAULT_SECRET_ID HF_TOKENS token GITHUB_TOKEN_RO HF_TOKEN_2 apiKey API_KEYS APIKEY
     WANDB_KEY SECRET_KEY_BASE creds cookie GH_PAT SSHPASS SENTRY_DSN bearer connection_string
-    NPM_CONFIG__AUTHTOKEN basic_auth PASSWORD_PROD
+    NPM_CONFIG__AUTHTOKEN basic_auth PASSWORD_PROD REDIS_AUTH
 """
 WITH_A_RANDOM_VALUE = """
     key my_key MY_TOKENS TOKEN_PROD auth DOCKER_AUTH_CONFIG RAY_JOB_HEADERS VISION_KEY NEW_TOKEN
-    session_id signature
+    session_id signature HF_TOKEN_USER CACHE_PASS CACHE_TOKEN ROOTPW MYSECRETKEY GROQKEY SLACK_HOOK
 """
 HARMLESS = {
     "state_key": "encoder", "key": "attention", "odd_key": "layer1.conv2", "root_key": "records",
@@ -38,6 +38,11 @@ HARMLESS = {
     "pin": "torch==2.5.1", "hook": "model/encoder", "use_auth_token": "true",
     "HF_TOKEN_PATH": "/no/such", "RAY_AUTH_MODE": "bearer-token", "SECRET_NAME": "encoder",
     "PWD": "/no/such", "OLDPWD": "/no/other", "credentials": str(ROOT),
+    "own_key": "linear1.weight", "s3_key": "data/train-00001.parquet", "eval_pass": "validation",
+    "key_padding": "left-pad", "some_key": "bert-base-uncased",
+    "token_model": "openai-community/gpt2", "train_tokens": "1.5e+09", "trigger_token": "person",
+    "SECRET_NAMESPACE": "encoder", "TOKENIZER_REVISION": RANDOM,
+    "TOKEN_URL": f"https://x.invalid/{RANDOM}",
     "COMMIT_MESSAGE": "Mend the token: attention", "remote": "ssh://encoder@host/x",
 }  # fmt: skip
 
@@ -51,7 +56,8 @@ def _bare_shell(monkeypatch):
     ("name", "value"),
     [(name, "swordfish") for name in WHATEVER_THE_VALUE.split()]
     + [(name, RANDOM) for name in WITH_A_RANDOM_VALUE.split()]
-    + [("SLACK_WEBHOOK_URL", "https://chat.invalid/hook/abc"), ("pin", 86420975)],
+    + [("SLACK_WEBHOOK_URL", "https://chat.invalid/hook/abc"), ("pin", 86420975)]
+    + [("CACHE_PASS", "Zq7!xK2mP9")],
 )
 def test_a_secret_is_hidden_where_it_is_named_and_wherever_it_is_printed(name, value):
     assert hide_named({name: value}) == {name: "****"}
@@ -73,6 +79,7 @@ def test_a_harmless_value_stays(name):
         ("HF_TOKENS", f"{OTHER},{RANDOM}", RANDOM),
         ("HF_TOKENS", f"{OTHER} {RANDOM}", RANDOM),
         ("CI_SECRETS", json.dumps({"encoder": {"db": "swordfish"}, "x": OTHER}), "swordfish"),
+        ("CI_SECRETS", json.dumps({"user": "encoder", "password": "swordfish"}), "swordfish"),
         ("CI_SECRETS", "encoder=swordfish\nother=x", "swordfish"),
         ("authorization", f"Bearer {RANDOM}", RANDOM),
         ("RAY_JOB_HEADERS", json.dumps({"X-Own": RANDOM}), RANDOM),
@@ -108,11 +115,26 @@ def test_a_secret_is_known_when_it_is_quoted_encoded_coloured_or_cut():
         f"eyJ{OTHER}.eyJ{OTHER}.{RANDOM}",
         f"Namespace(hub_token='{RANDOM}')",
         f'{{"db_password": "{RANDOM}"}}',
+        f'os.environ["WANDB_API_KEY"] = "{RANDOM}"',
+        f'os.getenv("API_KEY", "{RANDOM}")',
+        f'api_key: str | None   = "{RANDOM}"',
+        f"%env OTHER_API_KEY={RANDOM}",
+        f"password: {RANDOM}",
+        f"!tool login --token {RANDOM}",
+        f"!wandb login {RANDOM}{RANDOM}",
+        f"postgres://me:ab/{RANDOM}@db.invalid/x",
+        f"https://x.invalid/api?code={RANDOM}",
         f"-----BEGIN PRIVATE KEY-----\n{OTHER}\n{RANDOM}\n-----END PRIVATE KEY-----",
     ],
 )
 def test_a_secret_that_nobody_named_is_known_by_its_form(text):
     assert RANDOM not in Secrets().hide(text)
+
+
+def test_a_password_needs_no_digit_and_code_is_no_password():
+    assert Secrets().hide('password = "Tr!ckyWord"') == 'password = "****"'
+    for text in ("token=settings.access_token2", 'key="eval/rouge1"', "https://x.invalid:80/a@b"):
+        assert Secrets().hide(text) == text
 
 
 def test_the_shipped_notebooks_and_the_kits_own_code_have_nothing_to_hide():

@@ -14,11 +14,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from kit.host.secrets.names import MIN_LENGTH, is_secret, is_words
+from kit.host.secrets.names import MIN_LENGTH, is_generated, is_secret, is_surely_secret, is_words
 from kit.host.secrets.settings import HIDDEN, named_secrets
 from kit.host.secrets.spellings import parts, spellings
 
-_USER_INFO = re.compile(r"(?<=://)(?!git@)([^\s/\"'<>]+)(?=@)")
+# A password may hold a slash. A host with its port looks alike.
+_USER_INFO = re.compile(
+    r"(?<=://)(?!git@)([^\s/\"'<>]+|[\w.%-]{2,80}:(?!\d+/)[^\s\"'<>@]{1,200})(?=@)"
+)
 _QUERY = re.compile(
     r"([?&][\w-]{0,40}(?:token|key|secret|password|pwd|auth|signature|sig|credential)=)"
     r"([^\s&#\"'<>\\]+)",
@@ -30,12 +33,23 @@ _WELL_KNOWN = re.compile(
     r"|(?:glpat|xox[abeprs]|sk-ant|sk-proj)-[\w-]{20,}|sk-[A-Za-z0-9]{32,}|pypi-Ag[\w-]{50,}"
     r"|AIza[\w-]{35}|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]*"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=discord\.com/api/webhooks/)[\w/-]+"
+    r"|(?<=\.webhook\.office\.com/)[\w/@-]+|(?<=[?&]code=)[\w%=-]{16,}|(?<=wandb login )\w{40,}"
     r"|(?:(?<=Bearer )|(?<=Authorization: Basic ))(?=[\w.~+/-]*\d)[\w.~+/-]{12,}=*)"
 )
 _PRIVATE_KEY = re.compile(
     r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?:(?:\s|\\n)+[\w+/=]{16,})+[\w+/=]*"
 )
-_LITERAL = re.compile(r"""(?<![\w-])([\w-]{2,60})["']? ?[=:] ?(["'])([^\s"'\\{}]{1,4000})(?=\2)""")
+# As in `x = "…"`, `x: str = "…"`, `environ["X"] = "…"`, `getenv("X", "…")` and `{"x": "…"}`.
+_LITERAL = re.compile(
+    r"""(?<![\w-])(?P<name>[\w-]{2,60})"""
+    r"""(?:(?::[\w |\[\]]{1,30}=|["']?\]? {0,40}[=:])|(?<=[A-Z])["'],) {0,40}"""
+    r"""(?P<quote>["'])(?P<value>[^\s"'\\{}]{1,4000})(?=(?P=quote))"""
+)
+# As in `%env X=…`, `--x …` and YAML.
+_UNQUOTED = re.compile(
+    r"(?<![\w-])(?P<name>--[\w-]{2,60}(?= )|[\w-]{2,60}(?=[=:]))[=:]? ?"
+    r"(?P<value>[\w+/-]{12,4000}=*)(?![\w+/(\[-])"
+)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _OPAQUE = re.compile(r"[\w+/=.-]{16,}")
 _FRAGMENT = 12  # so many characters of either end are known for a secret that was cut
@@ -113,12 +127,13 @@ class Secrets:
                 text = _without_heads(text[::-1], secret[::-1])[::-1]
         text = _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub(HIDDEN, text))
         text = _WELL_KNOWN.sub(HIDDEN, _PRIVATE_KEY.sub(rf"\1{HIDDEN}", text))
-        return _LITERAL.sub(self._literal, text)
+        return _UNQUOTED.sub(_unquoted, _LITERAL.sub(self._literal, text))
 
     def _literal(self, found: re.Match[str]) -> str:
         """As in `password = "…"`, in a cell or a printed configuration."""
-        name, _, value = found.groups()
-        is_random = len(value) >= 8 and any(map(str.isdigit, value)) and not is_words(value)
+        name, value = found["name"], found["value"]
+        may_be_issued = any(map(str.isdigit, value)) or is_surely_secret(name)
+        is_random = len(value) >= 8 and may_be_issued and not is_words(value)
         if (value in self._named or is_random) and is_secret(name, value):
             return found[0].removesuffix(value) + HIDDEN
         return found[0]
@@ -142,6 +157,12 @@ class Secrets:
             (key if is_words(key) else self.hide(key), item if key in kept else self._walk(item))
             for key, item in node.items()
         )
+
+
+def _unquoted(found: re.Match[str]) -> str:
+    """Without quotes, a value may be code or prose."""
+    is_hidden = is_generated(value := found["value"]) and is_secret(found["name"], value)
+    return found[0].removesuffix(value) + HIDDEN if is_hidden else found[0]
 
 
 def _in_urls(text: str) -> Iterator[str]:

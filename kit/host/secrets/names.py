@@ -28,25 +28,30 @@ _SELDOM_ISSUED = _any_of("""
     start end stop extra instance class prefix suffix image audio video vision lang language task
     new first last next top primary group join index row target prompt input output model data
     dataset config run weights? params? layer module feature metric loss monitor score split query
-    attention forward backward single multi second compiler graph fusion
+    attention forward backward single multi second compiler graph fusion train eval opt trigger rare
 """)
 _ABOUT_A_SECRET = _any_of("""
     files? filename paths? dir folder url uri endpoint host port sock types? ids? names? mode method
     provider backend helper format prefix pattern regex columns? field len length size dim count
-    limit budget rate ttl timeout expiry user username
+    limit budget rate ttl timeout expiry user username namespace domain algorithm audience engine
+    source store team region project database scope issuer
 """)
 _WEBHOOK = re.compile(r"\b(\w*webhooks?|hooks?(?= ur[li]))( ur[li]s?)?\b")
 _DESCRIBES = re.compile(rf"(?<!secret(?= id$)) {_ABOUT_A_SECRET}$")
 _ALWAYS = re.compile(
     r"(pass ?(word|wd|phrase|code)|secret|credential|authori[sz]ation|cookie)s?\b"
     r"|\b(ps?wd?|creds?|bearer|jwt|dsn|t?otp|sshpass|conn(ection)? ?str(ing)?)\b"
-    rf"|\b{_ISSUER} ?(key|token)s?\b|\b(basic|proxy|http) auth$"
+    rf"|\b{_ISSUER} ?(key|token)s?\b|\b(basic|proxy|http|redis|rediscli) auth$"
 )
 _NEVER = re.compile(rf"\b{_NEVER_ISSUED} (token|key|pass)s?\b")
 _IF_RANDOM = re.compile(rf"\b{_SELDOM_ISSUED} (token|key|pass)s?\b")
 _UNLESS_A_MARKER = re.compile(r"token$|\b(pass|pat|(db|pg|smtp|user|admin)(pass|pwd?))$")
 _UNLESS_AN_IDENTIFIER = re.compile(r"tokens?\b|\b(keys?|o?auth|headers|pass|pat)\b")
-_UNLESS_WORDS = re.compile(r"\b(session( id)?|signature|sig|salt|sas|licen[cs]e)$")
+_UNLESS_WORDS = re.compile(r"\b(session( id)?|signature|sig|salt|sas|licen[cs]e|pass)$")
+
+# Anywhere in a name that is written in one word, or has more to say: ROOTPW, HF_TOKEN_USER.
+_IF_GENERATED = re.compile(r"pass|pwd?\b|tok(en(?!i[sz])|\b)|secret|cred|auth(?!or)|hook|key\b")
+_NO_ISSUED_KEY = re.compile(rf"\b{_NEVER_ISSUED} key\b")
 
 _SWITCH = re.compile(
     r"[01]?|true|false|yes|no|on|off|none|null|auto|default|(en|dis)abled|required|optional", re.I
@@ -58,7 +63,9 @@ _WORD = _any_of(rf"""
 """)
 _IDENTIFIER = re.compile(rf"[_./]*{_WORD}(?:[_./, ]+{_WORD})*[_./]*")
 _RANDOM = re.compile(r"[\w+/=-]{12,}", re.ASCII)
-_NUMBER = re.compile(r"\d[\d_]{0,12}")
+_NUMBER = re.compile(r"\d[\d_]{0,12}(\.\d+)?(e\+?\d\d?)?")
+_PLACE = re.compile(r"(?=.*[./])(([A-Z]?[a-z]{1,14}\d{0,3}|\d{1,6})([_./-]|$))+")  # eval/rouge1
+_RUN = re.compile(r"[A-Za-z0-9]{12,}")
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -67,6 +74,23 @@ def is_secret(name: str, value: object) -> bool:
         return False
     text = str(value).strip()
     return not is_switch(text) and _is_named_so(_words(name), text) and not _is_path(name, text)
+
+
+def is_surely_secret(name: str) -> bool:
+    """Whatever its value."""
+    return bool(_ALWAYS.search(words := _words(name))) and not is_description(words)
+
+
+def is_description(name: str) -> bool:
+    """Such as a secret's `user` or `region`."""
+    return bool(_DESCRIBES.search(f" {_words(name)}"))
+
+
+def is_generated(text: str) -> bool:
+    """Letters and digits take turns in it, as in no name that somebody chose."""
+    return any(len(re.findall(r"\d+|[A-Z]+", run)) >= 4 for run in _RUN.findall(text)) and (
+        not is_words(text)
+    )
 
 
 def is_switch(text: str) -> bool:
@@ -90,7 +114,10 @@ def _is_named_so(name: str, text: str) -> bool:
         return True
     if _NUMBER.fullmatch(text) and re.search(r"\bpin$", name):
         return True
-    if _DESCRIBES.search(name):
+    describes = _DESCRIBES.search(name)
+    if _IF_GENERATED.search(name) and is_generated(text):
+        return not (_NO_ISSUED_KEY.search(name) or (describes and "/" in text))
+    if describes:
         return False
     if _ALWAYS.search(name):
         return True
@@ -100,7 +127,8 @@ def _is_named_so(name: str, text: str) -> bool:
         return bool(_RANDOM.fullmatch(text)) and not is_words(text)
     if _UNLESS_A_MARKER.search(name):
         return True
-    is_plain = _is_identifier(text) or (_NUMBER.fullmatch(text) and not name.endswith("key"))
+    is_plain = is_words(text) or (len(text) < 200 and _PLACE.fullmatch(text))
+    is_plain = is_plain or (_NUMBER.fullmatch(text) and not name.endswith("key"))
     return bool(_UNLESS_AN_IDENTIFIER.search(name)) and not is_plain
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote, quote_plus
 
-from kit.host.secrets.names import is_switch, is_words
+from kit.host.secrets.names import is_description, is_switch, is_words
 
 _ITEM_END = re.compile(r"""[\n,;]|(?<=["'\]}])\s*[\]}]""")
 _ITEM_NAME = re.compile(r"""^[\s{\[]*(?:["']?[\w .-]+["']?\s*(?:=(?!=*$)|:(?!//))[\s{\[]*)*""")
@@ -23,7 +23,9 @@ def parts(secret: str) -> Iterator[str]:
     yield secret
     yield from (line.strip() for line in secret.splitlines())
     for item in _ITEM_END.split(secret):
-        if not is_switch(value := _ITEM_NAME.sub("", item).strip("\"'[]{} \r")):
+        value = _ITEM_NAME.sub("", item).strip("\"'[]{} \r")
+        name = item.rpartition(value)[0] if value else ""
+        if not is_switch(value) and not (is_words(value) and is_description(name)):
             yield value
     for word in _BETWEEN_WORDS.split(secret):
         if len(word) >= _SHORTEST_WORD and not is_words(word) and not _VARIABLE.fullmatch(word):
