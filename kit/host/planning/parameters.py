@@ -78,7 +78,9 @@ class Parameter:
         if self.choices:
             return unknown_name(self.name, str(value), map(str, self.choices))
         wanted = " or ".join(_KINDS[kind] for kind in reversed(_KINDS) if kind in self.kinds)
-        return InputError(f"{self.name} takes {wanted}, not {value!r}.")
+        remedy = f"If it may have a fraction, write `{self.name}: float` in the notebook."
+        is_fraction = self.kinds == {int} and re.fullmatch(r"-?\d*\.\d+|\d+e-\d+", str(value))
+        return InputError(f"{self.name} takes {wanted}, not {value!r}.", remedy * bool(is_fraction))
 
 
 def split_assignments(assignments: Iterable[str]) -> dict[str, str]:

@@ -206,7 +206,8 @@ class _Selector:
     def notebook(self, path: Path) -> Case:
         notebook = read_notebook(path)
         default = notebook.defaults.get("device")
-        device = self.device or (default if isinstance(default, str) else DEFAULT_DEVICE)
+        own = default if isinstance(default, str) else DEFAULT_DEVICE
+        device = self.device or _spelling(own, self.catalog.devices)
         row = self._row(device)
         source = self.catalog.workloads.get(notebook.workload or "")
         needs = source.model_dump(include={"needs", "needs_with"}) if source else {}

@@ -107,6 +107,11 @@ def parse_pin(text: str, where: str, folder: Path | None = None) -> Pin:
     text = _HASH.sub("", text).strip()
     if len(text) > MAX_LINE:
         raise InputError(f"{where}: longer than {MAX_LINE} characters.", "Is it the right file?")
+    if option := re.search(r"\s(--[a-z-]{3,30}|-[if])[ =]", text):
+        raise InputError(
+            f"{where}: {option[1]} follows a requirement.",
+            "Put an option for the index on a line of its own, and remove any other.",
+        )
     try:
         if _is_location(text):
             return replace(_parse_location(text, where, folder), hashes=hashes)

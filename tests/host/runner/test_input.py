@@ -106,6 +106,16 @@ def test_a_catalogs_devices_are_read_in_any_letter_case(tmp_path):
     assert {case.id: case.applies for case in cases}["mine+long/cpu@stock"]
 
 
+def test_a_notebooks_device_is_read_in_any_letter_case(tmp_path):
+    path = write_notebook(tmp_path / "a.ipynb", "1", parameters='device = "CPU"')
+    assert [case.id for case in select(KIT, Selection(cases=(str(path),)))] == ["a/cpu@stock"]
+
+
+def test_a_fraction_for_a_whole_default_is_refused_with_the_remedy():
+    with pytest.raises(InputError, match="write `decay: float`"):
+        declared_parameters("decay = 0", is_kits=False)["decay"].parse("0.01")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "key"),
     [

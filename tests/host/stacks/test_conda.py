@@ -23,6 +23,12 @@ library                   2.0                pyhd8ed1ab_0    conda-forge
 openssl                   3.0.15               h5eee18b_0
 other                     1.0                      pypi_0    pypi
 pytorch                   2.8.0                  py3.11_0    pytorch"""
+MAMBA = """\
+List of packages in environment: "/opt/envs/train"
+
+  Name     Version  Build         Channel
+\u2500\u2500\u2500\u2500
+""" + TABLE.partition("Channel\n")[2]
 EXPLICIT = """\
 @EXPLICIT
 https://channel.invalid/noarch/library-2.0-pyhd8ed1ab_0.conda#0a1b
@@ -34,7 +40,7 @@ name: train
 channels: [conda-forge]
 dependencies:
   - python=3.11
-  - openssl
+  - openssl[build=h5*]
   - pytorch::pytorch=2.8
   - library >=2  # a remark
   - pip:
@@ -44,8 +50,14 @@ prefix: /opt/conda/envs/train"""
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("a.txt", EXPORT), ("a.txt", TABLE), ("a.txt", EXPLICIT), ("environment.yml", ENVIRONMENT)],
-    ids=["export", "list", "explicit", "yaml"],
+    [
+        ("a.txt", EXPORT),
+        ("a.txt", TABLE),
+        ("a.txt", MAMBA),
+        ("a.txt", EXPLICIT),
+        ("environment.yml", ENVIRONMENT),
+    ],
+    ids=["export", "list", "mamba", "explicit", "yaml"],
 )
 def test_its_releases_come_from_the_index_and_the_rest_is_named(world, name, text):
     world.publish("openssl", "3.0.15")  # somebody else's, under the same name
@@ -85,6 +97,8 @@ def test_a_version_means_what_it_does_to_conda(tmp_path, entry, specifier):
         ("name: train", "lists no `dependencies`"),
         ("dependencies:\n- python=3.11", "names no package that the kit can take"),
         ("dependencies:\n- numpy=1.20|1.22", "line 2: an index has no version like"),
+        ("dependencies:\n- numpy[version='>1']", "line 2: the kit takes no brackets"),
+        ("dependencies:\n- pip:\n  - numpy -i https://x.invalid", "line 3: -i follows a req"),
         ("dependencies:\n- numpy: 1.20", "line 2: this is not a package"),
     ],
 )

@@ -16,8 +16,11 @@ from kit.host.stacks.pins import MAX_LINE, PinsFile, read_pins
 from kit.textfiles import read_text
 
 _YAML = re.compile(r"(?m)^[ \t]*[\"']?(dependencies|channels)[\"']?[ \t]*:(\s|$)")
-# As --export, --explicit and a bare `conda list` write it. No line of pip's has a lone "=".
-_LIST = re.compile(r"(?m)^[ \t]*([\w.-]+=\d[^=\s]*=\w|@EXPLICIT|# packages in environment at)")
+# As --export, --explicit, and a bare `list` of conda or mamba write it. pip has no lone "=".
+_LIST = re.compile(
+    r"(?m)^[ \t]*([\w.-]+=\d[^=\s]*=\w|@EXPLICIT|(#|List of) packages in environment)"
+)
+_NO_PACKAGE = re.compile(r"[#@\u2500]|List of packages|Name +Version")
 _SPEC = re.compile(
     r"(?:\S+::)?([\w.-]+)\s*([=<>!~]*\s*[\w.*+!|]+(?:\s*,\s*[=<>!~]+[\w.*+]+)*)?(.*)"
 )
@@ -57,6 +60,8 @@ def read_conda(path: Path, known: Collection[str], progress: Progress) -> PinsFi
             if name not in taken and "pypi" not in build:
                 left_out.append(name)
                 continue
+            if build.startswith("["):
+                raise InputError(f"{place}: the kit takes no brackets.", "Write NAME=VERSION.")
             entry = _ON_THE_INDEX.get(name, name) + _specifier(version, bool(build), place)
         lines.append((number, entry))
     if not lines:
@@ -73,7 +78,7 @@ def _is_yaml(path: Path, text: str) -> bool:
 def _listed(text: str) -> Iterator[tuple[int, str, bool]]:
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip("\ufeff \t\xa0")
-        if line and not line.startswith(("#", "@")):
+        if line and not _NO_PACKAGE.match(line):
             archive = _ARCHIVE.fullmatch(line[:MAX_LINE])
             yield number, f"{archive[1]}=={archive[2]}" if archive else line, False
 
@@ -114,7 +119,7 @@ def _list_under(node: yaml.Node | None, key: str) -> list[yaml.Node] | None:
 def _parts(entry: str, place: str) -> tuple[str, str, str]:
     """The name, the version with its operator, and the build."""
     spec = _SPEC.fullmatch(entry.partition(" #")[0].strip()) if len(entry) < MAX_LINE else None
-    if not spec or spec[3][:1] not in "= \t":
+    if not spec or spec[3][:1] not in "= \t[":
         raise InputError(f"{place}: the kit cannot read this as a package of conda's.", _CURE)
     return canonicalize_name(spec[1]), "".join((spec[2] or "").split()), spec[3].strip("= \t")
 
