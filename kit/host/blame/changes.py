@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from kit.host.blame.faults import (
     CLEARLY_LARGER,
     FALLBACKS,
+    OPERATORS,
     WRONG,
     checks_of,
     columns,
@@ -18,6 +19,7 @@ from kit.host.blame.faults import (
     gist,
     grown,
     places,
+    spared_operators,
 )
 from kit.host.report.digest import outcome, with_run
 from kit.host.report.margin import measurement
@@ -66,12 +68,22 @@ def changes(old: CaseResult | None, new: CaseResult) -> list[Change]:
     stopped = not now or any(change.kind is Kind.WORSE for change in ending)
     validated = old is not None and old.status in MEASURED
     by_row = columns(old, new)
+    if old and spared_operators(new) and _followed_a_failure(old):
+        del before[OPERATORS]
+        text = "Not run: the failing step that called for it is right now."
+        ending.append(Change(Kind.NOTE, new.id, OPERATORS, text))
     return ending + [
         Change(kind, new.id, name, text)
         for name in (now if stopped and ending else now | before)
         if name not in by_row
         for kind, text in check_changes(before.get(name), now.get(name), validated)
     ]
+
+
+def _followed_a_failure(case: CaseResult) -> bool:
+    """Whether `operators` may have run for that reason alone."""
+    others_fail = any(check.status in WRONG and check.name != OPERATORS for check in case.checks)
+    return others_fail and OPERATORS in _measured(case) and case.parameters.get(OPERATORS) is None
 
 
 def _ending(old: CaseResult | None, new: CaseResult) -> Found:

@@ -10,7 +10,7 @@ from kit.results import COMPARED, NOT_COMPARED, CaseResult, Check, Finding, Stat
 
 WRONG = (Status.FAILED, Status.ERROR, Status.KNOWN)
 CLEARLY_LARGER = 1.5
-FALLBACKS = "fallbacks"
+FALLBACKS, OPERATORS = "fallbacks", "operators"
 
 Place = tuple[str, str]  # where, and the exception if there was one
 
@@ -28,6 +28,12 @@ def crash(case: CaseResult) -> str | None:
         c.status is not case.status for c in case.checks
     )
     return case.crash or (case.reason if unaccounted else None)
+
+
+def spared_operators(case: CaseResult) -> bool:
+    """In float32 a compiling device checks operators only after a step has gone wrong."""
+    is_off = any(check.name == OPERATORS and not check.applicable for check in case.checks)
+    return is_off and case.parameters.get(OPERATORS) is None and crash(case) is None
 
 
 def places(check: Check | None) -> dict[Place, float]:

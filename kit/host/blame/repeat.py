@@ -30,7 +30,7 @@ class NotRepeatableError(KitError):
 
 
 def hardware(side: Recorded) -> list[str | None]:
-    return [*map(side.machine.get, _HARDWARE), side.case.device.get("hardware")]
+    return [*map(side.machine.get, _HARDWARE), *map(side.case.device.get, ("hardware", "chip"))]
 
 
 class Repeater:

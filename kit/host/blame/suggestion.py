@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 
 from kit.host.blame.changes import Change, Kind
@@ -10,7 +11,7 @@ from kit.host.blame.recorded import Recorded
 from kit.host.blame.search import Verdict
 from kit.host.blame.symptoms import SPEED, WrongCheck, new_failure, new_row_failure
 from kit.host.report.divided import joined
-from kit.host.report.rows import TYPES
+from kit.host.report.rows import PART, TYPES
 from kit.results import CaseResult
 
 
@@ -36,7 +37,20 @@ def is_a_side(side: Recorded, case_id: str) -> bool:
 
 def bisect_command(old: Recorded, new: Recorded, options: list[str]) -> str:
     ends = ["--good", str(old.folder), "--bad", str(new.folder)]
-    return shlex.join(["kit", "bisect", *new.selection().words(), *ends, *options])
+    words = [*new.selection().words(), *ends, *differing_parameters(old, new), *options]
+    return shlex.join(["kit", "bisect", *words])
+
+
+def differing_parameters(old: Recorded, new: Recorded) -> list[str]:
+    """A search runs both ends alike, and must be told how: as the failure had it."""
+    before, now = old.case.parameters, new.case.parameters
+    typed = new.settings().parameters
+    words = []
+    for name in old.settings().parameters | typed:
+        if (value := now.get(name)) != before.get(name) and name not in (TYPES, PART):
+            default = value if isinstance(value, str) else json.dumps(value)
+            words += ["-p", f"{name}={typed.get(name, default)}"]
+    return words
 
 
 def _has_two_ends(old: CaseResult, new: CaseResult, check: str | None) -> bool:

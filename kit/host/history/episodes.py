@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
+from kit.host.blame.faults import OPERATORS
 from kit.host.history.nights import Conditions, Point, Subject
 from kit.host.history.series import Series
 
@@ -42,11 +43,11 @@ def episodes(series: Series) -> tuple[list[Episode], Flaky | None]:
     alike: dict[_Nights, list[Subject]] = defaultdict(list)
     unsteady: dict[Subject, bool] = {}
     for subject in dict.fromkeys(s for point in series.points for s in point.faults):
-        points = [point for point in series.points if subject in point.verdicts]
-        stretches = _stretches(subject, points)
+        points = _judging(subject, series.points)
         passed = {p.conditions: p for p in points if subject not in p.faults}
-        if (certain := _flakiness(subject, points, stretches)) is not None:
+        if (certain := _flakiness(subject, points)) is not None:
             unsteady[subject] = certain
+        stretches = _stretches(subject, _without_lucky_nights(subject, points))
         padded = [(), *stretches, ()]
         for before, bad, after in zip(padded, stretches, padded[2:], strict=False):
             if subject in bad[0].faults:
@@ -63,21 +64,42 @@ def episodes(series: Series) -> tuple[list[Episode], Flaky | None]:
     return found, Flaky(series, [*unsteady], failing, len(measured), any(unsteady.values()))
 
 
+def _judging(subject: Subject, points: list[Point]) -> list[Point]:
+    """`operators` that only ever failed beside another check ends when it is not called for."""
+    failing = (point for point in points if subject in point.faults)
+    follows = subject == Subject(OPERATORS) and all(len(point.faults) > 1 for point in failing)
+    return [p for p in points if subject in p.verdicts or (follows and p.spared_operators)]
+
+
+def _without_lucky_nights(subject: Subject, points: list[Point]) -> list[Point]:
+    """One pass amid failures, with nothing changed, must not hide the night on which they began."""
+    stretches = _stretches(subject, points)
+    lucky = {
+        between[0]
+        for before, between, after in zip(stretches, stretches[1:], stretches[2:], strict=False)
+        if subject in before[0].faults
+        and len(between) == 1 < min(len(before), len(after))
+        and between[0].conditions in (before[-1].conditions, after[0].conditions)
+    }
+    return [point for point in points if point not in lucky]
+
+
 def _stretches(subject: Subject, points: list[Point]) -> list[tuple[Point, ...]]:
     return [tuple(same) for _, same in groupby(points, lambda point: subject in point.faults)]
 
 
-def _flakiness(
-    subject: Subject, points: list[Point], stretches: list[tuple[Point, ...]]
-) -> bool | None:
+def _flakiness(subject: Subject, points: list[Point]) -> bool | None:
     """Whether it is certain; None where nothing suggests it."""
     by_conditions: dict[Conditions, list[bool]] = defaultdict(list)
     for point in points:
         if point.conditions.packages:
             by_conditions[point.conditions].append(subject in point.faults)
     flips = sum(a != b for fails in by_conditions.values() for a, b in pairwise(fails))
-    inner = stretches[1:-1]
+    inner = _stretches(subject, points)[1:-1]
     if flips >= LEAST_FLIPS and any(len(stretch) <= BRIEF for stretch in inner):
         return True
-    lone = sum(len(stretch) == 1 and subject in stretch[0].faults for stretch in inner)
-    return False if lone >= LEAST_LONE_NIGHTS else None
+    # What fails whenever the same conditions come again is no chance.
+    steady = {same for same, fails in by_conditions.items() if len(fails) > 1 and all(fails)}
+    lone = [first for first, *rest in inner if not rest and subject in first.faults]
+    by_chance = [point for point in lone if point.conditions not in steady]
+    return False if len(by_chance) >= LEAST_LONE_NIGHTS else None

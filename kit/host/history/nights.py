@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from kit.errors import InputError
 from kit.host.blame.compare import versions
-from kit.host.blame.faults import columns, crash
+from kit.host.blame.faults import columns, crash, spared_operators
 from kit.host.blame.recorded import Recorded
 from kit.host.blame.repeat import hardware
 from kit.host.blame.speed import step_time
@@ -30,6 +30,9 @@ from kit.host.report.text import one_line
 from kit.results import MEASURED, CaseResult, Check, Status
 
 FAILING = (Status.FAILED, Status.ERROR)
+PAGE = "index.html"
+# Facts of a device that are in "the hardware", or that only say how the run shared the machine.
+_NO_SETTINGS = {"hardware", "chip", "torch device", "threads", ORIGIN}
 
 
 class Subject(NamedTuple):
@@ -54,6 +57,7 @@ class Night:
     started: datetime
     number: int = 0
     label: str = ""
+    page: str = RESULTS  # its report, if that was kept
     points: list[Point] = field(default_factory=list)
 
 
@@ -74,6 +78,7 @@ class Point:
     shares: dict[str, float]  # of each check's limit
     step_seconds: float | None
     shared_machine: bool
+    spared_operators: bool
 
 
 def read_nights(named: Iterable[Path]) -> tuple[list[Night], list[str]]:
@@ -131,6 +136,7 @@ class _Reader:
             raise InputError(f"{file} does not say when its run started.") from None
         night = Night(path, started.replace(tzinfo=started.tzinfo or timezone.utc))
         night.started = night.started.astimezone(timezone.utc)
+        night.page = PAGE if (file.parent / PAGE).is_file() else file.name
         night.points = [
             self._point(night, Recorded(run, file.parent, c)) for c in joined(run.cases)
         ]
@@ -161,6 +167,7 @@ class _Reader:
             shares={c.name: share for c in case.checks if (share := _share(c)) is not None},
             step_seconds=step_time(case),
             shared_machine=case.shared_machine,
+            spared_operators=spared_operators(case),
         )
 
 
@@ -188,6 +195,7 @@ def _conditions(side: Recorded) -> Conditions:
         "the kit": side.run.kit_version,
         "the shell's variables": side.machine.get(SHELL, ""),
     }
+    others |= {f"the device's {k}": v for k, v in side.case.device.items() if k not in _NO_SETTINGS}
     packages = versions(side.case) if side.case.packages else {}
     return Conditions(frozenset(packages.items()), frozenset(others.items()))
 

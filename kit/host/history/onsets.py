@@ -12,6 +12,7 @@ from kit.errors import InputError
 from kit.host.blame.compare import Move
 from kit.host.blame.recorded import Recorded
 from kit.host.blame.search import Verdict
+from kit.host.blame.suggestion import differing_parameters
 from kit.host.blame.symptoms import new_failure, new_row_failure
 from kit.host.history.episodes import Episode
 from kit.host.history.nights import Night, Point, Subject
@@ -103,10 +104,10 @@ def _bisect(episode: Episode, sides: _Sides) -> str:
     nights = episode.good.night, episode.bad[0].night
     try:
         old, new = (sides(night)[episode.series.case] for night in nights)
-        words = new.selection().words()
+        words, parameters = new.selection().words(), differing_parameters(old, new)
     except (KeyError, InputError):
         return ""
-    words += ["--good", str(nights[0].path), "--bad", str(nights[1].path)]
+    words += ["--good", str(nights[0].path), "--bad", str(nights[1].path), *parameters]
     for subject in episode.subjects:
         if _has_two_ends(subject, old, new):
             words += ["-p", f"{TYPES}={subject.row}"] if subject.row else []

@@ -13,7 +13,7 @@ from rich.text import Text
 from kit.errors import InputError
 from kit.host.blame.conclusion import short
 from kit.host.history.episodes import Episode, Flaky
-from kit.host.history.nights import Night, Point, Subject
+from kit.host.history.nights import PAGE, Night, Point, Subject
 from kit.host.history.onsets import Onset
 from kit.host.history.plots import case_row, check_rows
 from kit.host.history.story import Story
@@ -21,7 +21,6 @@ from kit.host.report.folder import results_file
 from kit.host.report.render import write_page
 from kit.host.report.text import GLYPHS, listing, one_line, plural, printable
 
-PAGE = "index.html"
 _SIGNATURE = b"<span>History of runs</span>"
 _MOST_IN_TERMINAL = 10
 
@@ -45,7 +44,7 @@ def write_history(story: Story, out: Path) -> None:
         return quote(path, errors="replace")
 
     def link(night: Night, page: str | None = None) -> str:
-        return f"{folder(night)}/{quote(page or PAGE, safe='/@+', errors='replace')}"
+        return f"{folder(night)}/{quote(page or night.page, safe='/@+', errors='replace')}"
 
     helpers = (link, case_row, check_rows, subjects, fault, state, flakiness, short)
     try:

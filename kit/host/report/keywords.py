@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 
 from kit.host.report import digest
@@ -16,7 +17,8 @@ def case_words(case: CaseResult) -> str:
     texts += [*case.workarounds, *case.warnings, *digest.caveats(case), *digest.moves(case)]
     texts += digest.diagnosis(case)
     texts += [text for fault in case.known for text in (fault.id, fault.title, fault.cause)]
-    return _once_each([*texts, *(text for check in case.checks for text in _of_check(check))])
+    checks = (check for check in case.checks if check.applicable)
+    return _once_each([*texts, *(text for check in checks for text in _of_check(check))])
 
 
 def row_words(row: Row, sweep: Sweep) -> str:
@@ -39,7 +41,8 @@ def _of_check(check: Check) -> Iterator[str | None]:
         yield from (item.where, item.detail)
     yield from (finding.exception for finding in check.findings)
     if check.status in WRONG:
-        yield margin(check).measured
+        shown = margin(check)
+        yield from (shown.measured, shown.limit, *re.findall(r"\S+\u00d7", shown.words))
 
 
 def _once_each(texts: Iterable[str | None]) -> str:

@@ -23,6 +23,7 @@ TERMS = {
     "baseline": "The old run’s result of the same case.",
     "worse": "Newly wrong, more wrong, slower, or no longer measured.",
     "old failure": "Wrong in both runs, in the same way.",
+    "flaky": "Right on some nights and wrong on others, with no change on record to explain it.",
     "bisect": "A search between a good and a bad set of packages for the change that broke a case.",
     "trial": "One run of the case, with some packages taken from the bad end.",
     "culprit": "A package whose change the trials show to cause the failure.",

@@ -61,6 +61,7 @@ def compared(tmp_path):
     return compare_cases
 
 
+OPERATORS_OFF = Check("operators", SKIPPED, applicable=False)
 CHANGES = {
     "the same": (case(), case(), []),
     "newly failing": (case(), case(check(FAILED, x=2)), ["worse"]),
@@ -75,6 +76,21 @@ CHANGES = {
     ),
     "a check gone": (case(check(), check(name="b")), case(), ["worse"]),
     "fixed": (case(check(FAILED, x=2)), case(), ["better"]),
+    "fixed, and so operators are spared": (
+        case(check(FAILED, x=2), check(FAILED, "operators", x=2)),
+        case(check(), OPERATORS_OFF),
+        ["note", "better"],
+    ),
+    "fixed, and operators were switched off": (
+        case(check(FAILED, x=2), check(FAILED, "operators", x=2)),
+        case(check(), OPERATORS_OFF, parameters={"operators": False}),
+        ["better", "worse"],
+    ),
+    "operators that alone failed are off": (
+        case(check(), check(FAILED, "operators", x=2)),
+        case(check(), OPERATORS_OFF),
+        ["worse"],
+    ),
     "old": (case(check(FAILED, x=2)), case(check(FAILED, x=2.2)), ["old"]),
     "known and spread": (case(check(KNOWN, x=2)), case(check(KNOWN, x=2, y=2)), ["worse"]),
     "known and larger": (case(check(KNOWN, x=2, y=9)), case(check(KNOWN, x=4, y=9)), ["worse"]),

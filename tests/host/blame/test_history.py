@@ -102,6 +102,8 @@ def test_other_changes_of_that_night_are_named(tmp_path):
         (".F.", "121", [], [1]),  # a release that was taken back
         (".FF..FF.", "12233445", [], [5, 1]),  # two regressions, each mended
         (".FFFFF..", None, [], [1]),
+        ("..FFF.FFF", "112222222", [True], [2]),  # one lucky night
+        (".F.F.F.", "1212121", [], [5, 3, 1]),  # a release that fails whenever it is tried
         (".s.k. .", None, [], []),
     ],
 )
@@ -109,6 +111,40 @@ def test_flakiness_is_told_from_regressions(tmp_path, verdicts, releases, certai
     story = read_story([write_nights(tmp_path, verdicts, releases)])
     assert [flaky.certain for flaky in story.flaky] == certain
     assert [onset.night.number for onset in story.onsets] == began
+
+
+@pytest.mark.parametrize(("alone", "failing"), [(False, 0), (True, 1)])
+def test_operators_that_a_failure_called_for_end_with_it(tmp_path, alone, failing):
+    off, wrong = (
+        Check("operators", Status.SKIPPED, applicable=False),
+        Check("operators", Status.FAILED),
+    )
+    for night, letter in enumerate(".F."):
+        case = result("." if alone else letter, str(night))
+        case.checks.append(wrong if letter == "F" else off)
+        write_night(tmp_path / str(night), night, case)
+    story = read_story([tmp_path])
+    assert (len(story.failing), len(story.onsets)) == (failing, 1)
+    assert bool(story.onsets[0].moved) != alone
+
+
+def test_another_chip_is_no_flakiness(tmp_path):
+    for night, (letter, chip, tf32) in enumerate(
+        [(".", 5, "off"), ("F", 4, "on"), (".", 5, "off")]
+    ):
+        case = result(letter)
+        case.device = case.device | {"chip": f"TPU v{chip}", "TF32": tf32}
+        write_night(tmp_path / str(night), night, case)
+    story = read_story([tmp_path])
+    assert not story.flaky
+    assert "the device's TF32 and the hardware" in story.onsets[0].remarks[1]
+
+
+def test_a_parameter_that_changed_too_is_given_to_the_search(tmp_path):
+    write_night(tmp_path / "a", 0, replace(result("."), parameters={"seed": 0}))
+    rerun = f"kit run {CASE} -p seed=1"
+    write_night(tmp_path / "b", 1, replace(result("F", "2"), parameters={"seed": 1}, rerun=rerun))
+    assert read_story([tmp_path]).onsets[0].bisect.endswith("-p seed=1 --check gradients")
 
 
 @pytest.mark.parametrize("last", "s ")
@@ -179,7 +215,7 @@ def test_a_real_folder_has_links_lost_nights_and_last_nights_page(tmp_path):
     assert done.exit_code == 0
     assert all(text in done.output for text in ("3 runs", "2 folders could not", "kit bisect"))
     page = (root / "history/index.html").read_text()
-    links = set(re.findall(r'href="(\.\./old[^"]*)"', page))
+    links = set(re.findall(r'href="(\.\./[^"]*)"', page))
     assert any("cases" in link for link in links)
     assert all((root / "history" / unquote(link)).is_file() for link in links)
 
