@@ -70,7 +70,7 @@ def changes(old: CaseResult | None, new: CaseResult) -> list[Change]:
     by_row = columns(old, new)
     if old and spared_operators(new) and _followed_a_failure(old):
         del before[OPERATORS]
-        text = "Not run: the failing step that called for it is right now."
+        text = "Not run: on this device it follows a failing step, and none fails."
         ending.append(Change(Kind.NOTE, new.id, OPERATORS, text))
     return ending + [
         Change(kind, new.id, name, text)
