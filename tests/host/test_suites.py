@@ -231,6 +231,13 @@ def test_other_architectures_with_their_real_weights(tmp_path, workload, model):
 
 
 @pytest.mark.slow("models")
+def test_t5_and_whisper_on_the_cpu_and_on_xla(tmp_path):
+    code, cases = kit(tmp_path, "run", "t5", "whisper")
+    assert code == 0
+    assert [check_of(case, "cache")["status"] for case in cases.values()] == ["passed"] * 4
+
+
+@pytest.mark.slow("models")
 def test_their_model_and_data_through_the_trainer_and_ray(tmp_path):
     rows = [f"review number {n} is here;{'good' if n % 3 else 'bad'}" for n in range(120)]
     (tmp_path / "my rows.csv").write_text("\n".join(["Text;Label", *rows]), encoding="utf-16")
