@@ -50,6 +50,12 @@ def seconds(*command: object, allowed: tuple[int, ...] = (0,)) -> float:
     return time.perf_counter() - started
 
 
+def processor_seconds() -> float:
+    """Of all the commands that have ended so far."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def peak_megabytes(*command: object, cwd: Path | None = None) -> float:
     """The resident size of the command's largest process."""
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, cwd=cwd)
@@ -78,7 +84,12 @@ def smoke() -> Iterator[Ratio]:
         )
         for name in names
     )
-    yield Ratio("smoke", seconds(KIT, "run"), loop, 0.45)
+    before = processor_seconds()
+    ours = seconds(KIT, "run")
+    work = processor_seconds() - before
+    floor = work / (os.cpu_count() or 1) / loop
+    print(f"smoke takes {work:.0f} s of processor time, so no schedule gets below {floor:.2f}x")
+    yield Ratio("smoke", ours, loop, 0.45)
 
 
 def trivial() -> Iterator[Ratio]:
