@@ -38,16 +38,20 @@ def rounds(
 
     So the first verdict waits for one stack at most, and no case is timed beside an install.
     """
-    unbuilt = {
-        request
+    # By folder, since requests that differ in their needs may resolve to one environment.
+    folders = {
+        request: stacks.folder_to_build(resolution)
         for request, resolution in resolutions.items()
-        if not (isinstance(resolution, KitError) or stacks.is_built(resolution))
+        if not isinstance(resolution, KitError)
     }
-    runnable = [job for job in jobs if job.case.applies]
-    if runnable and all(unbuilt.intersection(requests_of(job)) for job in runnable):
-        unbuilt -= {*requests_of(runnable[0])}
-    first = [job for job in jobs if unbuilt.isdisjoint(requests_of(job))]
-    return [first, [job for job in jobs if not unbuilt.isdisjoint(requests_of(job))]]
+
+    def unbuilt(job: Job) -> set[Path]:
+        return set(filter(None, map(folders.get, requests_of(job))))
+
+    runnable = [unbuilt(job) for job in jobs if job.case.applies]
+    awaited = runnable[0] if runnable and all(runnable) else set()
+    first = [job for job in jobs if unbuilt(job) <= awaited]
+    return [first, [job for job in jobs if not unbuilt(job) <= awaited]]
 
 
 def requests_of(job: Job) -> list[EnvironmentRequest]:

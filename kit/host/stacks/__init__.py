@@ -1,6 +1,6 @@
 """Environments: lock a stack, resolve a request against it, and build the result once."""
 
-from kit.host.stacks.building import build, is_built
+from kit.host.stacks.building import build, folder_to_build
 from kit.host.stacks.cache import cache_dir, cache_entries, clean_cache
 from kit.host.stacks.locking import lock
 from kit.host.stacks.model import (
@@ -32,8 +32,8 @@ __all__ = [
     "cache_dir",
     "cache_entries",
     "clean_cache",
+    "folder_to_build",
     "has_inline_metadata",
-    "is_built",
     "lock",
     "resolve",
     "save_wheels",

@@ -43,9 +43,12 @@ def build(resolution: Resolution, progress: Progress) -> Environment:
     )
 
 
-def is_built(resolution: Resolution) -> bool:
-    """Whether `build` has nothing to download, unless the environment proves damaged."""
-    return bool(resolution.existing or cache.read_json(_folder(resolution) / cache.RECORD))
+def folder_to_build(resolution: Resolution) -> Path | None:
+    """None where `build` has nothing to download, unless the environment proves damaged."""
+    if resolution.existing:
+        return None
+    folder = _folder(resolution)
+    return None if cache.read_json(folder / cache.RECORD) else folder
 
 
 def _folder(resolution: Resolution) -> Path:

@@ -5,9 +5,14 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
+from typer import Exit
+from typer.testing import CliRunner
 
+from kit.host.cli import app, running
+from kit.host.execution.environments import resolve_all, rounds
 from kit.host.report import read_run
 from tests.host.runner.project import CLOSE, OPEN, PASS, write_notebook
 from tests.host.stacks.world import project, wheel
@@ -81,3 +86,17 @@ def test_a_verdict_does_not_wait_for_another_stacks_download(tmp_path):
     assert said.index("passed  my-model/cpu@stock") < said.index("Building project")
     cases = read_run(tmp_path / "run").cases
     assert [(case.id, case.status.value) for case in cases] == [(c, "passed") for c in selection]
+
+
+@pytest.mark.e2e
+def test_on_a_new_machine_all_of_the_first_stack_runs_before_the_next_is_built(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("KIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(running, "run_and_recap", stop := mock.Mock(side_effect=Exit(0)))
+    CliRunner().invoke(app, ["run"], catch_exceptions=False)
+    jobs = stop.call_args.args[0].jobs
+    first, rest = rounds(jobs, resolve_all(jobs, print))
+    assert len({job.request for job in first}) > 1  # they differ in their needs
+    assert [job.case.device for job in first] == ["cpu"] * 4
+    assert [job.case.device for job in rest] == ["xla-cpu"] * 4
