@@ -124,7 +124,8 @@ def test_a_wrong_evaluation_fails(cpu, trainer, where, evidence):
     findings = failure(checks.evaluation(make_experiment(cpu, trainer, bert))).findings
     (finding,) = (finding for finding in findings if finding.where.endswith(where))
     assert finding.evidence.items() >= evidence.items()
-    assert finding.evidence.get("batch_means_error", 2) > 1  # so no known fault excuses it
+    for signature in ("batch_means_error", "whole_batches_error"):
+        assert finding.evidence.get(signature, 2) > 1  # so no known fault excuses it
 
 
 def test_a_language_models_eval_loss_is_right_only_in_one_batch(cpu):

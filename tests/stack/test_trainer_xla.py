@@ -1,9 +1,10 @@
-"""The Trainer moves the model to XLA itself, which unties shared weights unless it ties them."""
+"""The Trainer on XLA, where its move unties shared weights, and its loader reads ahead."""
 
 import pytest
 from transformers import Trainer
 
 from kit.checks import trainer as checks
+from kit.models import bert
 from kit.results import Status
 from tests.stack.test_trainer import make_experiment
 
@@ -23,3 +24,10 @@ def test_untied_weights_fail_at_the_embeddings(xla):
     check = checks.trainer_update(make_experiment(xla, LeavesWeightsUntied))
     assert {finding.where for finding in check.findings} == {"model.embed_tokens.weight"}
     assert check.status is Status.FAILED
+
+
+def test_eval_loss_is_wrong_only_by_the_weight_of_a_short_last_batch(xla):
+    (finding,) = checks.evaluation(make_experiment(xla, Trainer, bert)).findings
+    assert finding.evidence["whole_batches_error"] <= 1 < finding.evidence["batch_means_error"]
+    whole = make_experiment(xla, Trainer, bert, dataloader_drop_last=True)
+    assert checks.evaluation(whole).status is Status.PASSED

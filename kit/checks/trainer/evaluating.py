@@ -154,12 +154,13 @@ def _faults(
     experiment: Experiment, watcher: _Evaluator, count: int
 ) -> Iterator[tuple[str, str, list[float]]]:
     """What `eval_loss` is if each of `count` rows stands for the batch that it came in."""
-    own, shared = [], []
+    own, shared, by_batch = [], [], []
     for turn in zip(*watcher.by_rank, strict=False):
         batches = [[watcher.rows[number] for number in batch] for batch in turn]
         labels = [sum(map(_targets, batch)) for batch in batches]
         for batch, weight in zip(batches, labels, strict=True):
             loss = experiment.loop.evaluate(batch)
+            by_batch.append(loss)
             own += [loss] * len(batch)
             # Newer releases divide by the labels that the ranks' batches have on average.
             shared += [loss * weight / fmean(labels)] * len(batch)
@@ -169,6 +170,9 @@ def _faults(
         if (ranks := experiment.team.size) > 1:
             cause = "The ranks' losses are added up, not averaged."
             yield "summed_error", cause, [ranks * means[0]]
+        elif len(set(map(len, watcher.batches))) > 1:
+            cause = "The short last batch counts as a whole one."
+            yield "whole_batches_error", cause, [fmean(by_batch)]
 
 
 def _targets(row: Row) -> int:
