@@ -35,6 +35,7 @@ RECORDS_VARIABLE = "KIT_RECORDS"
 FILES_VARIABLE = "KIT_FILES"  # a folder for the files that a case's report links to
 PINNED_VARIABLE = "KIT_PINNED"  # what the stack before the overrides computed
 KEPT_VARIABLE = "KIT_KEPT"  # a folder for finished parts, which --resume leaves to the same work
+PRIVATE_VARIABLE = "KIT_PRIVATE"  # a folder for the user's own numbers, outside any run's
 DEADLINE_VARIABLE = "KIT_DEADLINE"  # the kernel's, in seconds since the epoch
 
 Kind = Literal[

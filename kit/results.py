@@ -64,7 +64,7 @@ def share_of_limit(finding: Finding) -> float:
 
 @dataclass
 class Check:
-    """One named measurement. It passes while `measured` is at most `limit`."""
+    """One named measurement. It passes, and is true, while `measured` is at most `limit`."""
 
     name: str
     status: Status
@@ -78,6 +78,10 @@ class Check:
     # What a passing check let through, for a comparison of runs. `fallbacks`: the calls of each
     # expected operator. `recompiles`: WARMUP_GRAPHS.
     evidence: dict[str, float | None] = field(default_factory=dict)
+    off: bool = False  # a skip that a parameter chose
+
+    def __bool__(self) -> bool:
+        return self.status == Status.PASSED
 
 
 @dataclass

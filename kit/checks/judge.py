@@ -33,3 +33,8 @@ def count_problems(name: str, problems: list[Finding], detail: str) -> Check:
 
 def not_applicable(name: str, reason: str) -> Check:
     return Check(name, Status.SKIPPED, detail=reason, applicable=False)
+
+
+def switched_off(name: str, how: str) -> Check:
+    """Return the result of a check that a parameter turned off. `how` says how to turn it on."""
+    return Check(name, Status.SKIPPED, detail=how, applicable=False, off=True)

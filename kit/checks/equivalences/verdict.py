@@ -19,7 +19,7 @@ from kit.checks.equivalences.judging import Measured, NotComparedError, measure
 from kit.checks.equivalences.pairs import DoesNotApplyError, LeftOut, Pair, Way
 from kit.checks.equivalences.rows import LONGEST_WINDOW
 from kit.checks.equivalences.subject import Subject
-from kit.checks.judge import judge, not_applicable
+from kit.checks.judge import judge, not_applicable, switched_off
 from kit.errors import headline, unknown_name
 from kit.records import record_traceback, write_record
 from kit.replay import compiled, draws
@@ -90,7 +90,7 @@ def equivalence_checks(experiment: HasSubject, *names: str) -> list[Check]:
         raise unknown_name("equivalence", name, EQUIVALENCES)
     names = names or EQUIVALENCES
     if not experiment.equivalences:
-        return switched_off(names)
+        return equivalences_off(names)
     try:
         subject = experiment.subject
     except Exception as error:  # which the step's own checks report
@@ -106,8 +106,8 @@ def equivalence_checks(experiment: HasSubject, *names: str) -> list[Check]:
     return checks
 
 
-def switched_off(names: Sequence[str] = EQUIVALENCES) -> list[Check]:
-    return [not_applicable(name, "It was off. -p equivalences=true turns it on.") for name in names]
+def equivalences_off(names: Sequence[str] = EQUIVALENCES) -> list[Check]:
+    return [switched_off(name, "It was off. -p equivalences=true turns it on.") for name in names]
 
 
 def examine(name: str, subject: Subject) -> Outcome:

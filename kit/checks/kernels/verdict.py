@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kit.checks.display import Table
-from kit.checks.judge import judge, not_applicable
+from kit.checks.judge import judge, switched_off
 from kit.checks.kernels.reproducing import SCRIPT
 from kit.records import FILES_VARIABLE, write_record
 from kit.replay.operators.survey import Survey, Worst
@@ -24,7 +24,7 @@ _FEWEST_COMPARED = 0.5  # of the calls
 def judge_survey(survey: Survey | None, failing: Sequence[str] = ()) -> Check:
     """`failing` are the checks of the step replay that fail."""
     if survey is None:
-        return not_applicable(NAME, _OFF)
+        return switched_off(NAME, _OFF)
     if not survey.calls:
         return Check(NAME, Status.ERROR, detail="No operator of the step ran on the device.")
     places = survey.faults or {f"{w.operator} ({w.dtype})": w for w in survey.rows.values()}

@@ -35,7 +35,7 @@ def notes(result: Bisection) -> Iterator[str]:
         yield from _notes_on(culprit)
     if result.held:
         yield f"Held in the last two environments: {changes_text(result.held, 10)}."
-    if result.failure and result.failure.detail:
+    if result.failure is not None and result.failure.detail:
         yield result.failure.detail
     if result.location:
         yield result.location.detail

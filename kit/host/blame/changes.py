@@ -68,7 +68,7 @@ def changes(old: CaseResult | None, new: CaseResult) -> list[Change]:
     stopped = not now or any(change.kind is Kind.WORSE for change in ending)
     validated = old is not None and old.status in MEASURED
     by_row = columns(old, new)
-    if old and spared_operators(new) and _followed_a_failure(old):
+    if old is not None and spared_operators(new) and _followed_a_failure(old):
         del before[OPERATORS]
         text = "Not run: on this device it follows a failing step, and none fails."
         ending.append(Change(Kind.NOTE, new.id, OPERATORS, text))
@@ -93,13 +93,13 @@ def _ending(old: CaseResult | None, new: CaseResult) -> Found:
             yield Kind.WORSE, f"Newly cannot complete: {now}"
         elif gist(was) != gist(now):
             yield Kind.WORSE, f"Stops in another way: {now} Before: {was}"
-        elif old and _measured(old) - _measured(new):
+        elif old is not None and _measured(old) - _measured(new):
             lost = listing(sorted(_measured(old) - _measured(new)), 4)
             yield Kind.WORSE, f"Stops earlier, before {lost}: {now}"
         else:
             yield Kind.OLD, f"Still cannot complete: {now}"
     elif new.status in (Status.SKIPPED, Status.UNVALIDATED):
-        if old and (old.status in MEASURED or _measured(old)):
+        if old is not None and (old.status in MEASURED or _measured(old)):
             yield Kind.WORSE, f"No longer validated: {new.reason or f'it {outcome(new)}.'}"
         elif old is None or old.status is not new.status:
             yield Kind.NOTE, f"Not validated: {new.reason or f'it {outcome(new)}.'}"
@@ -118,28 +118,28 @@ def _measured(case: CaseResult) -> set[str]:
 
 def check_changes(old: Check | None, new: Check | None, validated: bool) -> Found:
     if new is None or new.status not in (*WRONG, Status.PASSED):
-        if old and old.status in MEASURED:
+        if old is not None and old.status in MEASURED:
             # Without overrides there is nothing for it to compare.
             idle = old.name == MATCHES_PINNED and new is not None and not new.applicable
-            why = new.detail if new else "The case no longer records it."
+            why = new.detail if new is not None else "The case no longer records it."
             yield Kind.NOTE if idle else Kind.WORSE, f"No longer measured: {why}"
-    elif old and compares_less(old, new):
+    elif old is not None and compares_less(old, new):
         was, now = (check.evidence.get(COMPARED) or 0 for check in (old, new))
         yield Kind.WORSE, f"Makes {now:g} comparison(s), and made {was:g}. {new.detail}".strip()
         # What it no longer compares may be what was wrong, so it is not called fixed.
         if new.status is not Status.PASSED:
             yield _wrong(old, new, validated)
     elif new.status is Status.PASSED:
-        if old and old.status in WRONG:
+        if old is not None and old.status in WRONG:
             yield Kind.BETTER, f"Fixed. Before: {_words(old)}"
-        elif old:
+        elif old is not None:
             yield from _let_through(old, new)
     else:
         yield _wrong(old, new, validated)
 
 
 def _wrong(old: Check | None, new: Check, validated: bool) -> tuple[Kind, str]:
-    if old and old.status in WRONG:
+    if old is not None and old.status in WRONG:
         return _still_wrong(old, new)
     if new.status is Status.KNOWN:
         return Kind.WORSE if validated else Kind.OLD, f"Newly shows a known fault: {_words(new)}"

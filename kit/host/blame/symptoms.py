@@ -43,7 +43,7 @@ class WrongCheck:
         unmoved = self.name == MATCHES_PINNED and not check.applicable and not case.moved
         measured = check.status is Status.PASSED or found or unmoved
         good = measured and found.keys() <= self.tolerated
-        if self.at_good_end and compares_less(self.at_good_end, check):
+        if self.at_good_end is not None and compares_less(self.at_good_end, check):
             return Verdict.OTHER_FAILURE, f"{self.name}: fewer comparisons. {check.detail}"
         return Verdict.GOOD if good else Verdict.OTHER_FAILURE, words
 

@@ -19,7 +19,15 @@ from kit.host.execution.client import Client
 from kit.host.execution.verdict import INTERRUPTED, Ending
 from kit.host.planning.plan import Job
 from kit.host.secrets import hide_named
-from kit.records import DEADLINE_VARIABLE, RECORDS_VARIABLE, Evidence, read_evidence, read_progress
+from kit.host.stacks import cache_dir
+from kit.records import (
+    DEADLINE_VARIABLE,
+    PRIVATE_VARIABLE,
+    RECORDS_VARIABLE,
+    Evidence,
+    read_evidence,
+    read_progress,
+)
 from kit.supervision import Exit, Supervised, private_folder
 from kit.teardown import judge_exit
 
@@ -107,7 +115,10 @@ def _start_kernel(job: Job, python: Path, variables: dict[str, str], dump: Path)
     )
     own_modules = [] if job.is_shipped else [job.notebook.path.resolve().parent, Path.cwd()]
     deadline = time.time() + job.timeout
-    variables = variables | {DEADLINE_VARIABLE: str(deadline)}
+    variables = variables | {
+        DEADLINE_VARIABLE: str(deadline),
+        PRIVATE_VARIABLE: str(cache_dir() / "private"),
+    }
     return Supervised(
         [python, _KERNEL_SCRIPT, connection_file, dump, deadline, *own_modules],
         variables | {"IPYTHONDIR": str(scratch / "ipython")},  # so no start-up file of the user's

@@ -158,7 +158,7 @@ def faulty_checks(case: CaseResult) -> list[Check]:
 
 def failure_size(cases: list[CaseResult]) -> str:
     """How wrong the check is that a group of failures stands for, in its worst case."""
-    checks = [check for case in cases if (check := _first_failed(case))]
+    checks = [check for case in cases if (check := _first_failed(case)) is not None]
     if not checks or any(_raised(check) for check in checks):
         return ""
 

@@ -109,7 +109,7 @@ class Experiment:
         check = verdicts.matches_single(parities, shares, self.job.precision)
         unjudged = (c for c in self.checks("outputs", "gradients") if c.status is Status.ERROR)
         error = next(unjudged, None) if check.status is not Status.FAILED else None
-        return replace(error, name=check.name) if error else check
+        return check if error is None else replace(error, name=check.name)
 
     def clipping(self) -> Check:
         return verdicts.clipping(self.parity, self.job.max_norm)

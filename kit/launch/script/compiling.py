@@ -61,8 +61,8 @@ class Reruns:
             return Trial.crashed(outcome.error)
         checks = {check.name: check for check in outcome.checks}
         ran = checks.get(evidence.NAME)
-        if backend != UNCOMPILED and not (ran and ran.status is Status.PASSED):
-            return Trial(problem=ran.detail if ran else str(outcome.error or ""))
+        if backend != UNCOMPILED and not ran:
+            return Trial(problem=str(outcome.error or "") if ran is None else ran.detail)
         if not checks:
             return Trial(problem=str(outcome.error))
         return Trial.of(checks[name] for name in KINDS if name in checks)

@@ -104,9 +104,9 @@ class Experiment:
         return [*found, self._reruns.compiler] if is_asked else found
 
     def equivalences(self) -> list[Check]:
-        from kit.checks.equivalences.verdict import EQUIVALENCES, switched_off
+        from kit.checks.equivalences.verdict import EQUIVALENCES, equivalences_off
 
-        return self.checks(*EQUIVALENCES) if self._order.equivalences else switched_off()
+        return self.checks(*EQUIVALENCES) if self._order.equivalences else equivalences_off()
 
     def observed(self) -> Table:
         from kit.checks.display import Table

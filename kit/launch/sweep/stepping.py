@@ -15,7 +15,7 @@ from kit.checks import Experiment, Recipe, buffers, gradients, operators, output
 from kit.checks.equivalences import ways
 from kit.checks.equivalences.pairs import GRADIENT, Pair, Way
 from kit.checks.equivalences.verdict import Failure
-from kit.checks.judge import judge, not_applicable
+from kit.checks.judge import judge, switched_off
 from kit.checks.step.parity import failing_checks
 from kit.devices import Device
 from kit.errors import headline
@@ -54,7 +54,7 @@ class Step:
             yield from (Check(name, Status.SKIPPED, detail=detail) for name in STEP_CHECKS[1:5])
         fails = "parity" in vars(experiment) and failing_checks(experiment.parity)
         if not (self.order.operators or (fails and self.order.operators is None)):
-            yield not_applicable("operators", "It runs after a failure, or with -p operators=true.")
+            yield switched_off("operators", "It runs after a failure, or with -p operators=true.")
             return
         yield operators(experiment)
         survey = experiment.survey

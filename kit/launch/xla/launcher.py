@@ -83,7 +83,9 @@ class XlaLauncher:
                 "the host in place of xm.optimizer_step."
             )
             ended, replicas = self._launch(replace(job, reduce_on_host=True), seconds)
-        all_reduce = self._stuck or judge_all_reduce(replicas, self.replicas)
+        all_reduce = (
+            judge_all_reduce(replicas, self.replicas) if self._stuck is None else self._stuck
+        )
         for replica in replicas:
             for sentence in replica.workarounds:
                 self.device.report_workaround(sentence)
