@@ -103,6 +103,7 @@ def bisect(
     parameters: shared.Parameters = None,
     stack: shared.StackName = None,
     watch: shared.Watch = False,
+    in_place: shared.InPlace = False,
     *,
     environment: EnvironmentOptions,
     launch: list[str],
@@ -125,9 +126,8 @@ def bisect(
     question = searching.Question(good, bad, check, repo, build, candidates)
     arguments = shared.script_arguments(context)
     selection = Selection((case,), device=device, stack=stack, watch=watch, arguments=arguments)
-    settings = Settings(
-        split_assignments([*(parameters or ()), *launch]), environment, timeout, ray_address
-    )
+    typed = split_assignments([*(parameters or ()), *launch])
+    settings = Settings(typed, environment, timeout, ray_address, in_place=in_place)
     subject = Subject(load_catalog(), selection, settings, console.command_line())
     with TrialProgress() as progress:
         try:

@@ -70,6 +70,7 @@ Measure = Annotated[
 Watch = Annotated[
     bool, Option("--watch", help="Check a notebook that knows nothing of the kit, as a script.")
 ]
+InPlace = Annotated[bool, Option("--in-place", help="Let your code change your files.")]
 Command = Callable[..., None]
 
 

@@ -48,6 +48,7 @@ def run(
     out: shared.Out = None,
     stack: shared.StackName = None,
     watch: shared.Watch = False,
+    in_place: shared.InPlace = False,
     *,
     environment: EnvironmentOptions,
     launch: list[str],
@@ -87,7 +88,7 @@ def run(
     )
     typed = split_assignments([*(parameters or ()), *launch])
     strictness = Strictness("--strict" if strict else "--no-skips" if no_skips else "")
-    settings = Settings(typed, environment, timeout, ray_address, strictness)
+    settings = Settings(typed, environment, timeout, ray_address, strictness, in_place)
     plan = plan_run(load_catalog(), selection, settings)
     finished = run_and_recap(plan, out, resume, jobs or (1 if baseline else None))
     result = finished.result

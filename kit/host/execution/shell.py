@@ -31,7 +31,7 @@ _TUNING = """
     CUDNN_* NCCL_* NVIDIA_TF32_OVERRIDE GLOO_* TORCH* PYTORCH_* ATEN_* ONEDNN_* DNNL_* MKL_* OMP_*
     KMP_* OPENBLAS_* ACCELERATE_* FSDP_* TRANSFORMERS_* DIFFUSERS_* TOKENIZERS_* HF_* USE_TORCH*
     HIP_* HSA_* ROCR_* MIOPEN_* RCCL_* ZE_* SYCL_* ONEAPI_* CCL_*
-    RAY_* LD_PRELOAD LD_LIBRARY_PATH DYLD_*
+    RAY_* LD_PRELOAD LD_LIBRARY_PATH DYLD_* PYTHONHASHSEED
 """
 # Of those, the ones whose values are shown. Any other could hold a secret, under whatever name.
 _HARMLESS = """
@@ -55,7 +55,7 @@ _HARMLESS = """
     FSDP_SHARDING_STRATEGY FSDP_AUTO_WRAP_POLICY FSDP_STATE_DICT_TYPE TRANSFORMERS_VERBOSITY
     TRANSFORMERS_CACHE DIFFUSERS_VERBOSITY HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE RAY_TMPDIR
     HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HSA_OVERRIDE_GFX_VERSION ZE_AFFINITY_MASK
-    ONEAPI_DEVICE_SELECTOR
+    ONEAPI_DEVICE_SELECTOR PYTHONHASHSEED
     LD_PRELOAD LD_LIBRARY_PATH DYLD_LIBRARY_PATH DYLD_INSERT_LIBRARIES
 """
 _SMALL_NUMBER = re.compile(r"-?\d{1,5}(\.\d{1,3})?")
@@ -67,7 +67,7 @@ def _among(name: str, patterns: str) -> bool:
 
 
 def is_withheld(name: str) -> bool:
-    return _among(name, _WITHHELD)
+    return _among(name, _WITHHELD) and name != "PYTHONHASHSEED"
 
 
 def stack_variables(
@@ -79,6 +79,8 @@ def stack_variables(
     variables["PATH"] = os.pathsep.join(programs)
     variables["PYTHONPATH"] = environment.python_path(kit_copy)
     variables |= {"PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"}
+    # Or a set of strings, such as a vocabulary, has another order in each run.
+    variables["PYTHONHASHSEED"] = variables.get("PYTHONHASHSEED") or "0"
     if threads and not any(name in variables for name in _THREAD_COUNTS):
         variables |= dict.fromkeys(_THREAD_COUNTS, str(threads))
     return variables

@@ -77,6 +77,7 @@ class Settings:
     timeout: float | None = None
     ray_address: str | None = None
     strictness: Strictness = Strictness.LENIENT
+    in_place: bool = False  # the user's code may change the user's files
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not 0 < self.timeout <= 1e7:
@@ -84,7 +85,7 @@ class Settings:
 
 
 # They take no value.
-SWITCHES = ("--offline", "--watch", Strictness.NO_SKIPS.value, Strictness.STRICT.value)
+SWITCHES = ("--offline", "--watch", "--in-place", "--no-skips", "--strict")
 
 
 def rerun_command(selection: Selection, settings: Settings) -> str:
@@ -102,6 +103,7 @@ def rerun_command(selection: Selection, settings: Settings) -> str:
         ("--ray-address", settings.ray_address),
     ]
     words = [word for flag, value in valued if value for word in (flag, str(value))]
-    switches = filter(None, ["--offline" * environment.sources.offline, settings.strictness.value])
+    offline, in_place = "--offline" * environment.sources.offline, "--in-place" * settings.in_place
+    switches = filter(None, [offline, settings.strictness.value, in_place])
     arguments = ["--", *hide_arguments(selection.arguments)] if selection.arguments else []
     return shlex.join(["kit", "run", *selection.words(), *words, *switches, *arguments])

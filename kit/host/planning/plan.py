@@ -45,6 +45,7 @@ class Job:
     pinned_request: EnvironmentRequest | None = None  # the environment before the overrides
     rerun_as_pinned: str = ""  # without the overrides
     asks_which_side: bool = True  # after a failure, by running the case before the overrides too
+    in_place: bool = False  # its writes reach the user's files
 
     @property
     def all_parameters(self) -> dict[str, Any]:
@@ -193,6 +194,7 @@ def _job(
         strictness=settings.strictness,
         rerun=rerun_command(case.selection, public),
         rerun_as_pinned=rerun_command(case.selection, as_pinned),
+        in_place=settings.in_place,
     )
 
 

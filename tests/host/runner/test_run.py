@@ -1,6 +1,7 @@
 """Whole runs, on real kernels."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -152,3 +153,16 @@ def test_a_lost_shard_is_an_error_until_it_is_merged(project):
     whole = merge_runs([project.root / "partial", project.root / "2"], project.root / "whole")
     assert [case.status for case in whole.cases] == [Status.PASSED] * 3
     assert not whole.other_shards
+
+
+def test_kernels_and_their_children_hash_alike_unless_the_user_chose_a_seed(project, monkeypatch):
+    cell = """\
+child = subprocess.check_output([sys.executable, "-c", "print(hash('word'))"])
+write_record("warning", f"{hash('word')} {int(child)}")"""
+    project.add("a", cell, PASS, CLOSE)
+    for own, seed in [("", "0"), ("1234567", "1234567")]:
+        monkeypatch.setenv("PYTHONHASHSEED", own)
+        command = [project.python, "-c", "print(hash('word'))"]
+        expected = int(subprocess.check_output(command, env={"PYTHONHASHSEED": seed}))
+        assert project.call("a/cpu", "--resume")[0] == 0
+        assert project.cases()["a"]["warnings"] == [f"{expected} {expected}"]

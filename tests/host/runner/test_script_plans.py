@@ -53,6 +53,13 @@ def test_a_script_is_a_case_whose_rerun_hides_secret_arguments():
     )
 
 
+def test_in_place_is_asked_for_and_repeated():
+    assert not job_of("train.py").in_place
+    job = job_of("train.py", settings=Settings(in_place=True), arguments=("-v",))
+    assert job.in_place
+    assert job.rerun == job.rerun_as_pinned == "kit run train.py --device cpu --in-place -- -v"
+
+
 def test_a_script_cannot_take_the_name_that_a_known_entry_excuses():
     Path("bert-trainer.py").write_text("")
     assert job_of("bert-trainer.py").case.name == "bert-trainer-2"
