@@ -36,6 +36,21 @@ MATCHES_PINNED = "matches-pinned"
 WARMUP_GRAPHS = "warm-up graphs"
 COMPILE_CHECKS = ("compiled", "compiler")  # only of a case that uses torch.compile
 UNCOMPILED = "uncompiled"  # in place of a back end of torch.compile
+# Every check of the shipped workloads, so that a misspelt --allow is refused before a run.
+_CHECK_NAMES = """
+    outputs gradients updates buffers placement finite learns accuracy checkpoint dropout operators
+    recompiles fallbacks matches-pinned compiled compiler clean-exit built runs
+    causal padding attention checkpointing cache packing loss reload merge
+    trainer-update accumulation short-window logged-loss samples-seen resume precision schedule
+    evaluation weight-decay ranks-agree matches-single shards sharded clipping all-reduce metric
+    same-batches not-forked workers-exit
+    initialization process-execution split-list split-tuple split-dict split-tensor split-evenly
+    split-dataset rng-sync data-loader training breakpoint-trigger reinstantiated-state
+    description model loader arithmetic functions seed autocast saving counters memory libraries
+    process-group compile
+"""
+CHECK_NAMES = frozenset(_CHECK_NAMES.split())
+ALLOWED, OFF, NOT_JUDGED, DOES_NOT_APPLY = "allowed", "off", "not judged", "does not apply"
 
 
 @dataclass
@@ -79,9 +94,18 @@ class Check:
     # expected operator. `recompiles`: WARMUP_GRAPHS.
     evidence: dict[str, float | None] = field(default_factory=dict)
     off: bool = False  # a skip that a parameter chose
+    # Findings that the user declared as intended, which the runner took out of `findings`.
+    allowed: list[Finding] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return self.status == Status.PASSED
+
+    @property
+    def label(self) -> str:
+        """The status as reports word it, which tells the kinds of a skip and of a pass apart."""
+        if self.status == Status.SKIPPED:
+            return OFF if self.off else NOT_JUDGED if self.applicable else DOES_NOT_APPLY
+        return ALLOWED if self.allowed and self.status == Status.PASSED else str(self.status)
 
 
 @dataclass
@@ -247,6 +271,7 @@ class CaseResult:
     frames: list[Frame] = field(default_factory=list)  # the last of a crash, innermost last
     traps: list[str] = field(default_factory=list)  # known ones that it met, each with its cure
     bisect: str = ""  # the command
+    allow: dict[str, bool] = field(default_factory=dict)  # each allowance, and whether it matched
 
     def reproduced(self) -> list[Location | WrongOperator]:
         """All that may have a reproducer."""
@@ -275,6 +300,8 @@ class RunResult:
             return 1
         if Status.ERROR in statuses:
             return 3
+        if Status.UNVALIDATED in statuses:
+            return 5
         return 0 if statuses & {Status.PASSED, Status.KNOWN} else 5
 
 

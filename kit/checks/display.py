@@ -8,7 +8,7 @@ from html import escape
 
 from kit.results import Check, Status, Timing
 
-_GLYPHS = {Status.PASSED: "✓", Status.FAILED: "✗", Status.ERROR: "!", Status.SKIPPED: "–"}
+_GLYPHS = {Status.PASSED: "✓", Status.FAILED: "✗", Status.ERROR: "!"}
 
 
 @dataclass(repr=False)
@@ -31,7 +31,8 @@ class Table:
 
 def check_table(checks: Iterable[Check], workarounds: Sequence[str] = ()) -> Table:
     rows = [
-        [c.name, c.status, _number(c.measured), _number(c.limit), c.where, c.detail] for c in checks
+        [c.name, _status(c), _number(c.measured), _number(c.limit), c.where, c.detail]
+        for c in checks
     ]
     header = ["Check", "Status", "Measured", "Limit", "Where", "Detail"]
     return Table(header, rows, [f"Workaround: {sentence}" for sentence in workarounds])
@@ -49,6 +50,10 @@ def timing_table(timing: Timing) -> Table:
         columns["Eager step (ms)"] = _number(timing.eager_step_seconds, 1e3)
         columns["Speed-up over eager"] = f"{timing.speedup:.2f}×"
     return Table(list(columns), [list(columns.values())])
+
+
+def _status(check: Check) -> str | Status:
+    return check.label if check.status is Status.SKIPPED else check.status
 
 
 def _number(value: float | None, scale: float = 1) -> str:

@@ -36,7 +36,7 @@ Examples:
 
 \b
 Exit codes: 0 passed; 1 a check failed; 2 wrong usage or input;
-3 a case could not complete; 5 nothing was validated; 130 interrupted.
+3 a case could not complete; 5 a case, or the whole run, was not validated; 130 interrupted.
 """
 
 app = typer.Typer(

@@ -104,6 +104,7 @@ def bisect(
     stack: shared.StackName = None,
     watch: shared.Watch = False,
     in_place: shared.InPlace = False,
+    allow: shared.Allow = None,
     *,
     environment: EnvironmentOptions,
     launch: list[str],
@@ -118,6 +119,7 @@ def bisect(
     from kit.host.blame.bisect_report import notes
     from kit.host.blame.subject import Subject
     from kit.host.cli.trials import TrialProgress
+    from kit.host.planning.allow import with_configured
     from kit.host.planning.catalog import load_catalog
     from kit.host.planning.options import Selection, Settings
     from kit.host.planning.parameters import split_assignments
@@ -127,7 +129,8 @@ def bisect(
     arguments = shared.script_arguments(context)
     selection = Selection((case,), device=device, stack=stack, watch=watch, arguments=arguments)
     typed = split_assignments([*(parameters or ()), *launch])
-    settings = Settings(typed, environment, timeout, ray_address, in_place=in_place)
+    allowed = with_configured(allow)
+    settings = Settings(typed, environment, timeout, ray_address, in_place=in_place, allow=allowed)
     subject = Subject(load_catalog(), selection, settings, console.command_line())
     with TrialProgress() as progress:
         try:

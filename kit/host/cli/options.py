@@ -71,6 +71,12 @@ Watch = Annotated[
     bool, Option("--watch", help="Check a notebook that knows nothing of the kit, as a script.")
 ]
 InPlace = Annotated[bool, Option("--in-place", help="Let your code change your files.")]
+Allow = Annotated[
+    list[str] | None,
+    Option(
+        "--allow", metavar="CHECK[:PLACE]", help="A finding that you intend, which then passes."
+    ),
+]
 Command = Callable[..., None]
 
 

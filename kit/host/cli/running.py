@@ -49,6 +49,7 @@ def run(
     stack: shared.StackName = None,
     watch: shared.Watch = False,
     in_place: shared.InPlace = False,
+    allow: shared.Allow = None,
     *,
     environment: EnvironmentOptions,
     launch: list[str],
@@ -57,7 +58,7 @@ def run(
     ] = None,
     timeout: shared.Timeout = None,
     no_skips: Annotated[
-        bool, Option("--no-skips", help="What is skipped or unvalidated is an error.")
+        bool, Option("--no-skips", help="What is skipped or not judged is an error.")
     ] = False,
     strict: Annotated[bool, Option("--strict", help="--no-skips, and known faults fail.")] = False,
     resume: Annotated[bool, Option("--resume", help="Keep the finished cases in --out.")] = False,
@@ -69,6 +70,7 @@ def run(
     measure: shared.Measure = None,
 ) -> None:
     """Run cases, and write a report."""
+    from kit.host.planning.allow import with_configured
     from kit.host.planning.catalog import load_catalog
     from kit.host.planning.options import Selection, Settings, Strictness
     from kit.host.planning.parameters import split_assignments
@@ -88,7 +90,8 @@ def run(
     )
     typed = split_assignments([*(parameters or ()), *launch])
     strictness = Strictness("--strict" if strict else "--no-skips" if no_skips else "")
-    settings = Settings(typed, environment, timeout, ray_address, strictness, in_place)
+    allowed = with_configured(allow)
+    settings = Settings(typed, environment, timeout, ray_address, strictness, in_place, allowed)
     plan = plan_run(load_catalog(), selection, settings)
     finished = run_and_recap(plan, out, resume, jobs or (1 if baseline else None))
     result = finished.result
@@ -96,8 +99,19 @@ def run(
         raise Exit(result.exit_code)
     comparison = blaming.compared(baseline, finished.folder, measure, typed)
     blaming.show(comparison, finished.folder / "comparison.html")
-    incomplete = any(case.status is Status.ERROR for case in result.cases)
-    raise Exit(3 if incomplete and comparison.exit_code != 1 else comparison.exit_code)
+    raise Exit(1 if comparison.exit_code == 1 else _unjudged(result) or comparison.exit_code)
+
+
+def _unjudged(result: RunResult) -> int:
+    """Return the exit code for cases with no verdict, which no baseline excuses, and name them."""
+    for status, code, words in (
+        (Status.ERROR, 3, "could not complete"),
+        (Status.UNVALIDATED, 5, "was not validated"),
+    ):
+        if ids := [case.id for case in result.cases if case.status is status]:
+            console.out.print(console.safe(f"But this {words}: {', '.join(ids)}."))
+            return code
+    return 0
 
 
 def _check_baseline(baseline: Path, out: Path | None) -> None:

@@ -17,6 +17,7 @@ from kit.host.execution.schedule import run_side_by_side
 from kit.host.planning.plan import Job
 from kit.host.report import write_case_page
 from kit.host.stacks import Environment, EnvironmentRequest
+from kit.host.stacks.cache import key_of
 from kit.results import CaseResult, Status
 
 # Once interrupted, pages show the cells only for so long: a stop must take under five seconds.
@@ -42,7 +43,8 @@ def execute_all(
             ledger.add_not_run(outcome.obstructed(job, environment, secrets))
         elif environment:
             try:
-                fingerprint = runner.fingerprint(job, environment, before)
+                work_done = runner.fingerprint(job, environment, before)
+                fingerprint = key_of(work_done, [*map(str, job.allow)], job.in_place)
             except OSError as error:  # it reads the user's model and data folders
                 ledger.add_not_run(outcome.broken(job, error, secrets, environment))
                 continue

@@ -31,6 +31,8 @@ def judged(
         required=case.required,
         entries=[entry for entry in job.known if entry.covers(*where, *installed)],
         strictness=job.strictness,
+        allow=job.allow,
+        named=case.named,
     )
     elsewhere = [e for e in job.known if e.covers(None, *where[1:], *installed)]
     related = [e for e in job.known if e.may_help(case.device, parameters, environment.packages)]
@@ -64,7 +66,8 @@ def obstructed(job: Job, error: object, secrets: Secrets) -> CaseResult:
         wanted = case.workload.devices
         hint = "" if "*" in wanted else f": it is for {', '.join(wanted)}"
         reason, may_skip = f"{case.name} does not apply on {case.device}{hint}.", True
-    return _result(job, not_run(reason, may_skip=may_skip, strictness=job.strictness), secrets)
+    verdict = not_run(reason, may_skip=may_skip, named=case.named, strictness=job.strictness)
+    return _result(job, verdict, secrets)
 
 
 def interrupted(job: Job, secrets: Secrets, environment: Environment | None = None) -> CaseResult:
@@ -118,6 +121,7 @@ def _result(
         architectures=verdict.architectures,
         frames=verdict.frames,
         traps=verdict.traps,
+        allow=verdict.allow,
     )
     for row in result.architectures:
         row.reproducers = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -13,13 +13,25 @@ from kit.errors import (
     ScriptError,
     ValidationFailedError,
 )
+from kit.host.planning.allow import Allowance
 from kit.host.planning.known import KnownEntry
 from kit.host.planning.options import Strictness
 from kit.host.planning.selection import DEFAULT_DEVICE
+from kit.host.report.digest import tally
 from kit.host.report.rows import cells, united
 from kit.host.report.text import listing
 from kit.records import Evidence, read_check
-from kit.results import Architecture, Check, Frame, KnownFault, Status, to_json, worst
+from kit.results import (
+    Architecture,
+    Check,
+    Finding,
+    Frame,
+    KnownFault,
+    Status,
+    share_of_limit,
+    to_json,
+    worst,
+)
 
 INTERRUPTED = "The run was interrupted before this case finished."
 _WRONG = (Status.FAILED, Status.ERROR)
@@ -49,14 +61,19 @@ class Verdict:
     architectures: list[Architecture] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
     traps: list[str] = field(default_factory=list)
+    allow: dict[str, bool] = field(default_factory=dict)
 
 
 def not_run(
-    reason: str, *, may_skip: bool = False, strictness: Strictness = Strictness.LENIENT
+    reason: str,
+    *,
+    may_skip: bool = False,
+    named: bool = False,
+    strictness: Strictness = Strictness.LENIENT,
 ) -> Verdict:
     if not may_skip:
         return Verdict(Status.ERROR, reason, crash=reason)
-    return _unmeasured(Status.SKIPPED, reason, strictness)
+    return _unmeasured(Status.UNVALIDATED if named else Status.SKIPPED, reason, strictness)
 
 
 def _unmeasured(status: Status, reason: str, strictness: Strictness) -> Verdict:
@@ -74,14 +91,19 @@ def judge(
     required: bool = True,
     entries: Sequence[KnownEntry] = (),
     strictness: Strictness = Strictness.LENIENT,
+    allow: Sequence[Allowance] = (),
+    named: bool = False,
 ) -> Verdict:
     """`entries` are the known faults that cover this case's workload, device and packages."""
     absent = ending.exception == DeviceUnavailableError.__name__
     if absent and not (evidence.checks or evidence.unreadable or ending.fault):
-        return not_run(ending.message, may_skip=not required, strictness=strictness)
+        return not_run(ending.message, may_skip=not required, named=named, strictness=strictness)
 
-    rows = [_judge_row(row, entries, strictness) for row in evidence.architectures]
-    checks = [_judge_check(check, entries, strictness) for check in evidence.checks]
+    def judge_check(check: Check) -> Check:
+        return _judge_check(_without_allowed(check, allow), entries, strictness)
+
+    rows = [_judge_row(row, judge_check) for row in evidence.architectures]
+    checks = [judge_check(check) for check in evidence.checks]
     checks = _worst_of_each([*checks, *_wrong_columns(rows)])
     problem = _bad_ending(evidence, ending) or _missing_evidence(evidence, device)
     failed = [check for check in checks if check.status is Status.FAILED]
@@ -90,12 +112,17 @@ def judge(
     elif problem is not None:
         verdict = Verdict(Status.ERROR, problem)
     else:
-        verdict = _from_checks(checks, entries, strictness)
+        verdict = _from_checks(checks, entries, strictness, named)
 
     verdict.checks, verdict.crash = checks, problem or verdict.crash
     verdict.architectures = rows
     judged = [*checks, *(cell for row in rows for cell in row.checks)]
     used = {finding.known for check in judged for finding in check.findings}
+    verdict.allow = {
+        str(item): any(item.covers(c.name, finding) for c in judged for finding in c.allowed)
+        for item in allow
+        if judged
+    }
     verdict.known = [
         KnownFault(e.id, e.title, e.cause, e.workaround) for e in entries if e.id in used
     ]
@@ -126,7 +153,7 @@ def _unexpected_pass(entry: KnownEntry, checks: list[Check], rows: list[Architec
 def _all_passed(entry: KnownEntry, checks: Iterable[Check]) -> list[str]:
     """The entry's checks that passed; but none while one is wrong, as the fault may show in any."""
     own = [check for check in checks if check.name in entry.check]
-    if any(check.status in (*_WRONG, Status.KNOWN) for check in own):
+    if any(check.status in (*_WRONG, Status.KNOWN) or check.allowed for check in own):
         return []
     return [check.name for check in own if check.status is Status.PASSED]
 
@@ -145,10 +172,8 @@ def resemblances(
     ]
 
 
-def _judge_row(
-    row: Architecture, entries: Sequence[KnownEntry], strictness: Strictness
-) -> Architecture:
-    judged = [_judge_check(read_check(to_json(cell)), entries, strictness) for cell in row.checks]
+def _judge_row(row: Architecture, judge_check: Callable[[Check], Check]) -> Architecture:
+    judged = [judge_check(read_check(to_json(cell))) for cell in row.checks]
     return replace(row, checks=_worst_of_each(judged))
 
 
@@ -162,11 +187,33 @@ def _wrong_columns(rows: list[Architecture]) -> list[Check]:
     )
 
 
+def _without_allowed(check: Check, allow: Sequence[Allowance]) -> Check:
+    """Move a failed check's intended findings aside. It passes if no other is left."""
+    findings = check.findings or [Finding(check.where, check.measured, check.limit)]
+    allowed = [f for f in findings if any(item.covers(check.name, f) for item in allow)]
+    if check.status is not Status.FAILED or not allowed:
+        return replace(check, allowed=[])  # a notebook cannot allow its own
+    rest = [finding for finding in findings if finding not in allowed]
+    check = replace(check, findings=rest, allowed=allowed)
+    if not rest:
+        return replace(check, status=Status.PASSED)
+    if any(finding.where == check.where for finding in rest):
+        return check
+    return _headed_by(max(rest, key=share_of_limit), check, "A fault beyond what is allowed.")
+
+
+def _headed_by(finding: Finding, check: Check, otherwise: str) -> Check:
+    detail = finding.detail or finding.exception or otherwise
+    return replace(
+        check, measured=finding.measured, limit=finding.limit, where=finding.where, detail=detail
+    )
+
+
 def _judge_check(check: Check, entries: Sequence[KnownEntry], strictness: Strictness) -> Check:
     status = check.status
     unmeasured = status is Status.UNVALIDATED or (status is Status.SKIPPED and check.applicable)
     if unmeasured and strictness is not Strictness.LENIENT:
-        detail = f"{status.value.capitalize()}, under {strictness.value}: {check.detail}"
+        detail = f"{check.label.capitalize()}, under {strictness.value}: {check.detail}"
         return replace(check, status=Status.ERROR, detail=detail)
     candidates = [entry for entry in entries if check.name in entry.check and status in _WRONG]
     findings = [
@@ -180,11 +227,7 @@ def _judge_check(check: Check, entries: Sequence[KnownEntry], strictness: Strict
         return replace(check, status=Status.KNOWN if excused else Status.FAILED)
     if any(finding.known and finding.where == check.where for finding in findings):
         # The headline must point at the new fault, and not at the known one beside it.
-        new = unexplained[0]
-        detail = new.detail or new.exception or "A fault beyond the known one."
-        return replace(
-            check, measured=new.measured, limit=new.limit, where=new.where, detail=detail
-        )
+        return _headed_by(unexplained[0], check, "A fault beyond the known one.")
     return check
 
 
@@ -192,7 +235,8 @@ def _worst_of_each(checks: list[Check]) -> list[Check]:
     by_name: dict[str, Check] = {}
     for check in checks:
         earlier = by_name.setdefault(check.name, check)
-        if worst([earlier.status, check.status]) is not earlier.status:
+        says_more = check.status is earlier.status and check.allowed and not earlier.allowed
+        if says_more or worst([earlier.status, check.status]) is not earlier.status:
             by_name[check.name] = check
     return list(by_name.values())
 
@@ -231,7 +275,7 @@ def _missing_evidence(evidence: Evidence, device: str) -> str | None:
 
 
 def _from_checks(
-    checks: list[Check], entries: Sequence[KnownEntry], strictness: Strictness
+    checks: list[Check], entries: Sequence[KnownEntry], strictness: Strictness, named: bool
 ) -> Verdict:
     if not checks:
         reason = "The notebook ran to its end, but recorded no check."
@@ -239,16 +283,16 @@ def _from_checks(
     status = worst(check.status for check in checks)
     deciding = [check for check in checks if check.status is status]
     if status is Status.SKIPPED:
-        return _unmeasured(status, f"Every check was skipped. {_summarize(deciding)}", strictness)
+        wanted = named or any(check.applicable for check in checks)
+        reason = f"No check was judged. {_summarize(deciding)}"
+        return _unmeasured(Status.UNVALIDATED if wanted else status, reason, strictness)
     if status is Status.KNOWN:
         used = {(finding.known, check.name) for check in deciding for finding in check.findings}
         shown = [(e.title, [name for name in e.check if (e.id, name) in used]) for e in entries]
         faults = (f"{', '.join(names)}: {title}" for title, names in shown if names)
         return Verdict(status, "; ".join(faults))
     if status is Status.PASSED:
-        skipped = len(checks) - len(deciding)
-        count = f"{len(deciding)} check{'s' * (len(deciding) != 1)} passed"
-        return Verdict(status, f"{count}, {skipped} skipped." if skipped else f"{count}.")
+        return Verdict(status, f"{tally(checks, ' passed')}.")
     return Verdict(status, _summarize(deciding))
 
 

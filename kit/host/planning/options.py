@@ -78,6 +78,7 @@ class Settings:
     ray_address: str | None = None
     strictness: Strictness = Strictness.LENIENT
     in_place: bool = False  # the user's code may change the user's files
+    allow: tuple[str, ...] = ()  # CHECK[:PLACE], as typed
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not 0 < self.timeout <= 1e7:
@@ -92,6 +93,7 @@ def rerun_command(selection: Selection, settings: Settings) -> str:
     environment = settings.environment
     valued: list[tuple[str, object]] = [
         *(("-p", f"{name}={text}") for name, text in settings.parameters.items()),
+        *(("--allow", text) for text in settings.allow),
         ("-r", environment.requirements),
         ("--python", environment.python),
         *(("--with", item) for item in environment.overrides.with_requirements),

@@ -10,6 +10,7 @@ from typing import Any
 
 from kit.errors import InputError, unknown_name
 from kit.host.planning import scripts
+from kit.host.planning.allow import Allowance, parse_allowances
 from kit.host.planning.catalog import SHIPPED, Catalog, within
 from kit.host.planning.known import KnownEntry
 from kit.host.planning.notebook import Notebook, read_notebook
@@ -23,6 +24,7 @@ from kit.imports import mentions
 DEFAULT_TIMEOUT = 1800.0
 # Marks the cell after which a notebook's `experiment` can save a reference for matches-pinned.
 EXPERIMENT_TAG = "kit-experiment"
+_NOTEBOOKS = SHIPPED / "notebooks"
 _SET_BY_OPTION = {"device": "--device", "ray_address": "--ray-address"}
 _WHERE_COMPILE_WORKS = (
     "bert, resnet, llama, sd2, t5, whisper, llama-ddp, llama-fsdp2 and the Trainer's workloads "
@@ -46,6 +48,7 @@ class Job:
     rerun_as_pinned: str = ""  # without the overrides
     asks_which_side: bool = True  # after a failure, by running the case before the overrides too
     in_place: bool = False  # its writes reach the user's files
+    allow: tuple[Allowance, ...] = ()
 
     @property
     def all_parameters(self) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class Job:
 
     @property
     def is_shipped(self) -> bool:
-        return self.notebook.path.is_relative_to(SHIPPED / "notebooks")
+        return self.notebook.path.is_relative_to(_NOTEBOOKS)
 
 
 @dataclass(frozen=True)
@@ -95,11 +98,21 @@ def plan_run(
     notebooks = {case.id: read(Path(case.workload.notebook)) for case in cases}
     watched = [name for case in cases for name in scripts.own_parameters(case.workload.script)]
     _check_names(settings, list(notebooks.values()), watched)
-    jobs = [_job(catalog, case, notebooks[case.id], settings, against_pinned) for case in cases]
+    allow = parse_allowances(settings.allow, map(read, _own_notebooks(catalog, cases)))
+    jobs = [
+        replace(_job(catalog, case, notebooks[case.id], settings, against_pinned), allow=allow)
+        for case in cases
+    ]
     _refuse_ignored_compile(jobs, settings)
     elsewhere = other_shards(cases, *selection.shard or (1, 1))
     secrets = Secrets([job.all_parameters for job in jobs], [repr(settings)])
     return Plan([job for job in jobs if job.case.id not in elsewhere], elsewhere, secrets)
+
+
+def _own_notebooks(catalog: Catalog, cases: list[Case]) -> list[Path]:
+    workloads = [*(case.workload for case in cases), *catalog.workloads.values()]
+    paths = (Path(workload.notebook) for workload in workloads)
+    return [path for path in paths if path.is_file() and not path.is_relative_to(_NOTEBOOKS)]
 
 
 def _check_names(settings: Settings, notebooks: list[Notebook], watched: list[str]) -> None:

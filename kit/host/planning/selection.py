@@ -39,6 +39,7 @@ class Case:
     from_path: bool = False  # a notebook or script given by its path, with no catalog row
     names_stack: bool = False  # by --stack, which outranks a script's inline metadata
     part: tuple[int, int] | None = None  # (I, N), where shards divide it
+    named: bool = False  # no suite or wildcard swept it in, so a skip leaves the run unvalidated
 
     @property
     def id(self) -> str:
@@ -94,11 +95,14 @@ def select(
     found: list[Case] = []
     for text in selection.cases:
         if is_script(text) or (selection.watch and is_path(text)):
-            found.append(selector.script(Path(text), selection.arguments))
+            chosen = [selector.script(Path(text), selection.arguments)]
         elif is_path(text):
-            found.append(selector.notebook(Path(text)))
+            chosen = [selector.notebook(Path(text))]
         else:
-            found += selector.expand(text, True)
+            chosen = selector.expand(text, True)
+        alone = len(chosen) == 1 or not any(case.applies for case in chosen)
+        named = is_path(text) or (alone and not _is_wild(text))
+        found += [replace(case, named=named) for case in chosen]
     if selection.watch and not any(case.workload.script for case in found):
         raise InputError("--watch is for a notebook of your own.", "Give its path.")
     for suite in selection.suites or (() if selection.cases else (DEFAULT_SUITE,)):
@@ -109,7 +113,10 @@ def select(
         key = case.id.partition("@")[0] if environment.replaces_stack else case.id
         first = cases.setdefault(key, case)
         cases[key] = replace(
-            first, required=first.required or case.required, names_stack=bool(selection.stack)
+            first,
+            required=first.required or case.required,
+            named=first.named or case.named,
+            names_stack=bool(selection.stack),
         )
     return list(cases.values())
 

@@ -7,11 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from kit.host.report.margin import margin
+from kit.host.report.margin import margin, measurement
 from kit.host.report.text import listing, one_line, plural
 from kit.results import (
+    ALLOWED,
+    DOES_NOT_APPLY,
     MATCHES_PINNED,
     MEASURED,
+    NOT_JUDGED,
+    OFF,
     CaseResult,
     Check,
     Finding,
@@ -33,7 +37,7 @@ UNCOMPARED = (
 _OUTCOMES = {  # for one case, and for several
     Status.FAILED: ("failed", "failed"),
     Status.ERROR: ("could not complete", "could not complete"),
-    Status.UNVALIDATED: ("recorded no check", "recorded no check"),
+    Status.UNVALIDATED: ("was not validated", "were not validated"),
     Status.PASSED: ("passed", "passed"),
     Status.KNOWN: ("has a known fault", "have known faults"),
     Status.SKIPPED: ("was skipped", "were skipped"),
@@ -67,7 +71,12 @@ class Digest:
         self.coverage = _run_coverage(measured, self.having(Status.ERROR, Status.UNVALIDATED))
         self.caveats = _group(measured, caveats)
         self.skips = _group(self.cases, _skips)
-        self.warnings = _group(self.cases, lambda case: case.warnings)
+        self.not_judged = _group(self.cases, lambda case: _skipped_checks(case, NOT_JUDGED))
+        self.off = _group(self.cases, lambda case: _skipped_checks(case, OFF))
+        self.moot = _group(self.cases, _moot_checks)
+        self.allowed = _group(self.cases, allowed_findings)
+        self._matched = {text for case in self.cases for text, hit in case.allow.items() if hit}
+        self.warnings = _group(self.cases, self.warnings_of)
         self.workarounds = _group(self.cases, lambda case: case.workarounds)
         self.moved = _group(self.cases, moves)
         asked = (package for case in self.cases for package in case.moved if package.asked)
@@ -75,6 +84,11 @@ class Digest:
 
     def having(self, *statuses: Status) -> list[CaseResult]:
         return [case for case in self.cases if case.status in statuses]
+
+    def warnings_of(self, case: CaseResult) -> list[str]:
+        """Its own, and one for each allowance that no case of the run had a use for."""
+        unused = (text for text in case.allow if text not in self._matched)
+        return [*case.warnings, *(f"The allowance {text} matched no finding." for text in unused)]
 
     def anchor(self, case: CaseResult) -> str:
         """The id. Where several runs hold the case, the worst result has the plain id."""
@@ -96,6 +110,8 @@ class Digest:
     @property
     def verdict(self) -> str:
         outcome = self._outcome()
+        if allowed := sum(len(check.allowed) for case in self.cases for check in case.checks):
+            outcome += f", with {plural(allowed, 'allowed finding')}"
         if self.run.interrupted:
             return f"The run did not finish: {outcome}."
         if not self.having(*MEASURED, Status.ERROR):
@@ -229,9 +245,27 @@ def brief(case: CaseResult) -> str:
         return listing(dict.fromkeys(check.name for check in checks), 2)
     if case.status is not Status.PASSED:
         return ""
-    counts = Counter(check.status for check in case.checks if check.applicable)
-    skipped = f", {counts[Status.SKIPPED]} skipped" if counts[Status.SKIPPED] else ""
-    return plural(counts[Status.PASSED], "check") + skipped
+    return tally([check for check in case.checks if check.label != DOES_NOT_APPLY])
+
+
+def tally(checks: list[Check], verb: str = "") -> str:
+    """Count a passed case's checks: `8 checks, 1 allowed, 1 not judged, 2 off, 3 do not apply`."""
+    counts = Counter(check.label for check in checks)
+    parts = [plural(counts[Status.PASSED.value], "check") + verb]
+    parts += [f"{counts[label]} {label}" for label in (ALLOWED, NOT_JUDGED, OFF) if counts[label]]
+    if moot := counts[DOES_NOT_APPLY]:
+        parts.append(f"{moot} {DOES_NOT_APPLY if moot == 1 else 'do not apply'}")
+    return ", ".join(parts)
+
+
+def allowed_findings(case: CaseResult) -> list[str]:
+    """A line for each check that has some."""
+    lines = []
+    for check in (check for check in case.checks if check.allowed):
+        first, *others = check.allowed
+        also = f"; also {listing((finding.where for finding in others), 3)}" if others else ""
+        lines.append(f"{check.name}: {measurement(first) or first.detail or check.detail}{also}")
+    return lines
 
 
 def case_verdict(case: CaseResult) -> str:
@@ -319,13 +353,20 @@ def _known_faults(cases: list[CaseResult]) -> list[Group]:
 
 
 def _skips(case: CaseResult) -> list[str]:
-    if case.status is Status.SKIPPED:
-        return [case.reason or "No reason was given."]
-    return [
-        f"The check {check.name} was skipped. {check.detail}".strip()
-        for check in case.checks
-        if check.status is Status.SKIPPED and check.applicable
-    ]
+    return [case.reason or "No reason was given."] if case.status is Status.SKIPPED else []
+
+
+def _skipped_checks(case: CaseResult, label: str) -> list[str]:
+    """A line for each reason."""
+    names = defaultdict(list)
+    for check in (check for check in case.checks if check.label == label):
+        names[check.detail].append(check.name)
+    return [f"{listing(alike)}: {detail}".removesuffix(": ") for detail, alike in names.items()]
+
+
+def _moot_checks(case: CaseResult) -> list[str]:
+    names = [check.name for check in case.checks if check.label == DOES_NOT_APPLY]
+    return [listing(names)] if names else []
 
 
 def _run_coverage(measured: list[CaseResult], unfinished: list[CaseResult]) -> str:

@@ -13,8 +13,9 @@ from kit.results import CaseResult, Check, Status
 _TAGS = {
     Status.FAILED: "failure",
     Status.ERROR: "error",
-    Status.UNVALIDATED: "skipped",
+    Status.UNVALIDATED: "error",
     Status.KNOWN: "skipped",
+    Status.PASSED: "skipped",  # if only by an allowance
     Status.SKIPPED: "skipped",
 }
 
@@ -38,20 +39,23 @@ def junit_xml(digest: Digest) -> str:
 def _add_case(root: Element, case: CaseResult, digest: Digest) -> None:
     suite = _child(root, "testsuite", name=digest.label(case), time=f"{case.seconds or 0:.3f}")
     checks = list(case.checks)
+    labels = [check.label for check in checks]
     if _needs_own_test(case):
         checks.append(Check("case", case.status, detail=case.reason or case_verdict(case)))
+        labels.append(case.status.value)
     # Many CI servers keep one result for each name, which could be the passing one.
     suffix = f" [{origin}]" if (origin := digest.origin(case)) else ""
-    for check, name in zip(checks, distinct(check.name for check in checks), strict=True):
+    names = distinct(check.name for check in checks)
+    for check, name, label in zip(checks, names, labels, strict=True):
         test = _child(suite, "testcase", classname=case.id, name=name + suffix)
-        message = _message(case, check)
-        if check.status is Status.PASSED:
+        message = _message(case, check, label)
+        if label == Status.PASSED:
             _child(test, "system-out").text = printable(message)
         else:
-            outcome = _child(test, _TAGS[check.status], message=message, type=check.status.value)
-            outcome.text = printable(_explanation(case, check))
-    if case.warnings:
-        _child(suite, "system-err").text = printable("\n".join(case.warnings))
+            outcome = _child(test, _TAGS[check.status], message=message, type=label)
+            outcome.text = printable(_explanation(case, check, message))
+    if warnings := digest.warnings_of(case):
+        _child(suite, "system-err").text = printable("\n".join(warnings))
     _count(suite)
 
 
@@ -61,23 +65,24 @@ def _needs_own_test(case: CaseResult) -> bool:
     return case.status is Status.ERROR or not told
 
 
-def _message(case: CaseResult, check: Check) -> str:
+def _message(case: CaseResult, check: Check, label: str) -> str:
     parts = [measurement(check), check.detail]
     if check.status is Status.KNOWN:
         ids = {finding.known for finding in check.findings}
         faults = [fault for fault in case.known if fault.id in ids] or case.known
         parts.insert(0, f"Known fault: {'; '.join(fault.title for fault in faults)}".strip(": "))
-    elif not check.applicable:
-        parts.insert(0, "Does not apply")
+    elif label != check.status:
+        parts.insert(0, label.capitalize())
     return ". ".join(filter(None, parts))
 
 
-def _explanation(case: CaseResult, check: Check) -> str:
-    lines = [_message(case, check)]
+def _explanation(case: CaseResult, check: Check, message: str) -> str:
+    lines = [message]
     for finding in check.findings:
         known = f"known: {finding.known}" if finding.known else ""
         parts = measurement(finding), finding.exception, finding.detail, known
         lines.append("; ".join(filter(None, parts)))
+    lines += [f"Allowed: {measurement(finding)}" for finding in check.allowed]
     if check.status is Status.KNOWN:
         lines += [cause for _, cause in distinct_faults(case)]
     if case.rerun and check.status is not Status.SKIPPED:

@@ -15,7 +15,7 @@ from kit.results import CaseResult, Check, Finding
 def case_words(case: CaseResult) -> str:
     texts = [case.id, digest.origin(case), case.status, case.reason, case.crash, case.rerun]
     texts += [*case.workarounds, *case.warnings, *digest.caveats(case), *digest.moves(case)]
-    texts += digest.diagnosis(case)
+    texts += [*digest.diagnosis(case), *digest.allowed_findings(case)]
     texts += [text for fault in case.known for text in (fault.id, fault.title, fault.cause)]
     checks = (check for check in case.checks if check.applicable)
     return _once_each([*texts, *(text for check in checks for text in _of_check(check))])

@@ -42,7 +42,8 @@ def landmarks(cells: Sequence[Any], states: list[str], case: CaseResult) -> Land
             if output.output_type == "error":
                 is_verdict = output.ename == ValidationFailedError.__name__
                 (closing if is_verdict else raised).append(place)
-    wrong = [c.name for c in case.checks if c.status in (Status.FAILED, Status.ERROR, Status.KNOWN)]
+    red = (Status.FAILED, Status.ERROR, Status.KNOWN)
+    wrong = [check.name for check in case.checks if check.status in red or check.allowed]
     # The last: a cell that is tagged to raise does not end the notebook.
     stopped = [place for place, state in enumerate(states) if state == "stopped"]
     return Landmarks(

@@ -79,6 +79,10 @@ def _blocks(digest: Digest) -> Iterator[str]:
         yield from (_case(digest, case, known_checks(case, group.title)) for case in group.cases)
     for title, groups in (
         ("Warnings", digest.warnings),
+        ("Allowed", digest.allowed),
+        ("Not judged", digest.not_judged),
+        ("Off", digest.off),
+        ("Does not apply", digest.moot),
         ("Skipped", digest.skips),
         ("Workarounds", digest.workarounds),
         ("Moved off their pins", digest.moved),

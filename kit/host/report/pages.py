@@ -121,7 +121,7 @@ def _templates() -> jinja2.Environment:
     helpers = (
         margin, measurement, text.number, text.duration, text.memory, text.plural, text.one_line,
         digest.brief, digest.case_verdict, digest.case_coverage, digest.known_checks, digest.moves,
-        digest.distinct_faults, digest.diagnosis, digest.frame_lines,
+        digest.distinct_faults, digest.allowed_findings, digest.diagnosis, digest.frame_lines,
         rows.is_partial, sweep.reason, text.listing,
         digest.caveats, tables.grid, tables.versions, tables.step_bars,
         digest.origin, digest.failure_size, keywords.case_words, keywords.row_words,

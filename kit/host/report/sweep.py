@@ -143,11 +143,11 @@ class Sweep:
 
 
 def reason(cell: Check) -> str:
-    if is_partial(cell):
+    if is_partial(cell) and not cell.allowed:
         return f"Passed, but only partly compared. {cell.detail}"
-    if cell.status is Status.PASSED or cell.status in WRONG:
+    if cell.label == Status.PASSED or cell.status in WRONG:
         return ""
-    return f"{'Not compared' if cell.applicable else 'Does not apply'}. {cell.detail}"
+    return f"{cell.label.capitalize()}. {cell.detail}"
 
 
 def sweeps(cases: list[CaseResult]) -> list[Sweep]:

@@ -17,6 +17,7 @@ from kit.host.report.digest import (
     frame_lines,
     known_checks,
     reproducers,
+    tally,
 )
 from kit.host.report.margin import measurement
 from kit.host.report.sweep import sweeps
@@ -36,7 +37,7 @@ _COLOURS = {
 
 def case_line(case: CaseResult) -> Text:
     """One line for a finished case."""
-    note = brief(case) if case.status is Status.PASSED else case.reason or brief(case)
+    note = tally(case.checks) if case.status is Status.PASSED else case.reason or brief(case)
     line = Text.assemble(
         (f"{GLYPHS[case.status]} {case.status.value:<7}", _COLOURS[case.status]),
         " ",
@@ -61,6 +62,9 @@ def _lines(digest: Digest, run_folder: Path) -> Iterator[Text]:
         ("Moved off their pins", digest.moved),
         ("Workarounds", digest.workarounds),
         ("Skipped", digest.skips),
+        ("Off", digest.off),
+        ("Not judged", digest.not_judged),
+        ("Allowed", digest.allowed),
         ("Warnings", digest.warnings),
     ):
         if groups:

@@ -15,6 +15,10 @@ TERMS = {
     ),
     "margin": "The measurement as a share of its limit, which the logarithmic bar marks.",
     "finding": "One place, such as a tensor or an operator, at which a check is wrong.",
+    "allowed": "A finding that you declared as intended, with --allow or in pyproject.toml.",
+    "not judged": "A check that applies, and that the kit could not measure here.",
+    "off": "A check that a parameter turns on.",
+    "does not apply": "A check for which this model or device has nothing to measure.",
     "size": "Which model a workload trains: tiny, small or full. A verdict covers only that one.",
     "fallback": "An operator that the device handed to the CPU.",
     "workaround": "What the kit did to get past a fault or a gap in a library.",
@@ -33,8 +37,8 @@ TERMS = {
 STATUSES = {
     Status.FAILED: "A check was measured, and is wrong.",
     Status.ERROR: "It could not complete: a crash, a hang or a failed install.",
-    Status.UNVALIDATED: "It ran, but recorded no check.",
+    Status.UNVALIDATED: "It was asked for, and no check was judged.",
     Status.KNOWN: "Wrong only by a documented fault of a released package. Not a pass.",
-    Status.PASSED: "It completed, and no check was beyond its limit.",
+    Status.PASSED: "It completed, and no check was beyond its limit, unless that was allowed.",
     Status.SKIPPED: "Nothing was measured, for the reason given.",
 }

@@ -6,15 +6,19 @@ import math
 import re
 from collections.abc import Iterable
 
-from kit.results import Status
+from kit.results import ALLOWED, DOES_NOT_APPLY, NOT_JUDGED, OFF, Status
 
-GLYPHS = {
+GLYPHS: dict[str, str] = {
     Status.FAILED: "✗",
     Status.ERROR: "!",
     Status.UNVALIDATED: "?",
     Status.KNOWN: "◆",
     Status.PASSED: "✓",
     Status.SKIPPED: "–",
+    ALLOWED: "◇",
+    NOT_JUDGED: "○",
+    OFF: "·",
+    DOES_NOT_APPLY: "–",
 }
 ABSENT = "—"
 

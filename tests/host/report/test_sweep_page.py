@@ -66,7 +66,7 @@ def test_red_rows_come_first_and_each_mark_explains_itself(page):
         ("mamba", "runs", "✗", "NotImplementedError: no kernel"),
         ("resnet", "buffers", "◆", FAULT.title),
         ("bert", "causal", "–", "Does not apply. It is bidirectional."),
-        ("llama", "packing", "○", "Not compared. It takes no position_ids."),
+        ("llama", "packing", "○", "Not judged. It takes no position_ids."),
         ("llama", "cache", "◐", "only partly compared. Beams raise"),
         ("llama", "fallbacks", "2", "aten.topk: 40 calls"),
     ]:

@@ -21,7 +21,7 @@ UNCHECKED = CaseResult("mine/cpu@stock", Status.UNVALIDATED)
         ([passed(), known()], "known", "1 of 2 cases passed and 1 has a known fault."),
         ([passed(), skipped()], "passed", "1 of 2 cases passed and 1 was skipped."),
         ([crashed(), failed()], "failed", "1 of 2 cases failed and 1 could not complete."),
-        ([passed(), UNCHECKED], "unvalidated", "1 of 2 cases recorded no check and 1 passed."),
+        ([passed(), UNCHECKED], "unvalidated", "1 of 2 cases was not validated and 1 passed."),
         ([skipped()], "unvalidated", "Nothing was validated: 1 case was skipped."),
         ([], "unvalidated", "Nothing was validated: no case ran."),
     ],
@@ -76,8 +76,8 @@ def test_a_known_fault_shows_even_in_a_case_that_failed_otherwise():
 def test_a_skipped_check_is_listed_unless_it_does_not_apply():
     case = passed()
     case.checks.append(Check("fallbacks", Status.SKIPPED, detail="No counter."))
-    titles = [group.title for group in Digest(run_of(case)).skips]
-    assert titles == ["The check fallbacks was skipped. No counter."]
+    titles = [group.title for group in Digest(run_of(case)).not_judged]
+    assert titles == ["fallbacks: No counter."]
 
 
 @pytest.mark.parametrize(

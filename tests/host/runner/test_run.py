@@ -67,12 +67,20 @@ def test_a_notebook_that_records_no_check_is_unvalidated(project):
     assert project.call(path, "--resume", "--strict")[0] == 3
 
 
-def test_no_skips_lets_no_unmeasured_case_hide_beside_a_passed_one(project):
+def test_no_unjudged_case_hides_beside_a_passed_one(project):
     project.add("a", PASS, CLOSE)
     project.add("elsewhere", PASS, CLOSE, row='devices = ["hpu"]')
     write_notebook(project.root / "empty.ipynb", "pass")
-    arguments = ["a/cpu", "elsewhere/cpu", "empty.ipynb", "--resume"]
-    assert project.call(*arguments)[0] == 0
+    assert project.call("a/cpu", "else*/cpu")[0] == 0
+    assert project.call("a/cpu", "elsewhere/cpu", "--resume")[0] == 5
+    arguments = ["a/cpu", "else*/cpu", "empty.ipynb", "--resume"]
+    code, output = project.call(*arguments)
+    assert code == 5 and "1 of 3 cases was not validated" in output
+    assert 'type="unvalidated"' in (project.out / "junit.xml").read_text().partition("<error")[2]
+    baseline = project.root / "baseline"
+    assert merge_runs([project.out], baseline).exit_code == 5
+    code, output = project.call(*arguments, "--baseline", baseline)
+    assert code == 5 and "But this was not validated: empty/cpu@stock" in output
     code, output = project.call(*arguments, "--no-skips")
     assert code == 3, output
     assert [case["status"] for case in project.cases().values()] == ["passed", "error", "error"]

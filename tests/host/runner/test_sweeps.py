@@ -98,7 +98,7 @@ def test_a_cell_is_held_to_the_rules_of_a_check():
     assert verdict_of(skipped).status is PASSED
     verdict = verdict_of(skipped, strictness=Strictness.NO_SKIPS)
     assert (verdict.status, statuses(verdict)) == (ERROR, {"c": [ERROR]})
-    assert verdict.reason == "cache: c: Skipped, under --no-skips: No way."
+    assert verdict.reason == "cache: c: Not judged, under --no-skips: No way."
 
 
 @pytest.fixture

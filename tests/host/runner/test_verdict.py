@@ -93,6 +93,8 @@ def test_a_known_fault_hides_no_other():
 def test_skips():
     moot = Check("c", Status.SKIPPED, applicable=False)
     assert verdict_of(moot).status is Status.SKIPPED
+    assert verdict_of(moot, named=True).status is Status.UNVALIDATED
+    assert verdict_of(moot, Check("d", Status.SKIPPED)).status is Status.UNVALIDATED
     broken = Ending("DeviceBrokenError", "It does not load.")
     assert judge(Evidence(), broken, device="card", required=False).status is Status.ERROR
     absent = Ending("DeviceUnavailableError", "No card.")

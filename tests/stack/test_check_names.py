@@ -1,0 +1,26 @@
+"""The names that --allow accepts, and the words of a notebook's table."""
+
+from kit import checks
+from kit.checks import loading, ranks, trainer
+from kit.checks.display import check_table
+from kit.checks.judge import not_applicable, switched_off
+from kit.checks.ranks import replicas
+from kit.devices import contract
+from kit.launch.parallel import experiment as parallel
+from kit.launch.script import experiment as script
+from kit.launch.sweep import sweep
+from kit.results import CHECK_NAMES, Check, Status
+
+
+def test_every_declared_check_can_be_allowed():
+    declared = {*contract.PROMISES, *checks.EQUIVALENCES}
+    for module in (checks, loading, ranks, replicas, trainer, parallel, script, sweep):
+        lists = [names for key, names in vars(module).items() if key.endswith("CHECKS")]
+        assert lists
+        declared.update(*lists)
+    assert declared - CHECK_NAMES == set()
+
+
+def test_a_table_tells_the_three_kinds_of_skip_apart():
+    skips = [Check("a", Status.SKIPPED), switched_off("b", ""), not_applicable("c", "")]
+    assert [row[1] for row in check_table(skips).rows] == ["not judged", "off", "does not apply"]
