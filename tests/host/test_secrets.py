@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import pickle
+import re
 import shlex
 
 import nbformat
@@ -137,6 +138,65 @@ def test_a_password_needs_no_digit_and_code_is_no_password():
         assert Secrets().hide(text) == text
 
 
+PRINTED = """
+    password: @|db:\n  password: @  # rotate me\n  port: 5432|- api_key: "@"|password: '@'
+    DB_PASSWORD=@\nDEBUG=1|export MY_TOKEN="@"|declare -x DB_PASS="@"|%env HF_TOKEN=@
+    [db]\npassword = @\r\nport = 1|db.password=@|password = '''@'''|# secret: @
+    {"a": 1, "clientSecret": "@"}|{'db_pass': '@', 'a': 1}|Namespace(lr=0.1, hub_token='@')
+    password: >-\n  @\n\n  @\nport: 1|api_keys:\n- @\n- @\nport: 1|"api_keys": [\n"@",\n"@"]
+    credentials:\n  user: me\n  inner:\n    a: @\nport: 1|{'secrets': {'user': 'me', 'a': '@'}}
+    - name: DB_PASSWORD\n  value: @|[rank0]: password: @|OrderedDict([('password', '@')])
+    hub_token=@,\nlr=0.1,|  api_key ........ @|"{\\"password\\": \\"@\\"}"
+"""
+INSIDE_A_LINE = """
+    12:00 INFO password: @|run(lr=0.1, password=@, seed=1)|env DB_PASSWORD=@ python train.py
+    tool --password @ --lr 1|<password>@</password>|machine x login me password @
+    'a: 1\\npassword: @\\nb: 2'|Server=x;Password=@;
+"""
+VALUES = ["correct-horse-staple", "Xk9#mP2$vL5q", "swordfish", "hunter2", "4711", "pä:ß/wort=="]
+
+
+@pytest.mark.parametrize(
+    ("forms", "values"), [(PRINTED, [*VALUES, "two or three words"]), (INSIDE_A_LINE, VALUES)]
+)
+def test_a_printed_setting_loses_its_value_and_nothing_else(forms, values):
+    secrets = Secrets()
+    for form in re.split(r"\||\n    (?=\S)(?!a: )", forms.strip()):
+        for value in values:
+            assert secrets.hide(form.replace("@", value)) == form.replace("@", "****")
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden"),
+    [
+        ("token: Xk9#mP2$vL5q", "token: ****"),
+        ("token: correct-horse-staple", "token: ****"),
+        ("secret: |\n  a: b\nport: 1", "secret: |\n  ****\nport: 1"),
+        ("| password | swordfish |", "| password | **** |"),
+        ('{"password": "a\\"b", "c": "d"}', '{"password": "****", "c": "d"}'),
+        ("pwd: Xk9#mP2$vL5q\nLogging in with Xk9#mP2$vL5q", "pwd: ****\nLogging in with ****"),
+    ],
+)
+def test_further_printed_secrets(text, hidden):
+    assert Secrets().hide(text) == Secrets().hide(hidden) == hidden
+
+
+def test_settings_measures_code_and_prose_stay_readable():
+    lines = """
+        eos_token: </s>|max_tokens: 100|pad_token = "[PAD]"|token: hello|token='Ġinternational'
+        tokens: ['the', 'cat']|tokens: 123456/200000|key: model.layers.0.mlp.weight|cls_pw: 1.0
+        PAD_TOKEN=pad|use_auth_token: true|hub_token=<HUB_TOKEN>,|api_key: null|password: ${DB_PW}
+        password: {{ vault.db }}|password_file: /run/db|secret_dim: 4096|'hub_token': None
+        password = os.environ["DB_PASSWORD"]|password = args.password|login(api_key=api_key)
+        api_key: Optional[str] = None|def f(password: str, a):|password = getpass()
+        if password == other:|names = ["password", "username"]|os.getenv("API_KEY", "")
+        NoCredentialsError: Unable to locate credentials|In blocks.0.conv_pw: its inputs agree
+        (conv_pw): Conv2d(8, 8)|Wrong password: try again|secretstorage==3.3.3|The password is wrong
+    """
+    for text in re.split(r"\||\n +", lines.strip()):
+        assert Secrets().hide(f"{text}\n    next line") == f"{text}\n    next line"
+
+
 def test_the_shipped_notebooks_and_the_kits_own_code_have_nothing_to_hide():
     secrets = Secrets()
     for path in [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("kit/checks/**/*.py")]:
@@ -163,7 +223,7 @@ def test_names_and_keys_of_a_result_are_hidden():
 
 
 def test_a_notebook_stays_valid_whatever_the_secrets_are():
-    data = {"application/json": {"name": RANDOM, "id": RANDOM, RANDOM: 1}}
+    data = {"application/json": {"name": RANDOM, "id": RANDOM, RANDOM: 1, "pwd": OTHER}}
     outputs = [nbformat.v4.new_output("stream", name="stdout", text="stdout")]
     outputs.append(nbformat.v4.new_output("display_data", nbformat.from_dict(data)))
     node = nbformat.v4.new_notebook(
@@ -171,7 +231,7 @@ def test_a_notebook_stays_valid_whatever_the_secrets_are():
     )
     hidden = Secrets([{"secrets": [RANDOM, "stdout", "source", "stream", "ab"]}]).hide_within(node)
     nbformat.validate(hidden)
-    assert RANDOM not in json.dumps(hidden)
+    assert RANDOM not in json.dumps(hidden) and OTHER not in json.dumps(hidden)
     assert (hidden.cells[0].source, hidden.cells[0].outputs[0].text) == ("pwd = '****'", "****")
 
 

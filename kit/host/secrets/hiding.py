@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from kit.host.secrets.names import MIN_LENGTH, is_generated, is_secret, is_surely_secret, is_words
+from kit.host.secrets.names import MIN_LENGTH, is_words
+from kit.host.secrets.printed import is_printed_secret, printed_secrets
 from kit.host.secrets.settings import HIDDEN, named_secrets
 from kit.host.secrets.spellings import parts, spellings
 
@@ -39,20 +40,10 @@ _WELL_KNOWN = re.compile(
 _PRIVATE_KEY = re.compile(
     r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?:(?:\s|\\n)+[\w+/=]{16,})+[\w+/=]*"
 )
-# As in `x = "…"`, `x: str = "…"`, `environ["X"] = "…"`, `getenv("X", "…")` and `{"x": "…"}`.
-_LITERAL = re.compile(
-    r"""(?<![\w-])(?P<name>[\w-]{2,60})"""
-    r"""(?:(?::[\w |\[\]]{1,30}=|["']?\]? {0,40}[=:])|(?<=[A-Z])["'],) {0,40}"""
-    r"""(?P<quote>["'])(?P<value>[^\s"'\\{}]{1,4000})(?=(?P=quote))"""
-)
-# As in `%env X=…`, `--x …` and YAML.
-_UNQUOTED = re.compile(
-    r"(?<![\w-])(?P<name>--[\w-]{2,60}(?= )|[\w-]{2,60}(?=[=:]))[=:]? ?"
-    r"(?P<value>[\w+/-]{12,4000}=*)(?![\w+/(\[-])"
-)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _OPAQUE = re.compile(r"[\w+/=.-]{16,}")
 _FRAGMENT = 12  # so many characters of either end are known for a secret that was cut
+_MOST_PRINTED = 100
 _LARGEST_TEXT = 2**24
 # What results are addressed by; what a notebook is typed by; and images, which are no text.
 _ADDRESSES = {"id", "report", "notebook", "log"}
@@ -127,16 +118,17 @@ class Secrets:
                 text = _without_heads(text[::-1], secret[::-1])[::-1]
         text = _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub(HIDDEN, text))
         text = _WELL_KNOWN.sub(HIDDEN, _PRIVATE_KEY.sub(rf"\1{HIDDEN}", text))
-        return _UNQUOTED.sub(_unquoted, _LITERAL.sub(self._literal, text))
+        return self._without_printed(text)
 
-    def _literal(self, found: re.Match[str]) -> str:
-        """As in `password = "…"`, in a cell or a printed configuration."""
-        name, value = found["name"], found["value"]
-        may_be_issued = any(map(str.isdigit, value)) or is_surely_secret(name)
-        is_random = len(value) >= 8 and may_be_issued and not is_words(value)
-        if (value in self._named or is_random) and is_secret(name, value):
-            return found[0].removesuffix(value) + HIDDEN
-        return found[0]
+    def _without_printed(self, text: str) -> str:
+        spans = list(printed_secrets(text, self._named))
+        edges = [0, *(edge for span in spans for edge in span), len(text)]
+        hidden = HIDDEN.join(text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
+        # A script that prints its settings may print one of them again, without its name.
+        for value in list(dict.fromkeys(text[a:b] for a, b in spans))[:_MOST_PRINTED]:
+            if len(value) >= _FRAGMENT and not is_words(value.replace("-", "+")):
+                hidden = hidden.replace(value, HIDDEN)
+        return hidden
 
     def _walk(self, value: Any) -> Any:
         if isinstance(value, str) and not isinstance(value, enum.Enum):
@@ -153,16 +145,15 @@ class Secrets:
     def _walk_node(self, node: dict[str, Any]) -> Any:
         """A notebook stays valid, even if somebody's password is `source` or `stdout`."""
         kept = _NODE_TYPES | {"id" if "cell_type" in node else "name" * ("output_type" in node)}
+
+        def hidden(key: str, item: Any) -> Any:
+            is_secret = isinstance(item, str) and is_printed_secret(key, item)  # in displayed JSON
+            return HIDDEN if is_secret else self._walk(item)
+
         return type(node)(
-            (key if is_words(key) else self.hide(key), item if key in kept else self._walk(item))
+            (key if is_words(key) else self.hide(key), item if key in kept else hidden(key, item))
             for key, item in node.items()
         )
-
-
-def _unquoted(found: re.Match[str]) -> str:
-    """Without quotes, a value may be code or prose."""
-    is_hidden = is_generated(value := found["value"]) and is_secret(found["name"], value)
-    return found[0].removesuffix(value) + HIDDEN if is_hidden else found[0]
 
 
 def _in_urls(text: str) -> Iterator[str]:

@@ -29,12 +29,13 @@ _SELDOM_ISSUED = _any_of("""
     new first last next top primary group join index row target prompt input output model data
     dataset config run weights? params? layer module feature metric loss monitor score split query
     attention forward backward single multi second compiler graph fusion train eval opt trigger rare
+    one two
 """)
 _ABOUT_A_SECRET = _any_of("""
     files? filename paths? dir folder url uri endpoint host port sock types? ids? names? mode method
     provider backend helper format prefix pattern regex columns? field len length size dim count
     limit budget rate ttl timeout expiry user username namespace domain algorithm audience engine
-    source store team region project database scope issuer
+    source store team region project database scope issuer error exception warning
 """)
 _WEBHOOK = re.compile(r"\b(\w*webhooks?|hooks?(?= ur[li]))( ur[li]s?)?\b")
 _DESCRIBES = re.compile(rf"(?<!secret(?= id$)) {_ABOUT_A_SECRET}$")
@@ -43,6 +44,7 @@ _ALWAYS = re.compile(
     r"|\b(ps?wd?|creds?|bearer|jwt|dsn|t?otp|sshpass|conn(ection)? ?str(ing)?)\b"
     rf"|\b{_ISSUER} ?(key|token)s?\b|\b(basic|proxy|http|redis|rediscli) auth$"
 )
+_OF_A_SERVER = re.compile(r"\b(db|pg|mysql|redis|smtp|ftp|proxy|root|user|admin) ?(pass|pwd?)$")
 _NEVER = re.compile(rf"\b{_NEVER_ISSUED} (token|key|pass)s?\b")
 _IF_RANDOM = re.compile(rf"\b{_SELDOM_ISSUED} (token|key|pass)s?\b")
 _UNLESS_A_MARKER = re.compile(r"token$|\b(pass|pat|(db|pg|smtp|user|admin)(pass|pwd?))$")
@@ -78,7 +80,8 @@ def is_secret(name: str, value: object) -> bool:
 
 def is_surely_secret(name: str) -> bool:
     """Whatever its value."""
-    return bool(_ALWAYS.search(words := _words(name))) and not is_description(words)
+    words = _words(name)
+    return bool(_ALWAYS.search(words) or _OF_A_SERVER.search(words)) and not is_description(words)
 
 
 def is_description(name: str) -> bool:
