@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from kit.errors import InputError, unknown_name
 from kit.models.own import Own
+from kit.records import FILES_VARIABLE
 
 CUSTOM = "custom"  # in place of `tiny` or `small`, for a model that the user named
 
@@ -31,6 +33,11 @@ class Plan:
     @property
     def parameters(self) -> dict[str, int]:
         return {"steps": self.steps, "batch_size": self.batch_size}
+
+    @property
+    def shows_rows(self) -> bool:
+        """Whether a notebook may print some. The user's own stay out of a run's folder."""
+        return not (self.own.data and FILES_VARIABLE in os.environ)
 
     @property
     def held_out_rows(self) -> int:

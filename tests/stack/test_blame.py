@@ -23,22 +23,21 @@ from kit.selftest.subject import make_experiment
 def evidence(tmp_path, monkeypatch):
     monkeypatch.setenv(RECORDS_VARIABLE, str(tmp_path / "records"))
     monkeypatch.setenv(FILES_VARIABLE, str(tmp_path))
+    monkeypatch.setenv("KIT_PRIVATE", str(tmp_path / "private"))
     return partial(read_evidence, tmp_path / "records")
 
 
 def reproduce(script):
     """Runs it where the kit cannot be imported."""
-    assert "kit" not in script.read_text()
+    assert "import kit" not in script.read_text()
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     command = [sys.executable, script]
     return subprocess.run(command, cwd=script.parent, env=variables, capture_output=True, text=True)
 
 
 def errors_of(output, name):
-    now, recorded = next(line for line in output.splitlines() if line.startswith(name))[
-        40:64
-    ].split()
-    return float(now), float(recorded)
+    line = next(line for line in output.splitlines() if line.startswith(name))
+    return [float(figure) for figure in line[40:].partition("<-")[0].split()]
 
 
 def tiny_llama(device):
@@ -90,8 +89,8 @@ def test_the_script_shows_xlas_biased_variance_live(xla, evidence, tmp_path):
     checks.explain(make_experiment(xla))
     assert evidence().location.module == "batch_norm"
     result = reproduce(tmp_path / evidence().location.reproducer)
-    now, recorded = errors_of(result.stdout, "own/running_var")
-    assert now == recorded > 1e-4
+    assert "runs on made-up numbers" in evidence().location.detail
+    assert errors_of(result.stdout, "own/running_var")[0] > 1e-4
     assert result.returncode == 1
 
 

@@ -31,6 +31,7 @@ def test_each_kind_of_fault_gets_one(cpu, name, tmp_path, monkeypatch):
     assert len(text.splitlines()) <= 25
     assert "kit" not in text
     assert text in wrong.issue
+    assert "made up" in wrong.issue
     assert "WRONG" in wrong.issue.removeprefix(text)
     with pytest.raises(SystemExit, match="0"):  # here the kernel is right
         runpy.run_path(str(tmp_path / wrong.reproducer))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from kit.checks.display import Table
 from kit.checks.judge import judge, switched_off
-from kit.checks.kernels.reproducing import SCRIPT
+from kit.checks.kernels.keeping import SCRIPT, case_folder, keep, keep_private
 from kit.records import FILES_VARIABLE, write_record
 from kit.replay.operators.survey import Survey, Worst
 from kit.results import Check, Finding, Operators, Status, WrongOperator
@@ -109,12 +108,16 @@ def _wrong(survey: Survey, finding: Finding) -> WrongOperator:
     if isinstance(shown, str):
         wrong.detail = f"{wrong.detail} {shown}".strip()
         return wrong
-    root = Path(os.environ.get(FILES_VARIABLE) or tempfile.mkdtemp(prefix="kit-"))
+    root = case_folder()
     folder = Path("operators", re.sub(r"[^\w.]+", "-", finding.where).strip("-"))
-    (root / folder).mkdir(parents=True, exist_ok=True)
-    for name, content in shown.files.items():
-        (root / folder / name).write_bytes(content)
-    wrong.reproducer, wrong.issue = (folder / SCRIPT).as_posix(), shown.issue
+    wrong.reproducer = (folder / SCRIPT).as_posix()
+    if shown.is_made_up:
+        keep(shown.files, root / folder)
+        wrong.issue = shown.issue
+    else:  # the text for the tracker quotes the script, and so its numbers
+        files = shown.files | {"issue.md": shown.issue.encode()}
+        where = keep_private(files, root / folder, "Made-up numbers do not show the fault")
+        wrong.detail += f" {where}"
     if FILES_VARIABLE not in os.environ:
         finding.detail += f" {root / folder / SCRIPT} shows it without the kit."
     return wrong

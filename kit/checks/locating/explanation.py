@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import base64
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 
+from kit.checks.kernels.keeping import SCRIPT, case_folder
 from kit.checks.locating.locate import Located, first_failing_step, locate
 from kit.checks.locating.plots import plot_depth
 from kit.checks.locating.reproducer import write_reproducer
@@ -63,15 +62,16 @@ def explain_search(search: Callable[[], Located | None], device: Device) -> Expl
         if located.step.unrepeatable:
             text = f"{location.detail} No script shows it alone, since {located.step.unrepeatable}."
             return Explanation(text, plot_depth(located))
-        folder = Path(os.environ.get(FILES_VARIABLE) or tempfile.mkdtemp(prefix="kit-"))
-        script = write_reproducer(device, located, folder / "reproducer")
+        folder = case_folder()
+        script = folder / "reproducer" / SCRIPT
+        location.detail += f" {write_reproducer(device, located, script.parent)}"
     # The verdict is already on record. A failed search must not turn it into a crash.
     except Exception as error:
         return Explanation(f"The search for the fault stopped: {type(error).__name__}: {error}")
     location.reproducer = str(script.relative_to(folder))
     write_record("location", location)
     shown = location.reproducer if FILES_VARIABLE in os.environ else script
-    text = f"{location.detail} The script {shown} shows it without the kit."
+    text = f"{location.detail} {shown} shows it without the kit."
     return Explanation(text, plot_depth(located))
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ast
-import json
-import sys
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
@@ -12,65 +11,117 @@ from typing import Any
 
 import cloudpickle
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import nn
 
-from kit.checks.kernels.reproducing import versions
+from kit.checks.kernels.keeping import SCRIPT, keep, keep_private
+from kit.checks.kernels.made_up import made_up
+from kit.checks.kernels.reproducing import shows_fault, versions
+from kit.checks.kernels.source import IS_WRONG
+from kit.checks.locating.constructors import assembly, constructor
 from kit.checks.locating.locate import Located
 from kit.devices import Device
 from kit.replay import state
 from kit.replay.limits import LIMITS
+from kit.replay.state import Tensors
 
 _TEMPLATE = Path(__file__).with_name("reproducer.py.txt")
 _PACKAGES = ("torch_xla", "transformers", "diffusers")
+_TENSORS, _PICKLE = "tensors.safetensors", "module.pickle"
+_MOST_NUMBERS = 8
 
 
-def write_reproducer(device: Device, located: Located, folder: Path) -> Path:
-    """Write reproduce.py and tensors.safetensors, and return the script's path."""
+def write_reproducer(device: Device, located: Located, folder: Path) -> str:
+    """Write reproduce.py into the folder. Returns a sentence on the numbers that it runs on."""
     with located.step.twin.loaded(located.step.before, exact=False) as model:
-        return _write(model, device, located, folder)
+        writer = _Writer(model, device, located)
+        source = constructor(model, located.module)
+        if not (public := source or assembly(writer.module)):
+            why = "The module's class is your own"
+        elif _holds_data(writer.call.arguments):
+            why = "The module is given texts or lists of your own"
+        elif shows_fault(files := writer.on_made_up_numbers(public), device.serves_one_process):
+            keep(files, folder)
+            return "Its script runs on made-up numbers."
+        else:
+            why = "Made-up numbers do not show the fault"
+        return keep_private(writer.on_own_numbers(source), folder, why)
 
 
-def _write(model: nn.Module, device: Device, located: Located, folder: Path) -> Path:
-    step, precision = located.step, located.step.twin.precision
-    module, call = state.modules(model)[located.module], step.device[located.culprit.call]
-    prefix = f"{located.module}." if located.module else ""
-    own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
-    groups: dict[str, Mapping[str, torch.Tensor]] = {
-        "state": dict(module.named_parameters()) | dict(module.named_buffers()),
-        "input": call.inputs,
-        "output gradient": call.output_gradients,
-        "recorded/output": call.outputs,
-        "recorded/input gradient": call.input_gradients,
-        "recorded/own": {
-            name: step.results[prefix + name]
-            for name in own
-            if prefix + name in step.results and prefix + name not in step.tied
-        },
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = {
+class _Writer:
+    def __init__(self, model: nn.Module, device: Device, located: Located) -> None:
+        assert located.culprit.result is not None
+        self.device, self.located, self.result = device, located, located.culprit.result
+        self.module = module = state.modules(model)[located.module]
+        self.call = call = located.step.device[located.culprit.call]
+        self.prefix = f"{located.module}." if located.module else ""
+        self.given = {
+            "state": dict(module.named_parameters()) | dict(module.named_buffers()),
+            "input": call.inputs,
+            "output gradient": call.output_gradients,
+        }
+
+    def on_made_up_numbers(self, source: str) -> dict[str, bytes]:
+        dice = torch.Generator().manual_seed(0)
+        tensors = {name: made_up(tensor, dice) for name, tensor in _flat(self.given).items()}
+        # The limit was set for other numbers. An error far below the run's is not the same fault.
+        error = self.result.error if math.isfinite(self.result.error) else 0
+        script = self._script(source, "made up", max(self.result.limit, error / 10))
+        return {SCRIPT: script, _TENSORS: save(tensors)}
+
+    def on_own_numbers(self, source: str | None) -> dict[str, bytes]:
+        step, call, prefix = self.located.step, self.call, self.prefix
+        recorded = {
+            "recorded/output": call.outputs,
+            "recorded/input gradient": call.input_gradients,
+            "recorded/own": {
+                name: step.results[prefix + name]
+                for name in (*self.module._parameters, *self.module._buffers)
+                if prefix + name in step.results and prefix + name not in step.tied
+            },
+        }
+        files = {_TENSORS: save(_flat(self.given | recorded))}
+        if not source:
+            files[_PICKLE] = cloudpickle.dumps(self.module)
+            source = f'__import__("pickle").loads((HERE / "{_PICKLE}").read_bytes())'
+        return files | {SCRIPT: self._script(source, "from a real step", self.result.limit)}
+
+    def _script(self, source: str, numbers: str, limit: float) -> bytes:
+        located, precision = self.located, self.located.step.twin.precision
+        script = Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
+            summary=repr(
+                f"{located.module or 'The model'} ({type(self.module).__name__}), "
+                f"{located.direction}"
+            ),
+            versions=versions(_PACKAGES),
+            numbers=numbers,
+            open_device=_open_device(self.device),
+            make_module=source,
+            arguments=_source(self.call.arguments, ""),
+            needs_gradient=sorted(self.call.input_gradients),
+            autocast=None if precision == "float32" else LIMITS[precision].dtype,
+            limit=f"{limit:.3g}",
+            suspect=repr(self._suspect()),
+            wrong=IS_WRONG,
+        )
+        return script.encode()
+
+    def _suspect(self) -> str:
+        """The script's name for the result that was wrong."""
+        where, call = self.result.where, self.call
+        if self.located.direction == "forward" and where in call.outputs:
+            return f"output/{where}"
+        if self.located.direction == "backward" and where in call.input_gradients:
+            return f"input gradient/{where}"
+        return f"own/{where.removeprefix(self.prefix)}"
+
+
+def _flat(groups: Mapping[str, Mapping[str, torch.Tensor]]) -> Tensors:
+    return {
         f"{group}/{name}": tensor.detach().clone(memory_format=torch.contiguous_format)
         for group, named in groups.items()
         for name, tensor in named.items()
     }
-    save_file(tensors, folder / "tensors.safetensors")
-    assert located.culprit.result is not None
-    script = Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
-        summary=repr(
-            f"{located.module or 'The model'} ({type(module).__name__}), {located.direction}"
-        ),
-        versions=versions(_PACKAGES),
-        open_device=_open_device(device),
-        make_module=_constructor(model, located.module, folder),
-        arguments=_source(call.arguments, ""),
-        needs_gradient=sorted(call.input_gradients),
-        autocast=None if precision == "float32" else LIMITS[precision].dtype,
-        limit=f"{located.culprit.result.limit:.3g}",
-    )
-    path = folder / "reproduce.py"
-    path.write_text(script, encoding="utf-8")
-    return path
 
 
 def _open_device(device: Device) -> str:
@@ -79,40 +130,13 @@ def _open_device(device: Device) -> str:
     return "\n".join([*lines, f"\ndevice = torch.device({str(device.torch_device)!r})"])
 
 
-def _constructor(model: nn.Module, name: str, folder: Path) -> str:
-    """An expression that builds the module: readable where that is possible, or else a pickle."""
-    modules = state.modules(model)
-    module = modules[name]
-    if type(module) is getattr(nn, type(module).__name__, None):
-        try:
-            if repr(eval(f"nn.{module!r}")) == repr(module):
-                return f"torch.nn.{module!r}"
-        except (SyntaxError, NameError, TypeError):
-            pass  # the repr of a container, for one, is no constructor
-    parts = name.split(".") if name else []
-    for depth in range(len(parts), -1, -1):
-        owner = modules.get(".".join(parts[:depth]))
-        if from_library := _library_constructor(owner):
-            return f"{from_library}.get_submodule({'.'.join(parts[depth:])!r})"
-    (folder / "module.pickle").write_bytes(cloudpickle.dumps(module))
-    return '__import__("pickle").loads((HERE / "module.pickle").read_bytes())'
-
-
-def _library_constructor(model: Any) -> str | None:
-    library, kind = type(model).__module__.partition(".")[0], type(model).__name__
-    if library not in ("transformers", "diffusers") or not hasattr(model, "save_pretrained"):
-        return None
-    if getattr(sys.modules[library], kind, None) is not type(model):
-        return None
-    source = f'__import__("{library}").{kind}'
-    if library == "diffusers":
-        return f"{source}.from_config({json.loads(model.to_json_string())!r})"
-    settings = json.loads(model.config.to_json_string(use_diff=False))
-    settings |= {
-        key: 0.0 for key, value in settings.items() if "drop" in key and isinstance(value, float)
-    }
-    settings["attn_implementation"] = model.config._attn_implementation
-    return f"{source}({source}.config_class(**{settings!r}))"
+def _holds_data(arguments: Any) -> bool:
+    """Whether their source would spell out a text, or enough numbers for a row."""
+    nodes = list(ast.walk(ast.parse(_source(arguments, ""))))
+    names = [node.slice for node in nodes if isinstance(node, ast.Subscript)]
+    names += [key for node in nodes if isinstance(node, ast.Dict) for key in node.keys]
+    kinds = [type(n.value) for n in nodes if isinstance(n, ast.Constant) and n not in names]
+    return str in kinds or bytes in kinds or kinds.count(int) + kinds.count(float) > _MOST_NUMBERS
 
 
 def _source(value: Any, name: str) -> str:

@@ -75,7 +75,7 @@ def with_true_inputs(call: Call, unusual: Unusual) -> Call:
 
 
 def saved_anew(call: Call) -> Call:
-    """A backward call whose inputs were cut, with what its forward call would save for those.
+    """A backward call whose inputs were changed, with what its forward call would save for those.
 
     Kernels differ in what they read and what they work out again, so only then do they agree.
     Raises RuntimeError where a kernel keeps them in a shape of its own.
@@ -90,6 +90,11 @@ def saved_anew(call: Call) -> Call:
     return replace(call, arguments=call.arguments | anew)
 
 
+def can_save_anew(call: Call) -> bool:
+    in_eval = call.argument("train") is False  # batch norm then reads nothing that was saved
+    return not saved_inputs(call) or in_eval or bool(_would_save(call))
+
+
 def _would_save(call: Call) -> dict[str, Tensor]:
     name = plain_name(call.op)
     if is_attention(call.op):
@@ -99,7 +104,13 @@ def _would_save(call: Call) -> dict[str, Tensor]:
         logarithms = output if "log_softmax" in name else output.clamp(min=1e-300).log()
         logarithms = logarithms.log_softmax(axis)
         return {"output": logarithms if "log_softmax" in name else logarithms.exp()}
-    if "layer_norm" in name:
+    if "nll_loss" in name:
+        labels, weights = call.argument("target"), call.argument("weight")
+        counted = labels[labels != call.argument("ignore_index")]
+        return {"total_weight": (counted >= 0 if weights is None else weights[counted]).sum()}
+    if "group_norm" in name:
+        rows = call.argument("input").reshape(call.argument("N") * call.argument("group"), -1)
+    elif "layer_norm" in name:
         rows = call.argument("input").flatten(-len(call.argument("normalized_shape")))
     elif "batch_norm" in name and call.argument("train"):
         rows = call.argument("input").transpose(0, 1).flatten(1)

@@ -35,6 +35,7 @@ class Shown:
 
     files: dict[str, bytes]
     issue: str  # for the vendor's tracker
+    is_made_up: bool  # or else it holds the run's own numbers
 
 
 @dataclass
