@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from kit.checks.script.accumulation import accumulation
-from kit.checks.upgrade.changes import Changes, differences
+from kit.checks.upgrade.changes import INPUTS, SETTINGS, Changes, differences
 from kit.checks.upgrade.inventory import Inventory, inventory
 from kit.checks.upgrade.pairing import Pairing, kept
 from kit.devices import Device
@@ -132,9 +132,12 @@ class FirstStep:
         ]
         fed = self.pinned["inputs"]
         if other := [n for n, t in now["inputs"].items() if n in fed and distance(t, fed[n]) > 0]:
+            changes.unequal.add(INPUTS)
             for finding in (finding for finding in findings if finding.detail):
                 finding.detail += f" The model's input {other[0]} differs too."
-        return changes.check(findings + self._other_settings(step), f"{detail}.")
+        if settings := self._other_settings(step):
+            changes.unequal.add(SETTINGS)
+        return changes.check(findings + settings, f"{detail}.")
 
     def _other_settings(self, step: LoopStep) -> list[Finding]:
         """What a first step does not show: a rate that is still zero, momentum, and dropout."""

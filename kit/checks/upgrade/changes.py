@@ -14,6 +14,8 @@ from kit.replay.limits import LIMITS, Gradients, TensorError, Values, distance, 
 from kit.replay.state import Tensors
 from kit.results import MATCHES_PINNED, Check, Finding, Status
 
+INPUTS, WEIGHTS, SETTINGS = "inputs", "initial weights", "settings"
+
 
 @dataclass
 class Changes:
@@ -24,6 +26,8 @@ class Changes:
     unpaired: list[str] = field(default_factory=list)  # a sentence for each model
     notes: list[str] = field(default_factory=list)  # on what changes no training
     switched: set[str] = field(default_factory=set)  # weights that only one side trains, or has
+    # What the two runs start from and differ in. It is no finding, but explains one.
+    unequal: set[str] = field(default_factory=set)
 
     def add(self, pairing: Pairing) -> None:
         """Before the new model gets the old values."""
@@ -43,7 +47,8 @@ class Changes:
         weights = pairing.carry(pairing.old.weights)
         self.switched |= weights.keys() ^ pairing.new.weights.keys()
         for name, old in weights.items():
-            if old.dtype == (new := pairing.new.tensors[name]).dtype:
+            if old.dtype == (new := pairing.new.tensors[name]).dtype and not old.equal(new.cpu()):
+                self.unequal.add(WEIGHTS)
                 self.findings += initial_changes(name, old, new)
 
     @property
@@ -65,6 +70,9 @@ class Changes:
             return Check(MATCHES_PINNED, Status.ERROR, detail=detail)
         check = judge(MATCHES_PINNED, findings, agreement)
         check.detail = " ".join([check.detail, *self.unpaired, *self.notes])
+        if check.status is Status.FAILED:
+            unequal = self.unequal | ({WEIGHTS} if self.rebuilt or self.findings else set())
+            check.evidence = dict.fromkeys(sorted(unequal), 1)
         return check
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kit.results import Finding
@@ -24,10 +23,10 @@ class _Moments(NamedTuple):
 
 def initial_changes(name: str, old: Tensor, new: Tensor) -> list[Finding]:
     """Of a single value, nothing shows whether it was drawn."""
-    if old.numel() < 2 or not old.is_floating_point() or torch.equal(old, new := new.cpu()):
+    if old.numel() < 2 or not old.is_floating_point():
         return []
     stride = math.ceil(old.numel() / _MOST_VALUES)
-    samples = [tensor.flatten()[::stride].double() for tensor in (old, new)]
+    samples = [tensor.flatten()[::stride].cpu().double() for tensor in (old, new)]
     count, (then, now) = len(samples[0]), map(_moments, samples)
     if not (math.isfinite(then.spread) or math.isfinite(now.spread)):
         return []

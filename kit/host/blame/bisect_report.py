@@ -16,7 +16,8 @@ REPORTS = ("bisect.json", "index.html", "issue.md")
 
 
 def write_bisection(result: Bisection, folder: Path) -> None:
-    write_atomically(folder / "issue.md", ["\n\n".join(_markdown(result)), "\n"])
+    if result.names_a_package:
+        write_atomically(folder / "issue.md", ["\n\n".join(_markdown(result)), "\n"])
     write_page(
         folder / "index.html",
         "bisect.html.j2",
@@ -56,9 +57,9 @@ def _notes_on(culprit: Culprit) -> Iterator[str]:
 
 def _markdown(result: Bisection) -> Iterator[str]:
     yield f"## {markdown_text(result.sentence)}"
-    if named := result.culprits + result.suspects:
-        rows = [[item.package, item.good or "absent", item.bad or "absent"] for item in named]
-        yield markdown_table(["Package", "Good", "Bad"], rows)
+    named = result.culprits + result.suspects
+    rows = [[item.package, item.good or "absent", item.bad or "absent"] for item in named]
+    yield markdown_table(["Package", "Good", "Bad"], rows)
     if result.symptom:
         yield markdown_block(result.symptom)
     if lines := list(notes(result)):

@@ -21,6 +21,7 @@ from kit.host.blame.faults import (
     places,
     spared_operators,
 )
+from kit.host.execution.chance import is_unsteady
 from kit.host.report.digest import outcome, with_run
 from kit.host.report.margin import measurement
 from kit.host.report.text import listing, number, plural
@@ -117,12 +118,15 @@ def _measured(case: CaseResult) -> set[str]:
 
 
 def check_changes(old: Check | None, new: Check | None, validated: bool) -> Found:
-    if new is None or new.status not in (*WRONG, Status.PASSED):
+    is_unjudged = new is not None and new.status is Status.ERROR and is_unsteady(new)
+    if new is None or is_unjudged or new.status not in (*WRONG, Status.PASSED):
         if old is not None and old.status in MEASURED:
             # Without overrides there is nothing for it to compare.
             idle = old.name == MATCHES_PINNED and new is not None and not new.applicable
             why = new.detail if new is not None else "The case no longer records it."
             yield Kind.NOTE if idle else Kind.WORSE, f"No longer measured: {why}"
+        elif new is not None and is_unjudged:
+            yield Kind.NOTE, new.detail
     elif old is not None and compares_less(old, new):
         was, now = (check.evidence.get(COMPARED) or 0 for check in (old, new))
         yield Kind.WORSE, f"Makes {now:g} comparison(s), and made {was:g}. {new.detail}".strip()

@@ -11,7 +11,7 @@ from kit.errors import KitError
 from kit.host.blame.histories import Repository
 from kit.host.blame.search import END_RUNS, PAIR, Boundary, FlakyError, Mix, Verdict, search, steady
 from kit.host.blame.symptoms import Symptom, WrongCheck, checks_in
-from kit.host.blame.trials import Trial, Trials, UntimedError
+from kit.host.blame.trials import Trial, Trials, UnrepeatableError, UntimedError
 from kit.host.execution.machine import describe_machine
 from kit.host.planning.options import rerun_command
 from kit.host.report.files import write_atomically
@@ -22,6 +22,8 @@ from kit.host.stacks.credentials import without_credentials
 from kit.results import FORMAT, MATCHES_PINNED, Check, Location
 
 Outcome = Literal["found", "flaky", "not-reproduced", "inconclusive"]
+# Of each of the last two environments. A failure by chance splits them so once in 1,024 at most.
+_RUNS_AGAINST_CHANCE = 5
 
 
 @dataclass
@@ -56,6 +58,10 @@ class Bisection:
     trials: list[Trial] = field(default_factory=list)
 
     @property
+    def names_a_package(self) -> bool:
+        return bool(self.culprits or self.suspects)
+
+    @property
     def exit_code(self) -> int:
         return 0 if self.outcome == "found" else 3
 
@@ -69,6 +75,8 @@ def conclude(trials: Trials, case_id: str, check: str | None) -> Bisection:
         result.sentence = (
             f"Runs of one environment disagree ({changes_text(error.mix)}), so nothing is blamed."
         )
+    except UnrepeatableError as error:
+        result.outcome, result.sentence = "flaky", f"Nothing is blamed. {error}"
     except UntimedError as error:
         result.outcome, result.sentence = "flaky", f"An end did not finish every time. {error}"
     result.trials, result.runs = list(trials.record.values()), trials.lab.runs
@@ -90,6 +98,9 @@ def _search(trials: Trials, check: str | None, result: Bisection) -> tuple[Outco
     if (good, bad) != (Verdict.GOOD, Verdict.BAD):
         return "inconclusive", f"The good end fails in another way. {good_end}"
     boundaries = search(trials, moves)
+    if trials.lab.subject.is_script or trials.ends_vary():
+        for boundary in (boundary for boundary in boundaries if boundary.confirmed):
+            steady(trials, [boundary.good_mix, boundary.bad_mix], _RUNS_AGAINST_CHANCE)
     culprits = [culprit for boundary in boundaries for culprit in _culprits(trials, boundary)]
     names = listing(map(_move, culprits), 4)
     if not all(boundary.confirmed for boundary in boundaries):

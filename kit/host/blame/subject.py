@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kit.host.execution.observer import Observer
+from kit.host.execution.pinned import stopped_early
 from kit.host.execution.run import run_plan
 from kit.host.planning.catalog import Catalog
 from kit.host.planning.options import Selection, Settings
-from kit.host.planning.plan import plan_run
+from kit.host.planning.plan import Job, plan_run
 from kit.host.stacks import Overrides, Stack
 from kit.results import CaseResult
+
+_EVERY_STEP = 10**12
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,11 @@ class Subject:
     selection: Selection
     settings: Settings
     command: str = ""  # for each run's report
+
+    @property
+    def is_script(self) -> bool:
+        job = plan_run(self.catalog, self.selection, self.settings).only_job()
+        return bool(job.case.workload.script)
 
     def on_stack(self, stack: Stack) -> Subject:
         """Beside -r, a stack gives only the Python and the vendor's packages."""
@@ -41,8 +49,16 @@ class Subject:
         """Alone on the machine, and with no known entry to excuse a fault."""
         catalog = replace(self.catalog, known={})
         plan = plan_run(catalog, self.selection, self.settings, against_pinned)
-        plan = replace(plan, jobs=[replace(job, asks_which_side=False) for job in plan.jobs])
+        plan = replace(plan, jobs=[_as_trial(job) for job in plan.jobs])
         result = run_plan(plan, out, observer, width=1, command=self.command).result
         if result.interrupted:
             raise KeyboardInterrupt
         return result.cases[0]
+
+
+def _as_trial(job: Job) -> Job:
+    """Under `to_end` a script gets to its end, which may be what fails, but is held back."""
+    job = replace(job, asks_which_side=False)
+    if job.in_place or (early := stopped_early(job)) is job:
+        return job
+    return replace(early, parameters=early.parameters | {"timed_steps": _EVERY_STEP})

@@ -12,7 +12,7 @@ from kit.host.blame.search import Verdict
 from kit.host.blame.symptoms import SPEED, WrongCheck, new_failure, new_row_failure
 from kit.host.report.divided import joined
 from kit.host.report.rows import PART, TYPES
-from kit.results import CaseResult
+from kit.results import MATCHES_PINNED, CaseResult, Status
 
 
 def search_options(found: list[Change], old: CaseResult, new: CaseResult) -> list[str] | None:
@@ -23,7 +23,7 @@ def search_options(found: list[Change], old: CaseResult, new: CaseResult) -> lis
             if new_row_failure(old, new, name, change.subject):
                 return ["-p", f"{TYPES}={name}", "--check", change.subject]
     for subject in (change.subject for change in worse if not change.architectures):
-        if subject == SPEED or _has_two_ends(old, new, None if subject == "case" else subject):
+        if subject == SPEED or has_two_ends(old, new, None if subject == "case" else subject):
             return [] if subject == "case" else ["--check", subject]
     return None
 
@@ -53,8 +53,11 @@ def differing_parameters(old: Recorded, new: Recorded) -> list[str]:
     return words
 
 
-def _has_two_ends(old: CaseResult, new: CaseResult, check: str | None) -> bool:
+def has_two_ends(old: CaseResult, new: CaseResult, check: str | None) -> bool:
+    """Whether a search between these results has a good end and a bad one."""
     symptom = new_failure(old, new, check)
-    if isinstance(symptom, WrongCheck) and symptom.name not in checks_of(old):
-        return crash(old) is None and bool(old.checks)  # a search measures the good end afresh
+    if isinstance(symptom, WrongCheck):
+        then = checks_of(old).get(symptom.name)
+        if then is None or (then.name == MATCHES_PINNED and then.status is Status.SKIPPED):
+            return crash(old) is None and bool(old.checks)  # a search measures the good end afresh
     return symptom is not None and symptom.judge(old)[0] is Verdict.GOOD

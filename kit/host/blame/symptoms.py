@@ -17,6 +17,7 @@ from kit.host.blame.faults import (
     places,
 )
 from kit.host.blame.search import Verdict
+from kit.host.execution.chance import is_unsteady
 from kit.host.report.margin import measurement
 from kit.host.report.rows import RUNS, cells
 from kit.results import MATCHES_PINNED, CaseResult, Check, Finding, Status
@@ -79,7 +80,7 @@ def new_failure(good: CaseResult, bad: CaseResult, only: str | None) -> WrongChe
                 return found
     by_row = columns(good, bad)
     for whole in bad.checks:
-        asked = only in (None, whole.name) and whole.name not in by_row
+        asked = only in (None, whole.name) and whole.name not in by_row and not is_unsteady(whole)
         if asked and (found := _worse(checks_of(good).get(whole.name), whole)):
             return found
     cause = crash(bad)

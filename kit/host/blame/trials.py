@@ -14,9 +14,10 @@ from kit.host.blame.faults import FALLBACKS, checks_of, columns, crash
 from kit.host.blame.lab import Lab, Ran
 from kit.host.blame.search import END_RUNS, Answer, Mix, Verdict
 from kit.host.blame.symptoms import SPEED, Slowdown, Symptom, WrongCheck, new_failure
+from kit.host.execution.chance import is_unsteady
 from kit.host.report.rows import TYPES
 from kit.host.stacks.mixing import Packages
-from kit.results import MATCHES_PINNED, Status
+from kit.results import MATCHES_PINNED, CaseResult, Status
 
 _MOST_TIMINGS = 5  # for one verdict on speed
 
@@ -90,7 +91,15 @@ class Trials:
                 trial = Trial(changes, repeat, verdict, detail, report, ran.kept)
             self.record[key] = trial
             self.announce(len(self.record), trial)
+            if not isinstance(packages, KitError) and (doubt := _doubt(ran.case)):
+                raise UnrepeatableError(doubt)
         return self.record[key]
+
+    def ends_vary(self) -> bool:
+        """Whether two runs of one end measured other numbers."""
+        ends = self.lab.ends.good.packages, self.lab.ends.bad.packages
+        runs = ([self.ran(end, n).case.checks for n in range(END_RUNS)] for end in ends)
+        return any(len({tuple(c.measured for c in checks) for checks in end}) > 1 for end in runs)
 
     def between(self, package: str, good: str, bad: str) -> Sequence[str]:
         versions = self.lab.between(package, good, bad)
@@ -108,6 +117,8 @@ class Trials:
     def _failure(self, check: str | None, pinned: bool) -> Symptom | None:
         ends = self.lab.ends.good.packages, self.lab.ends.bad.packages
         runs = [[self.lab.run(end, n, pinned).case for end in ends] for n in range(END_RUNS)]
+        if any(_doubt(bad) for _, bad in runs):  # the trials of the ends then show it
+            return WrongCheck(MATCHES_PINNED, {}, frozenset())
         pairs = product(*zip(*runs, strict=True))
         return next(filter(None, (new_failure(good, bad, check) for good, bad in pairs)), None)
 
@@ -145,6 +156,16 @@ class Trials:
         if (seconds := speed.step_time(case)) is None:
             raise UntimedError(case.reason)
         return seconds
+
+
+def _doubt(case: CaseResult) -> str:
+    """Why the case's difference from the good end may be chance."""
+    details = (check.detail for check in case.checks if is_unsteady(check))
+    return next(details, "").removeprefix("It cannot be judged. ")
+
+
+class UnrepeatableError(Exception):
+    """The good end does not agree with itself, so a difference from it shows nothing."""
 
 
 class UntimedError(Exception):

@@ -7,19 +7,20 @@ import json
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 from kit.errors import InputError, KitError
 from kit.host.execution import inputs, outcome
+from kit.host.execution.chance import Side, doubts_of
 from kit.host.execution.environments import Built
 from kit.host.execution.execute import Execution, execute
 from kit.host.execution.folder import case_folder, clear_case
-from kit.host.execution.pinned import pinned_reference
+from kit.host.execution.pinned import discard, pinned_reference
 from kit.host.execution.schedule import accelerator
 from kit.host.execution.searching import bisect_command
 from kit.host.execution.shell import shown_variables, stack_variables
-from kit.host.execution.sides import sides_of
 from kit.host.planning.plan import Job
 from kit.host.report.files import write_atomically
 from kit.host.secrets import Secrets, hide_named
@@ -54,16 +55,18 @@ class CaseRunner:
             return execute(job, where.python, variables, self.stop, tell)
 
         kept = clear_case(self.folder, job.case.id, fingerprint)
-        with accelerator(job.case.device_row.exclusive, self.stop, tell):
+        with accelerator(job.case.device_row.exclusive, self.stop, tell), ExitStack() as tidy:
             variables = {FILES_VARIABLE: str(self.folder.resolve() / case_folder(job.case.id))}
             variables[KEPT_VARIABLE] = str(kept)
-            no_reference = before if isinstance(before, KitError) else None
+            reference, no_reference = None, before if isinstance(before, KitError) else None
             if isinstance(before, Environment) and before.python != environment.python:
                 try:
                     reference = pinned_reference(job, before, self.kit_copy, run_in)
                     variables[PINNED_VARIABLE] = str(reference)
                 except KitError as error:
                     no_reference = error
+            if reference and job.case.workload.script:
+                tidy.callback(discard, reference, is_shared=False)
             if self.stop.is_set():
                 return outcome.interrupted(job, self.secrets, environment)
             started, began_ns = time.monotonic(), time.time_ns()
@@ -71,27 +74,34 @@ class CaseRunner:
                 execution = run_in(job, environment, variables)
             finally:
                 self.secrets.hide_in_files(self.folder / case_folder(job.case.id))
-            if job.case.workload.script and PINNED_VARIABLE in variables:
-                Path(variables[PINNED_VARIABLE]).unlink(missing_ok=True)
             if no_reference:
                 _mark_uncompared(execution, no_reference)
             result = outcome.judged(job, environment, execution, self.secrets)
-            result.seconds = round(time.monotonic() - started, 3)
-            compared = PINNED_VARIABLE in variables and job.asks_which_side
-            if compared and result.status is Status.FAILED and isinstance(before, Environment):
-                result.sides = sides_of(self._run_before(job, before, run_in), result)
+            seconds = round(time.monotonic() - started, 3)
+            if reference and result.status is Status.FAILED and isinstance(before, Environment):
+                old, new = (self._side(e, reference, run_in) for e in (before, environment))
+                doubts = doubts_of(job, result, old, new)
+                doubts.apply(execution)
+                result = outcome.judged(job, environment, execution, self.secrets)
+                result.sides = doubts.sides
+                if doubts.difference:
+                    discard(reference, is_shared=True)
+            result.seconds = seconds
         self._save(job, result, execution, began_ns, no_reference or before)
         return result
 
-    def _run_before(
-        self, job: Job, before: Environment, run_in: Callable[..., Execution]
-    ) -> CaseResult:
-        """The whole case, but for a script's own ending, which may save and upload."""
-        if "to_end" in job.parameters and job.case.workload.script:
-            job = replace(job, parameters=job.parameters | {"to_end": False})
-        with private_folder() as files:
-            execution = run_in(job, before, {FILES_VARIABLE: str(files)})
-        return outcome.judged(job, before, execution, self.secrets)
+    def _side(self, where: Environment, reference: Path, run_in: Callable[..., Execution]) -> Side:
+        """For further runs, of which only the verdicts are kept."""
+
+        def run(job: Job) -> CaseResult:
+            if self.stop.is_set():
+                return outcome.interrupted(job, self.secrets, where)
+            with private_folder() as files:
+                variables = {FILES_VARIABLE: str(files), PINNED_VARIABLE: str(reference)}
+                execution = run_in(job, where, variables)
+            return outcome.judged(job, where, execution, self.secrets)
+
+        return Side(run)
 
     def fingerprint(self, job: Job, environment: Environment, before: Built | None) -> str:
         """Of all that decides a verdict. Salted and slow, since a parameter may be a password."""

@@ -35,15 +35,13 @@ def pinned_reference(
     work = [job.notebook.digest, code.name, job.parameters, job.input_stamps()]
     key = cache.key_of(work, packages, shown_variables())
     path = folder / f"{token_hex() if job.case.workload.script else key}.pt"
-    read, problem, began_ns = folder / f"{key}.json", "", time.time_ns()
-    # The device may be what the overrides bring or mend. The reference needs only the CPU.
-    for device in dict.fromkeys([job.case.device, DEFAULT_DEVICE]):
+    read, problem, began_ns = path.with_suffix(".json"), "", time.time_ns()
+    for attempt in on_each_device(stopped_early(job)):
         if path.exists() and inputs_unchanged(read):
             return path
         unfinished = folder / f"{token_hex()}.part"
         notebook = _saving_notebook(job.notebook, unfinished)
-        parameters = job.parameters | ({"device": device} if "device" in job.parameters else {})
-        execution = run(replace(job, notebook=notebook, parameters=parameters), before)
+        execution = run(replace(attempt, notebook=notebook), before)
         ending = execution.ending
         problem = (
             ending.fault or (ending.exception and f"{ending.exception}: {ending.message}") or ""
@@ -57,6 +55,27 @@ def pinned_reference(
     if job.case.workload.script and ending.exception == InputError.__name__:
         raise InputError(ending.message)
     raise KitError(problem or "It saved no reference.")
+
+
+def discard(reference: Path, is_shared: bool) -> None:
+    """Makes the next run compute it anew. Another run may still be reading one that is shared."""
+    reference.with_suffix(".json").unlink(missing_ok=True)
+    if not is_shared:
+        reference.unlink(missing_ok=True)
+
+
+def on_each_device(job: Job) -> list[Job]:
+    """The device may be what the overrides bring or mend. The reference needs only the CPU."""
+    if job.parameters.get("device", DEFAULT_DEVICE) == DEFAULT_DEVICE:
+        return [job]
+    return [job, replace(job, parameters=job.parameters | {"device": DEFAULT_DEVICE})]
+
+
+def stopped_early(job: Job) -> Job:
+    """Without a script's own ending, which may save and upload: only the case's run has that."""
+    if job.case.workload.script and job.parameters.get("to_end"):
+        return replace(job, parameters=job.parameters | {"to_end": False})
+    return job
 
 
 def _saving_notebook(notebook: Notebook, path: Path) -> Notebook:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kit.errors import InputError, KitError
+from kit.host.execution.chance import is_unsteady
 from kit.host.execution.environments import Built
 from kit.host.execution.folder import case_folder
 from kit.host.execution.tracebacks import NOTEBOOK, OWN
@@ -21,7 +22,7 @@ UNKNOWN_GOOD = "GOOD_RUN_OR_PINS"
 
 def bisect_command(job: Job, result: CaseResult, before: Built | None, run: Path) -> str:
     """The bad side is this run. The good is the stack before the overrides, where that was good."""
-    failed = [check.name for check in result.checks if check.status is Status.FAILED]
+    failed = [c.name for c in result.checks if c.status is Status.FAILED and not is_unsteady(c)]
     existing = job.request.python and not job.request.stack.vendor_packages
     is_own = bool(result.frames) and result.frames[-1].package in (OWN, NOTEBOOK)
     crashed = bool(result.frames) and (bool(result.moved) or not is_own)

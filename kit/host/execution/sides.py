@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from kit.host.report.text import listing
 from kit.results import MATCHES_PINNED, CaseResult, Check, Sides, Status
 
 _WRONG = (Status.FAILED, Status.KNOWN)
 
 
-def sides_of(before: CaseResult, now: CaseResult) -> Sides:
-    """A check that only one of the two could measure counts for neither."""
-    old = {check.name: check for check in before.checks}
+def sides_of(before: CaseResult, now: CaseResult, unsteady: Collection[str] = ()) -> Sides:
+    """A check that only one of the two could measure counts for neither, nor an unsteady one."""
+    old = {check.name: check for check in before.checks if check.name not in unsteady}
     sides = Sides("")
     for check in (c for c in now.checks if c.name in old and c.name != MATCHES_PINNED):
         then = old[check.name]
@@ -26,6 +28,7 @@ def sides_of(before: CaseResult, now: CaseResult) -> Sides:
         "The new stack is wrong in {}, where the old was right.": sides.broken,
         "The old stack was wrong in {}, and the new is right there.": sides.mended,
         "Both stacks are wrong in {}.": sides.wrong_in_both,
+        "Runs in one stack disagree in {}, so no package is blamed for that.": sorted(unsteady),
     }
     sentences = [text.format(listing(names)) for text, names in said.items() if names]
     if before.crash:

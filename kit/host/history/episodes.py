@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from kit.host.blame.faults import OPERATORS
-from kit.host.history.nights import Conditions, Point, Subject
+from kit.host.history.nights import PINNED, Conditions, Point, Subject
 from kit.host.history.series import Series
 
 BRIEF = 3  # nights. What holds for longer, both ways, may be a change in code that no run records.
@@ -44,8 +44,10 @@ def episodes(series: Series) -> tuple[list[Episode], Flaky | None]:
     unsteady: dict[Subject, bool] = {}
     for subject in dict.fromkeys(s for point in series.points for s in point.faults):
         points = _judging(subject, series.points)
-        passed = {p.conditions: p for p in points if subject not in p.faults}
-        if (certain := _flakiness(subject, points)) is not None:
+        # Pins that were moved up to the overrides show nothing about those.
+        compared = [p for p in points if not (subject == PINNED and p.on_its_pins)]
+        passed = {p.conditions: p for p in compared if subject not in p.faults}
+        if (certain := _flakiness(subject, compared)) is not None:
             unsteady[subject] = certain
         stretches = _stretches(subject, _without_lucky_nights(subject, points))
         padded = [(), *stretches, ()]
@@ -65,7 +67,13 @@ def episodes(series: Series) -> tuple[list[Episode], Flaky | None]:
 
 
 def _judging(subject: Subject, points: list[Point]) -> list[Point]:
-    """`operators` that only ever failed beside another check ends when it is not called for."""
+    """The nights that measured it, and those that had no call to and so count as right.
+
+    Those are a night without overrides for `matches-pinned`, and one with no failing step for
+    `operators` that only ever failed beside another check.
+    """
+    if subject == PINNED:
+        return [p for p in points if subject in p.verdicts or p.on_its_pins]
     failing = (point for point in points if subject in point.faults)
     follows = subject == Subject(OPERATORS) and all(len(point.faults) > 1 for point in failing)
     return [p for p in points if subject in p.verdicts or (follows and p.spared_operators)]

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kit.errors import InputError
-from kit.host.blame.compare import versions
+from kit.host.blame.compare import Move, versions
 from kit.host.blame.faults import columns, crash, spared_operators
 from kit.host.blame.recorded import Recorded
 from kit.host.blame.repeat import hardware
 from kit.host.blame.speed import step_time
+from kit.host.execution.chance import is_unsteady
 from kit.host.execution.shell import SHELL
 from kit.host.execution.verdict import INTERRUPTED
 from kit.host.report.digest import ORIGIN
@@ -27,7 +28,7 @@ from kit.host.report.folder import RESULTS, read_run, results_file
 from kit.host.report.margin import measurement
 from kit.host.report.rows import cells
 from kit.host.report.text import one_line
-from kit.results import MEASURED, CaseResult, Check, Status
+from kit.results import MATCHES_PINNED, MEASURED, CaseResult, Check, Status
 
 FAILING = (Status.FAILED, Status.ERROR)
 PAGE = "index.html"
@@ -40,6 +41,9 @@ class Subject(NamedTuple):
 
     check: str = ""
     row: str = ""
+
+
+PINNED = Subject(MATCHES_PINNED)
 
 
 class Conditions(NamedTuple):
@@ -79,6 +83,9 @@ class Point:
     step_seconds: float | None
     shared_machine: bool
     spared_operators: bool
+    on_its_pins: bool  # so `matches-pinned` had nothing to compare
+    overridden: tuple[Move, ...]  # from the pins, where `matches-pinned` fails
+    unsteady: frozenset[Subject]  # further runs of that night did not confirm their verdicts
 
 
 def read_nights(named: Iterable[Path]) -> tuple[list[Night], list[str]]:
@@ -153,6 +160,7 @@ class _Reader:
             verdicts[Subject()], faults[Subject()] = Status.ERROR, one_line(cause, 300)
         elif not cut_short and case.status is not Status.SKIPPED:
             verdicts[Subject()] = Status.PASSED
+        overridden = tuple(Move(p.name, p.pinned, p.installed) for p in case.moved if p.pinned)
         return Point(
             night=night,
             case=case.id,
@@ -168,6 +176,9 @@ class _Reader:
             step_seconds=step_time(case),
             shared_machine=case.shared_machine,
             spared_operators=spared_operators(case),
+            on_its_pins=case.status in MEASURED and not (PINNED in verdicts or overridden),
+            overridden=overridden if PINNED in faults else (),
+            unsteady=frozenset(s for s, check in checks.items() if is_unsteady(check)),
         )
 
 

@@ -11,11 +11,10 @@ from functools import lru_cache
 from kit.errors import InputError
 from kit.host.blame.compare import Move
 from kit.host.blame.recorded import Recorded
-from kit.host.blame.search import Verdict
-from kit.host.blame.suggestion import differing_parameters
-from kit.host.blame.symptoms import new_failure, new_row_failure
+from kit.host.blame.suggestion import differing_parameters, has_two_ends
+from kit.host.blame.symptoms import new_row_failure
 from kit.host.history.episodes import Episode
-from kit.host.history.nights import Night, Point, Subject
+from kit.host.history.nights import PINNED, Night, Subject
 from kit.host.report.divided import joined
 from kit.host.report.folder import read_run, results_file
 from kit.host.report.rows import TYPES
@@ -46,7 +45,7 @@ def onsets(episodes: Iterable[Episode]) -> list[Onset]:
     groups: dict[object, list[Episode]] = defaultdict(list)
     for episode in sorted(episodes, key=lambda episode: episode.bad[0].night.number):
         first, good = episode.bad[0], episode.good
-        cause = repr((_moves(good, first), _remarks(episode)))
+        cause = repr((_moves(episode), _remarks(episode)))
         groups[first.night, good and good.night, episode.fixed is None, cause].append(episode)
     sides = lru_cache(8)(_sides)
     found = [_onset(group, sides) for group in groups.values()]
@@ -55,8 +54,9 @@ def onsets(episodes: Iterable[Episode]) -> list[Onset]:
 
 def _onset(group: list[Episode], sides: _Sides) -> Onset:
     first, good = group[0].bad[0], group[0].good
-    moved, remarks, command = _moves(good, first), _remarks(group[0]), ""
-    if any(move.package != "python" for move in moved) and not group[0].also_passed:
+    moved, remarks, command = _moves(group[0]), _remarks(group[0]), ""
+    is_searchable = not (group[0].also_passed or _lies_within_the_night(group[0]))
+    if is_searchable and any(move.package != "python" for move in moved):
         command = next(filter(None, (_bisect(episode, sides) for episode in group)), "")
         if not command and group[0].series.machine:
             remarks.append("These runs hold the case several times: give `kit bisect` their parts.")
@@ -65,7 +65,25 @@ def _onset(group: list[Episode], sides: _Sides) -> Onset:
     return Onset(group, first.night, good.night if good else None, moved, remarks, command)
 
 
-def _moves(good: Point | None, bad: Point) -> list[Move]:
+def _is_chance(episode: Episode) -> bool:
+    return episode.bad[0].unsteady.issuperset(episode.subjects)
+
+
+def _lies_within_the_night(episode: Episode) -> bool:
+    """`matches-pinned` has a good side of its own, where no earlier night is one: the pins."""
+    good, bad = episode.good, episode.bad[0]
+    is_no_end = not good or (
+        good.on_its_pins and good.conditions.packages == bad.conditions.packages
+    )
+    return episode.subjects == [PINNED] and bool(bad.overridden) and is_no_end
+
+
+def _moves(episode: Episode) -> list[Move]:
+    good, bad = episode.good, episode.bad[0]
+    if _is_chance(episode):
+        return []
+    if _lies_within_the_night(episode):
+        return list(bad.overridden)
     if not good or not good.conditions.packages or not bad.conditions.packages:
         return []
     old, new = dict(good.conditions.packages), dict(bad.conditions.packages)
@@ -76,6 +94,10 @@ def _moves(good: Point | None, bad: Point) -> list[Move]:
 
 def _remarks(episode: Episode) -> list[str]:
     good, bad = episode.good, episode.bad[0]
+    if _is_chance(episode):
+        return ["Further runs of that night did not confirm it, so no package is blamed."]
+    if _lies_within_the_night(episode):
+        return ["These moved off that night's own pins. Its report has the `kit bisect` command."]
     if good is None:
         return ["No earlier run has it right, so it may be older. Add one to find the cause."]
     if not good.conditions.packages or not bad.conditions.packages:
@@ -119,5 +141,4 @@ def _bisect(episode: Episode, sides: _Sides) -> str:
 def _has_two_ends(subject: Subject, old: Recorded, new: Recorded) -> bool:
     if subject.row:
         return bool(new_row_failure(old.case, new.case, subject.row, subject.check))
-    symptom = new_failure(old.case, new.case, subject.check or None)
-    return symptom is not None and symptom.judge(old.case)[0] is Verdict.GOOD
+    return has_two_ends(old.case, new.case, subject.check or None)

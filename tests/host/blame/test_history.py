@@ -22,7 +22,7 @@ from kit.host.history.plots import case_row, check_rows
 from kit.host.history.story import read_story
 from kit.host.planning.catalog import load_catalog
 from kit.host.report import merge_runs
-from kit.results import Architecture, Check, Status, to_json
+from kit.results import Architecture, Check, MovedPackage, Status, to_json
 from tests.host.report.runs import crashed, failed, known, passed, run_of, skipped
 
 CASE = "bert/cpu@stock"
@@ -126,6 +126,37 @@ def test_operators_that_a_failure_called_for_end_with_it(tmp_path, alone, failin
     story = read_story([tmp_path])
     assert (len(story.failing), len(story.onsets)) == (failing, 1)
     assert bool(story.onsets[0].moved) != alone
+
+
+def write_overridden_nights(root, verdicts, releases):
+    """Under F an override fails only `matches-pinned`. The other nights have no override."""
+    for night, (letter, release) in enumerate(zip(verdicts, releases, strict=True)):
+        case = result(".", release)
+        case.checks.append(Check("matches-pinned", Status.SKIPPED, applicable=False))
+        if letter == "F":
+            case.status, case.checks[-1] = Status.FAILED, Check("matches-pinned", Status.FAILED)
+            case.moved = [MovedPackage("transformers", "5.1", f"5.{release}", asked=True)]
+        write_night(root / str(night), night, case)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "releases", "searches", "is_open"),
+    [
+        ("..F", "112", True, True),
+        ("..F.", "1121", True, False),  # the override was withdrawn
+        ("..F.", "1122", True, False),  # it became the pin
+        ("F", "2", False, True),
+        (".F", "22", False, True),
+    ],
+)
+def test_a_change_from_the_pins_names_what_moved(tmp_path, verdicts, releases, searches, is_open):
+    story = read_story([write_overridden_nights(tmp_path, verdicts, releases)])
+    [onset] = story.onsets
+    assert [(m.package, m.old, m.new) for m in onset.moved] == [("transformers", "5.1", "5.2")]
+    assert onset.bisect.endswith("--check matches-pinned") == searches
+    assert (onset.is_open, story.flaky) == (is_open, [])
+    assert "No earlier run" not in " ".join(onset.remarks)
 
 
 def test_another_chip_is_no_flakiness(tmp_path):

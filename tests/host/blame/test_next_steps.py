@@ -75,8 +75,11 @@ def test_traps_and_known_faults_name_their_cure():
 COMPARE = """\
 from pathlib import Path
 write_record("declared", ["matches-pinned"])
-same = Path(os.environ["KIT_PINNED"]).read_text() == str(error) if "KIT_PINNED" in os.environ else 1
-write_record("check", {"name": "matches-pinned", "status": "passed" if same else "failed"})"""
+check = {"name": "matches-pinned", "status": "skipped", "applicable": False}
+if path := os.environ.get("KIT_PINNED"):
+    same = Path(path).read_text() == str(error)
+    check |= {"status": "passed" if same else "failed", "applicable": True}
+write_record("check", check)"""
 EXPERIMENT = """\
 import library
 error = getattr(library, "ERROR", 0)
@@ -88,8 +91,8 @@ getattr(library, "step", int)()
 write_record("check", {"name": "sum", "status": "passed", "measured": error, "limit": 1})"""
 
 
-def upgraded(shop, *arguments):
-    path = write_notebook(Path("notebooks/work.ipynb"), OPEN, EXPERIMENT, SUM, COMPARE, CLOSE)
+def upgraded(shop, *arguments, experiment=EXPERIMENT):
+    path = write_notebook(Path("notebooks/work.ipynb"), OPEN, experiment, SUM, COMPARE, CLOSE)
     notebook = json.loads(path.read_text())
     notebook["cells"][2]["metadata"]["tags"] = ["kit-experiment"]
     path.write_text(json.dumps(notebook))
