@@ -19,7 +19,8 @@ Tokens = list[tuple[int, int]]  # each token, and its label
 
 _MARK = "\ue000"  # for private use, so no answer starts or ends with it
 _PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for m in messages %}{{ m.role + ': ' + m.content }}"
+    "{{ bos_token or '' }}{% if tools %}tools: {{ tools | tojson }}{{ '\\n' }}{% endif %}"
+    "{% for m in messages %}{{ m.role + ': ' + m.content }}"
     "{% for key in ('tool_calls', 'function_call') if key in m %}{{ m[key] | tojson }}{% endfor %}"
     "{{ (eos_token or '') if m.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
 )
@@ -32,7 +33,7 @@ def encode(row: dict[str, Any], tokenizer: Any, most: int) -> Tokens:
         # The template has written the special tokens.
         return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    text = _render(row["messages"], tokenizer, row["place"])
+    text = _render(row["messages"], tokenizer, row)
     ids = tokens(text)
     counted: list[int] = []
     for span in _answers(row, tokenizer, text):
@@ -61,18 +62,18 @@ def note_template(tokenizer: Any) -> None:
 
 def _answers(row: dict[str, Any], tokenizer: Any, text: str) -> Iterator[tuple[int, int]]:
     """Each answer's span in the text, with what ends its turn: a model must learn to stop."""
-    messages, place = row["messages"], row["place"]
+    messages = row["messages"]
     marked: Message = {"role": "assistant", "content": _MARK}
     for number, message in enumerate(messages):
         if not is_answer(message):
             continue
         swapped = [*messages[:number], marked, *messages[number + 1 :]]
-        before, mark, after = _render(swapped, tokenizer, place).rpartition(_MARK)
+        before, mark, after = _render(swapped, tokenizer, row).rpartition(_MARK)
         if not mark:
             continue
         start = _alike(before, text)
         stop = len(text) - _alike(after[::-1], text[start:][::-1])
-        closing = _render(swapped[: number + 1], tokenizer, place).rpartition(_MARK)[2]
+        closing = _render(swapped[: number + 1], tokenizer, row).rpartition(_MARK)[2]
         yield start, stop + len(closing[: _alike(closing, text[stop:])].rstrip())
 
 
@@ -82,12 +83,13 @@ def _alike(one: Sequence[object], other: Sequence[object]) -> int:
     return next(apart, min(len(one), len(other)))
 
 
-def _render(messages: list[Message], tokenizer: Any, place: str) -> str:
+def _render(messages: list[Message], tokenizer: Any, row: dict[str, Any]) -> str:
     template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
+    options = {"chat_template": template, "tools": row.get("tools"), "tokenize": False}
     try:
-        return str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
+        return str(tokenizer.apply_chat_template(messages, **options))
     except Exception as error:  # a template is a program, and raises what it likes
         raise InputError(
-            f"{place}: the tokenizer's chat template refuses this chat: {headline(error)}",
+            f"{row['place']}: the tokenizer's chat template refuses this chat: {headline(error)}",
             "Change the row to suit the template, or use a model whose template takes it.",
         ) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -35,7 +36,7 @@ def opens_chat(message: Any) -> bool:
 
 
 def messages_of(place: str, row: dict[str, Any]) -> list[Message] | None:
-    """From the roles `text`, `answer`, `context` and `system`. None for a plain text."""
+    """From the roles `text`, `answer`, `context`, `history` and `system`. None for a text."""
     prompt = _parsed(place, row["text"])
     if "answer" not in row and not isinstance(prompt, list):
         return None
@@ -46,14 +47,30 @@ def messages_of(place: str, row: dict[str, Any]) -> list[Message] | None:
         answer = _messages(place, "answer", _parsed(place, row["answer"]), "assistant")
         is_whole = answer[0]["role"] in ("system", "user")  # it repeats the prompt
         messages = answer if is_whole else [*(m | {"weight": 0} for m in messages), *answer]
-    if (system := _content(place, row.get("system"))) and messages[0]["role"] != "system":
+    has_system = messages[0]["role"] == "system"
+    messages[has_system:has_system] = _history(place, row.get("history"))
+    system, first = _content(place, row.get("system")), messages[0]
+    if system and first["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
+    elif system not in first["content"]:
+        first["content"] = f"{system}\n\n{first['content']}"
     if not any(map(is_answer, messages)):
         raise InputError(
             f"{place}: this chat has no answer to learn from.",
             "Add the assistant's message, or remove the row.",
         )
     return messages
+
+
+def tools_of(place: str, row: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """Those that the chat's answers may call, for the template."""
+    tools = _listed(row.get("tools"))
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError(
+            f"{place}: the tools are no list of objects.",
+            "Give each tool's JSON schema, or rename the column.",
+        )
+    return tools or None
 
 
 def is_answer(message: Message) -> bool:
@@ -67,16 +84,47 @@ def as_text(messages: list[Message]) -> str:
 def _parsed(place: str, value: Any) -> Any:
     if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
         # `datasets` stores a sequence of messages as one list for each key.
-        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
+        rows = itertools.zip_longest(*value.values())
+        return [dict(zip(value, row, strict=True)) for row in rows]
     if isinstance(value, dict) and _role(value):
         return [value]
     if not (isinstance(value, str) and _IN_A_CELL.match(value)):
         return value
+    if isinstance(parsed := _listed(value), str):
+        raise InputError(f"{place}: this chat is not valid JSON.", _SHAPE)
+    return parsed
+
+
+def _listed(value: Any) -> Any:
+    """A list, also from a cell's text. What is none comes back as it is."""
+    if not isinstance(value, str) or not value.strip():
+        return value if value and not isinstance(value, str) else []
     # NumPy prints a line end in place of the comma between two messages.
     for parse in (json.loads, lambda text: ast.literal_eval(text.strip().replace("}\n {", "}, {"))):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value)
-    raise InputError(f"{place}: this chat is not valid JSON.", _SHAPE)
+    return value
+
+
+def _history(place: str, value: Any) -> list[Message]:
+    """Earlier turns: Alpaca's pairs of a prompt and its answer, or messages."""
+    turns = _listed(value)
+    if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
+        return [_message(f"{place}, history {n}", turn) for n, turn in enumerate(turns, 1)]
+    if not isinstance(turns, list) or not all(map(_is_pair, turns)):
+        raise InputError(
+            f"{place}: the history is no list of earlier turns.",
+            'Write it as [["prompt", "answer"], ...] or as messages, or rename the column.',
+        )
+    return [
+        {"role": role, "content": _content(place, text)}
+        for turn in turns
+        for role, text in zip(("user", "assistant"), turn, strict=True)
+    ]
+
+
+def _is_pair(turn: Any) -> bool:
+    return isinstance(turn, list | tuple) and len(turn) == 2 and None not in turn
 
 
 def _messages(place: str, part: str, value: Any, role: str) -> list[Message]:

@@ -29,8 +29,15 @@ _PAIRS = {
     "text": _PROMPTS.split(),
     "answer": _ANSWERS.split(),
     "context": CONTEXTS.split(),
-    "system": ["system", "system_prompt"],
 }
+# What a row may say beside its chat or prompt.
+_BESIDE = {
+    "system": ["system", "system_prompt", "system_message"],
+    "history": ["history", "chat_history", "conversation_history"],
+    "tools": ["tools", "functions"],
+}
+_USUAL = {*" ".join([*_USUAL_NAMES.values(), _PROMPTS, _ANSWERS, "id index"]).split()}
+_USUAL |= {*_CHATS, *_PERHAPS_CHATS}
 
 
 def candidates(role: str, named: str | None, columns: Iterable[str]) -> list[str]:
@@ -61,8 +68,7 @@ def roles_named(wanted: Wanted, columns: Iterable[str]) -> int:
 
 def is_usual(name: str) -> bool:
     """Whether many tables have a column of this name."""
-    usual = [*" ".join(_USUAL_NAMES.values()).split(), *_CHATS, *_PAIRS["text"], *_PAIRS["answer"]]
-    return plain(name) in (*usual, *_PERHAPS_CHATS, "id", "index")
+    return plain(name) in _USUAL
 
 
 def find_columns(wanted: Wanted, columns: Iterable[str], place: str) -> dict[str, str]:
@@ -91,6 +97,30 @@ def find_columns(wanted: Wanted, columns: Iterable[str], place: str) -> dict[str
     return chosen
 
 
+def shape_of(wanted: Wanted, filled: Iterable[str], lists: Iterable[str]) -> dict[str, str] | None:
+    """The columns of one row, from those that it fills. None unless they plainly are its text."""
+    try:
+        chosen = find_columns(wanted, filled, "")
+    except InputError:
+        return None
+    is_named = wanted["text"] or plain(chosen["text"]) in ("text", *_CHATS)
+    is_chat = plain(chosen["text"]) in _PERHAPS_CHATS and chosen["text"] in lists
+    return chosen if is_named or is_chat or "answer" in chosen else None
+
+
+def beside_prompt(prompt: str, columns: Iterable[str]) -> dict[str, str]:
+    """The columns of a system text and of earlier turns, if `prompt` names a chat or a prompt."""
+    if plain(prompt) not in (*_CHATS, *_PROMPTS.split()):
+        return {}
+    found = {role: _first(_BESIDE[role], columns) for role in ("system", "history")}
+    return {role: name for role, name in found.items() if name}
+
+
+def _first(names: Iterable[str], columns: Iterable[str], *taken: str | None) -> str | None:
+    free = set(map(plain, columns)) - {plain(name) for name in taken if name}
+    return next((name for name in names if plain(name) in free), None)
+
+
 def _as_found(wanted: Wanted, columns: list[str]) -> Wanted:
     """What a text alone stands for among these columns: itself, a chat, or a prompt and answer."""
     if not takes_chats(wanted):
@@ -98,22 +128,27 @@ def _as_found(wanted: Wanted, columns: list[str]) -> Wanted:
     text, answer = wanted["text"], wanted.get("answer")
 
     def first(names: Iterable[str], *taken: str | None) -> str | None:
-        free = set(map(plain, columns)) - {plain(name) for name in taken if name}
-        return next((name for name in names if plain(name) in free), None)
+        return _first(names, columns, *taken)
+
+    def with_further(roles: Wanted, further: Mapping[str, list[str]]) -> Wanted:
+        found = {role: first(names, *roles.values()) for role, names in further.items()}
+        return {**roles, **{role: name for role, name in found.items() if name}}
 
     if not answer:
+        if text and plain(text) in _CHATS + _PERHAPS_CHATS:
+            return with_further({"text": text}, _BESIDE)
         if text or first(["text"]):
             return {"text": text}
         has_text = first(_USUAL_NAMES["text"].split(), "prompt")
         if chat := first(_CHATS if has_text else _CHATS + _PERHAPS_CHATS):
-            beside = {"answer": first(["chosen"]), "system": first(_PAIRS["system"])}
-            return {"text": chat} | {role: name for role, name in beside.items() if name}
+            return with_further({"text": chat}, {"answer": ["chosen"]} | _BESIDE)
         answer = first(_PAIRS["answer"])
     prompt = text or first(_PAIRS["text"], answer)
     if not (wanted.get("answer") or (prompt and answer)):
         return {"text": None}
-    further = {role: first(_PAIRS[role], prompt, answer) for role in ("context", "system")}
-    return {"text": prompt, "answer": answer} | {k: name for k, name in further.items() if name}
+    return with_further(
+        {"text": prompt, "answer": answer}, {"context": _PAIRS["context"]} | _BESIDE
+    )
 
 
 def plain(name: str) -> str:

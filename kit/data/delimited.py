@@ -12,9 +12,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kit.data.columns import Wanted, find_columns, plain
-from kit.data.files import Row, Rows, lines_of
+from kit.data.columns import Wanted, find_columns, is_usual, plain, shape_of, takes_chats
+from kit.data.files import Rows, lines_of
 from kit.data.headers import HEADER_WITHIN, NO_SEPARATOR, Line, find_header
+from kit.data.picking import Item, picked
 from kit.errors import InputError
 
 MAX_CELL = 16 * 2**20  # characters, which is also as far as an open quote is followed
@@ -31,11 +32,14 @@ def read_csv(path: Path, wanted: Wanted) -> Rows:
     origin = f"{path}, line {header.number}"
     columns = find_columns(wanted, header.cells, origin)
     is_quoted, notes = _quoting(path, header)
-    found = _rows(path, header, columns, is_quoted)
-    return Rows(found, origin, header.cells, columns, notes)
+    rows = picked(_rows(path, header, columns, is_quoted, wanted), wanted, header.cells, origin)
+    rows.notes += notes
+    return rows
 
 
-def _rows(path: Path, header: Line, columns: dict[str, str], is_quoted: bool) -> Iterator[Row]:
+def _rows(
+    path: Path, header: Line, columns: dict[str, str], is_quoted: bool, wanted: Wanted
+) -> Iterator[Item]:
     names, spelling = header.cells, {plain(name): name for name in header.cells}
     lowered, used = ({spell(name) for name in columns.values()} for spell in (str.lower, plain))
     for number, fields in _records(path, header, is_quoted):
@@ -45,8 +49,13 @@ def _rows(path: Path, header: Line, columns: dict[str, str], is_quoted: bool) ->
             again = [plain(cell.strip('"')) for cell in cells]
             has_both = len(used) > 1 and used <= set(again)
             if has_both or set(again) - {""} == spelling.keys() - {""}:
-                names = names if cells == header.cells else [spelling.get(n, "") for n in again]
+                names = [spelling.get(n, c) for n, c in zip(again, cells, strict=True)]
+                names = header.cells if cells == header.cells else names
                 continue
+        are_names = takes_chats(wanted) and all(map(is_usual, cells))
+        if are_names and "answer" in (shape_of(wanted, cells, ()) or ()):  # of another shape
+            names = cells
+            continue
         if number == header.number + 1 and len(cells) > 1 and all(map(_RULE.fullmatch, cells)):
             continue  # as a database's shell underlines the header
         if any(cells[len(names) :]):
@@ -55,11 +64,8 @@ def _rows(path: Path, header: Line, columns: dict[str, str], is_quoted: bool) ->
                 f"Put quotes around a text that holds {header.separator!r}.",
             )
         if any(cells):
-            row = dict(zip(names, cells, strict=False))
-            yield (
-                f"{path}, line {number}",
-                {k: row.get(name) or None for k, name in columns.items()},
-            )
+            row = itertools.zip_longest(names, cells[: len(names)])
+            yield f"{path}, line {number}", {name: cell or None for name, cell in row}
 
 
 def _records(path: Path, header: Line, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:

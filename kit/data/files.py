@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,13 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.found)
+
+
+def is_blank(value: Any) -> bool:
+    """NaN is how pandas writes a missing value."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def lines_of(path: Path) -> Iterator[str]:

@@ -46,7 +46,7 @@ def read_pictures(given: Path, wanted: Wanted) -> Rows:
 
     def found() -> Iterator[Row]:
         others, example, bare = 0, None, 0
-        for path, parts in _walk(folder, (), ()):
+        for path, parts in walk(folder):
             if _is_picture(path):
                 if "label" in wanted and not parts:
                     raise InputError(
@@ -68,8 +68,8 @@ def read_pictures(given: Path, wanted: Wanted) -> Rows:
     return rows
 
 
-def _walk(
-    folder: Path, parts: tuple[str, ...], above: tuple[Path, ...]
+def walk(
+    folder: Path, parts: tuple[str, ...] = (), above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[Path, tuple[str, ...]]]:
     """Each file or empty folder, with its class's folders. Links are followed, but in no circle."""
     if (real := folder.resolve()) in above:
@@ -79,13 +79,13 @@ def _walk(
         yield folder, parts
     folders = [entry for entry in entries if entry.is_dir()]
     if split := _training_split(folders):  # as in cat/train
-        yield from _walk(split, parts, (*above, real))
+        yield from walk(split, parts, (*above, real))
         return
     for entry in entries:
         if _HELD_OUT.fullmatch(entry.name) and _repeats(entry, folders):  # val/cat beside cat
             continue
         if entry.is_dir():
-            yield from _walk(entry, (*parts, entry.name), (*above, real))
+            yield from walk(entry, (*parts, entry.name), (*above, real))
         elif os.path.exists(entry):
             yield entry, parts
         else:

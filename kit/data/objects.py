@@ -10,33 +10,32 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from kit.data.chats import is_chat, opens_chat
-from kit.data.columns import Wanted, find_columns, roles_named
+from kit.data.columns import Wanted, roles_named
 from kit.data.files import Rows
+from kit.data.picking import Item, picked
 from kit.errors import InputError
 from kit.textfiles import CHUNK, open_text
 
 MAX_VALUE = 512 * 2**20  # characters. One value is parsed whole, and the file is not.
-KEYS_WITHIN = 1000  # rows
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined each bring their mark
 _WRAPPERS = ("train", "data", "rows", "records", "items", "examples")
 
 
 def read_json(path: Path, wanted: Wanted) -> Rows:
+    """In two passes, since any row may bring a new key."""
+    keys = list(dict.fromkeys(key for _, item in _objects(path, wanted)[1] for key in item))
+    origin, objects = _objects(path, wanted)
+    return picked(objects, wanted, keys, origin)
+
+
+def _objects(path: Path, wanted: Wanted) -> tuple[str, Iterator[Item]]:
     items = _values(path)
     head, origin = list(itertools.islice(items, 2)), str(path)
     if len(head) == 1 and (table := _table_in(head[0][1], wanted, origin)):
         origin, values = table
         head, items = [], ((f"{origin}, item {n}", value) for n, value in enumerate(values, 1))
-    objects = itertools.starmap(_as_object, itertools.chain(head, items))
-    first = list(itertools.islice(objects, KEYS_WITHIN))
-    keys = list(dict.fromkeys(key for _, item in first for key in item))
-    columns = find_columns(wanted, keys, origin)
-    found = (
-        (place, {role: item.get(name) for role, name in columns.items()})
-        for place, item in itertools.chain(first, objects)
-    )
-    return Rows(found, origin, keys, columns)
+    return origin, itertools.starmap(_as_object, itertools.chain(head, items))
 
 
 def _as_object(place: str, item: Any) -> tuple[str, dict[str, Any]]:
@@ -53,6 +52,10 @@ def _table_in(whole: Any, wanted: Wanted, origin: str) -> tuple[str, Iterable[An
         return None
     names, data = whole.get("columns"), whole.get("data")
     if isinstance(names, list) and isinstance(data, list) and _all(list, data):  # pandas' "split"
+        for number in (n for n, row in enumerate(data, 1) if len(row) > len(names)):
+            raise InputError(
+                f"{origin}, item {number}: more values than columns.", "Name every column."
+            )
         return origin, (dict(zip(map(str, names), row, strict=False)) for row in data)
     is_named, values = roles_named(wanted, whole), list(whole.values())
     if _all(dict, values):

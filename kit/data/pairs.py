@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kit.data import chats, texts
-from kit.data.columns import CONTEXTS, Wanted, candidates, plain
-from kit.data.files import Rows
+from kit.data.columns import CONTEXTS, Wanted, beside_prompt, candidates, plain
+from kit.data.files import Rows, is_blank
 from kit.data.source import Source
 from kit.data.tables import read_rows
 from kit.errors import InputError, unknown_name
@@ -70,14 +70,16 @@ def _two_columns(name: str, wanted: Wanted) -> Rows:
             "Name them with -p source_column=NAME and -p target_column=NAME.",
         )
     columns = {"source": source, "target": target} | ({"context": context} if context else {})
-    rows = read_rows(name, columns)
+    rows = read_rows(name, columns | beside_prompt(source, table.header))
     return replace(rows, found=((place, _pair(place, **row)) for place, row in rows))
 
 
-def _pair(place: str, source: Any, target: Any, context: Any = None) -> dict[str, Any]:
-    if chats.is_chat(source):
-        return _last_answer(place, {"text": source, "answer": target})
-    if isinstance(source, str) and isinstance(context, str) and context.strip():
+def _pair(place: str, source: Any, target: Any, context: Any = None, **beside: Any) -> Any:
+    context = None if is_blank(context) else context
+    beside = {k: value for k, value in beside.items() if not is_blank(value)}
+    if chats.is_chat(source) or any(value not in ([], "[]") for value in beside.values()):
+        return _last_answer(place, {"text": source, "answer": target, "context": context} | beside)
+    if isinstance(source, str) and context is not None:
         source += f"\n\n{context}"
     return {"source": source, "target": target}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from kit.data.columns import Wanted, find_columns
 from kit.data.files import Row, Rows, read_lines
-from kit.data.folders import metadata_in, training_folder
+from kit.data.folders import metadata_in, training_folder, walk
 from kit.data.hub import hub_stream
 from kit.data.pairs import first_of
 from kit.data.source import Source
@@ -122,7 +122,8 @@ def _read_dataset(dataset: Any, wanted: Wanted, name: str) -> Rows:
 
 def _read_clips(folder: Path) -> Rows:
     def found() -> Iterator[Row]:
-        for clip in sorted(folder.rglob("[!.]*")):
+        others = []
+        for clip, _ in walk(folder):
             if clip.suffix.lower() in _SOUNDS:
                 if not (file := clip.with_suffix(".txt")).is_file():
                     raise InputError(
@@ -131,5 +132,10 @@ def _read_clips(folder: Path) -> Rows:
                     )
                 text = " ".join(line["text"] for _, line in read_lines(file, {"text": None}))
                 yield str(clip), {"audio": str(clip), "text": text}
+            elif clip.suffix.lower() != ".txt" and clip.with_suffix(".txt").is_file():
+                others.append(clip)
+        if others:
+            rows.notes.append(f"Left out: {len(others):,} of no known format, such as {others[0]}.")
 
-    return Rows(found(), f"the clips in {folder}")
+    rows = Rows(found(), f"the clips in {folder}")
+    return rows

@@ -13,7 +13,7 @@ from typing import Any
 
 from kit.data import chats, labels
 from kit.data.columns import takes_chats
-from kit.data.files import Rows
+from kit.data.files import Rows, is_blank
 from kit.data.tables import read_rows
 from kit.errors import InputError
 
@@ -99,13 +99,14 @@ class Source:
         may_be_chat = takes_chats(self.columns)
         for place, found in rows:
             row = {role: _usable(value) for role, value in found.items()}
-            if all(map(_is_blank, row.values())):
+            if all(map(is_blank, row.values())):
                 survey.blank += 1
                 continue
             survey.rows += 1
             if may_be_chat and (messages := chats.messages_of(place, row)):
                 survey.chats += 1
-                yield {"place": place, "text": chats.as_text(messages), "messages": messages}
+                chat = {"messages": messages, "tools": chats.tools_of(place, row)}
+                yield {"place": place, "text": chats.as_text(messages)} | chat
             else:
                 roles = ["text"] if may_be_chat else row
                 yield {"place": place} | {role: _checked(place, role, row[role]) for role in roles}
@@ -155,12 +156,8 @@ def _well_formed(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
 def _checked(place: str, role: str, value: Any) -> Any:
-    if _is_blank(value):
+    if is_blank(value):
         raise InputError(f"{place}: the {role} is missing.", "Fill it in, or remove the row.")
     if not isinstance(value, dict if role == "image" else str | int | float):
         raise InputError(

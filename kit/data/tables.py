@@ -13,8 +13,9 @@ from kit.data.columns import Wanted, find_columns
 from kit.data.delimited import read_csv
 from kit.data.files import Row, Rows, read_lines
 from kit.data.folders import metadata_in, read_pictures, training_folder
-from kit.data.hub import hub_stream
+from kit.data.hub import hub_stream, refusals_explained
 from kit.data.objects import read_json
+from kit.data.picking import Item, picked
 from kit.errors import InputError
 
 MAX_ROWS = 100_000  # read from Parquet or a saved data set; a run trains on far fewer
@@ -35,8 +36,9 @@ def read_rows(name: str, wanted: Wanted) -> Rows:
     repository, _, config = name.partition(":")
     stream = hub_stream(repository, config or None)
     shuffled = stream.shuffle(seed=0, buffer_size=MAX_FETCHED_ROWS)
-    rows = _read_dataset(shuffled, wanted, name, MAX_FETCHED_ROWS)
-    return replace(rows, found=list(rows))
+    with refusals_explained(f"data set {name}"):
+        rows = _read_dataset(shuffled, wanted, name, MAX_FETCHED_ROWS)
+        return replace(rows, found=list(rows))
 
 
 def _read_file(path: Path, wanted: Wanted) -> Rows:
@@ -95,16 +97,17 @@ def _read_dataset(dataset: Any, wanted: Wanted, name: str, most: int) -> Rows:
     classes = features.get(columns.get("label"))
     has_names = isinstance(classes, ClassLabel)
 
-    def found() -> Iterator[Row]:
+    def items() -> Iterator[Item]:
         for number, item in enumerate(itertools.islice(dataset, most), 1):
-            row = {role: item.get(column) for role, column in columns.items()}
             if classes and has_names:
-                row["label"] = None if row["label"] in (None, -1) else classes.int2str(row["label"])
-            yield f"{name}, row {number}", row
+                label = item[columns["label"]]
+                item[columns["label"]] = None if label in (None, -1) else classes.int2str(label)
+            yield f"{name}, row {number}", item
             if number == most:
                 rows.notes.append(f"No more than {most:,} rows are read.")
 
-    rows = Rows(found(), name, list(present), columns, has_class_names=has_names)
+    rows = picked(items(), wanted, list(present), name)
+    rows.has_class_names = has_names
     return rows
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer, PreTrainedModel
 
+from kit.data.hub import refusals_explained
 from kit.errors import InputError
 from kit.models.plan import Plan
 from kit.records import write_record
@@ -82,7 +83,21 @@ def build_model(auto_class: Any, config: Any, plan: Plan, **options: Any) -> Any
             f"{plan.pretrained} lacks {len(missing)} of the model's weights, such as {missing[0]}.",
             "Save it with save_pretrained, from the class that its config.json names.",
         )
+    mismatched = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
+    _warn_of_new_weights(model, {*missing, *mismatched}, plan)
     return model.to(torch.float32)
+
+
+def _warn_of_new_weights(model: Any, new: set[str], plan: Plan) -> None:
+    """A head may start anew, and so may the pooler that only a head reads."""
+    body = set(model.base_model.parameters())
+    names = [n for n, w in model.named_parameters() if n in new and w in body and "pooler" not in n]
+    if names:
+        write_record(
+            "warning",
+            f"{len(names)} weight(s) start at random, such as {names[0]}: "
+            f"{plan.pretrained} lacks them, or has them in another shape.",
+        )
 
 
 def plain_layers() -> dict[str, bool]:
@@ -105,7 +120,8 @@ def _remote_code(plan: Plan) -> dict[str, bool]:
 @contextmanager
 def _explained(plan: Plan) -> Iterator[None]:
     try:
-        yield
+        with refusals_explained(f"model {plan.pretrained}"):
+            yield
     except ImportError as error:
         if not plan.own.model or "requires the" not in str(error):  # a broken stack is a finding
             raise

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoTokenizer, CLIPTextConfig, CLIPTextModel
 
 from kit.data import images, texts
-from kit.data.hub import hub_rows, require_model
+from kit.data.hub import hub_rows, refusals_explained, require_model
 from kit.errors import InputError, unknown_name
 from kit.models.building import plain_layers
 from kit.models.own import Own
@@ -151,7 +151,8 @@ def make_model(plan: Plan, prediction: str, layers: int | None = None) -> Stable
     if prediction not in PREDICTIONS:
         raise unknown_name("prediction", prediction, PREDICTIONS)
     layers = layers or plan.own.layers
-    model = _load(plan.pretrained, layers) if plan.pretrained else make_skeleton(plan, layers)
+    with refusals_explained(f"model {plan.pretrained}"):
+        model = _load(plan.pretrained, layers) if plan.pretrained else make_skeleton(plan, layers)
     model.scheduler.register_to_config(prediction_type=PREDICTIONS[prediction])
     return model
 

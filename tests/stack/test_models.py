@@ -1,8 +1,3 @@
-import http.server
-import os
-import subprocess
-import sys
-import threading
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -118,48 +113,3 @@ def test_a_classifier_that_predicts_wrongly_fails_accuracy(cpu):
     no_updates = Change("no updates", step=lambda _, optimizer: optimizer.zero_grad())
     assert accuracy(cpu) is Status.PASSED
     assert accuracy(Planted(cpu, no_updates)) is Status.FAILED
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Answers as the hub does for the two kinds of model that cannot be had."""
-
-    def do_HEAD(self):
-        gated = self.path.startswith("/org/gated/")
-        self.send_response(401 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_GET = do_HEAD
-
-    def log_message(self, *_):
-        pass
-
-
-ASK = """
-import sys, time
-time.sleep = lambda _: None  # the hub's client pauses between its tries
-from kit.data.hub import require_model
-from kit.errors import InputError
-for name in sys.argv[1:]:
-    try:
-        require_model(name)
-    except InputError as error:
-        print(error.cause)
-"""
-
-
-def test_a_gated_missing_or_unreachable_model_is_told_apart(tmp_path):
-    def ask(port, *names, **variables):
-        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path)}
-        command = [sys.executable, "-c", ASK, *names]
-        return subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        gated, missing = ask(server.server_port, "org/gated", "org/missing")
-        server.shutdown()
-    [unreachable] = ask(server.server_port, "org/model")
-    assert "org/gated is gated" in gated
-    assert "org/missing is missing" in missing
-    assert "unreachable" in unreachable

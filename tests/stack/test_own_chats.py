@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from kit.data.chat_tokens import IGNORED, encode
+from kit.data.pairs import Pairs
 from kit.data.source import Source
 from kit.errors import InputError
 from kit.models import llama
@@ -109,6 +110,80 @@ def test_columns_can_be_named_and_a_context_and_a_system_text_join_in(tmp_path):
 def test_a_question_beside_an_instruction_is_kept(tmp_path):
     row = {"instruction": "Add", "question": "2 2", "answer": "4"}
     assert said(saved(tmp_path, row)) == chat("Add\n\n2 2", "4")
+
+
+def every_chat(data):
+    rows = data.sample(9999, 0)
+    return sorted([message["content"] for message in row.get("messages", [])] for row in rows)
+
+
+def test_a_key_that_comes_late_is_read(tmp_path):
+    early = [{"instruction": "a", "output": "b"}] * 1500
+    data = saved(tmp_path, *early, {"instruction": "c", "input": "d", "output": "e", "system": "f"})
+    assert every_chat(data)[-1] == ["f", "c\n\nd", "e"]
+    pairs = Pairs(data.name, {"source": None, "target": None}).sample(9999, 0)
+    assert "system: f\nuser: c\n\nd" in {row["source"] for row in pairs}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "with nulls.json", "a.csv", "a.parquet"])
+def test_each_row_may_have_its_own_shape(tmp_path, name):
+    rows = [
+        {"messages": chat("a", "b")},
+        {"conversations": [{"from": "human", "value": "c"}, {"from": "gpt", "value": "d"}]},
+        {"prompt": "e", "completion": "f"},
+        {"instruction": "g", "input": "h", "output": "i"},
+        {"text": "plain"},
+    ]
+    table = pandas.DataFrame(rows)
+    saved(tmp_path, *rows)
+    table.to_json(tmp_path / "with nulls.json", orient="records")
+    table.to_csv(tmp_path / "a.csv")
+    table.to_parquet(tmp_path / "a.parquet")
+    data = Source(str(tmp_path / name), {"text": None})
+    assert every_chat(data) == [[], ["a", "b"], ["c", "d"], ["e", "f"], ["g\n\nh", "i"]]
+    assert "1 row(s) are read from 'prompt', 'completion', the first at" in data.description
+
+
+def test_joined_tables_may_differ_in_their_columns(tmp_path):
+    parts = "instruction,output\na,b", "instruction,input,output\nc,d,e", "answer,question\ng,f"
+    (tmp_path / "a.csv").write_text("\n".join(parts))
+    data = Source(str(tmp_path / "a.csv"), {"text": None})
+    assert every_chat(data) == [["a", "b"], ["c\n\nd", "e"], ["f", "g"]]
+
+
+def test_a_row_of_an_unknown_shape_is_refused_and_an_empty_one_counted(tmp_path):
+    rows = {"messages": PAIR}, {"q": "a", "a": "b"}
+    saved(tmp_path, *rows)
+    pandas.DataFrame(rows).to_csv(tmp_path / "a.csv")
+    for name, line in [("a.jsonl", 2), ("a.csv", 3)]:
+        with pytest.raises(InputError, match=f"line {line}: this row has 'q', 'a', where others"):
+            Source(str(tmp_path / name), {"text": None}).sample(1, 0)
+    data = saved(tmp_path, {"text": "", "error": "timeout"}, {"text": "a"})
+    assert "Left out: 1 row(s)" in data.description
+
+
+@pytest.mark.parametrize("history", [[["a", "b"]], chat("a", "b"), "[('a', 'b')]"])
+def test_a_history_comes_between_the_system_text_and_the_prompt(tmp_path, history):
+    data = saved(tmp_path, {"instruction": "c", "output": "d", "system": "s", "history": history})
+    assert said(data) == [{"role": "system", "content": "s"}, *chat("a", "b", "c", "d")]
+    tokenizer = letters(CHATML)
+    assert labelled(encode(*data.sample(1, 0), tokenizer, 999), tokenizer) == ["b</s>", "d</s>"]
+    [pair] = Pairs(data.name, {"source": None, "target": None}).sample(1, 0)
+    assert pair["source"] == "system: s\nuser: a\nassistant: b\nuser: c"
+
+
+@pytest.mark.parametrize("beside", [{"history": [["a"]]}, {"history": "a"}, {"tools": "a"}])
+def test_a_wrong_history_or_tool_is_refused(tmp_path, beside):
+    with pytest.raises(InputError, match=f"line 1: the {next(iter(beside))} .* no list"):
+        saved(tmp_path, {"prompt": "a", "completion": "b"} | beside).sample(1, 0)
+
+
+@pytest.mark.parametrize("template", [None, "{{ tools | tojson }}" + CHATML])
+def test_tools_reach_the_template(tmp_path, template):
+    [row] = saved(tmp_path, {"messages": PAIR, "tools": [{"name": "add"}]}).sample(1, 0)
+    tokens = encode(row, tokenizer := letters(template), 999)
+    assert '[{"name": "add"}]' in tokenizer.decode([token for token, _ in tokens])
+    assert labelled(tokens, tokenizer) == ["Four</s>"]
 
 
 def test_braces_before_the_first_role_hide_no_chat(tmp_path):

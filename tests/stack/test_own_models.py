@@ -1,6 +1,7 @@
 """The real notebooks on other architectures, saved as a user's folders. They need no download."""
 
 import json
+from dataclasses import replace
 
 import pandas
 import pytest
@@ -14,6 +15,7 @@ from kit.errors import InputError
 from kit.models import llama, sd2
 from kit.models.building import build_model
 from kit.models.own import Own
+from kit.records import RECORDS_VARIABLE, read_evidence
 from kit.results import Status
 
 WIDTH = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -66,6 +68,17 @@ def test_a_loaded_model_switches_to_evaluation_on_xla(xla, tmp_path):
     plan = llama.make_plan("tiny", own=Own(str(tmp_path)))
     model = build_model(transformers.AutoModelForCausalLM, llama.make_config(plan), plan)
     assert not xla.prepare_model(model.train()).eval().training
+
+
+def test_a_weight_that_the_checkpoint_lacks_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv(RECORDS_VARIABLE, str(tmp_path / "records"))
+    model = transformers.BertModel(transformers.BertConfig(**WIDTH, vocab_size=9), False)
+    del model.embeddings.LayerNorm.bias
+    model.save_pretrained(tmp_path)
+    plan = replace(llama.make_plan("tiny"), pretrained=str(tmp_path))
+    build_model(transformers.AutoModelForSequenceClassification, model.config, plan)
+    [warning] = read_evidence(tmp_path / "records").warnings
+    assert warning.startswith("1 weight(s) start at random, such as bert.embeddings.LayerNorm.bias")
 
 
 @pytest.mark.parametrize("name", MODELS)
