@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from kit.devices import open_device
-from kit.errors import KitError
+from kit.errors import DeviceUnavailableError, KitError
 from kit.results import Status
 
 
@@ -15,7 +15,8 @@ def probe(name: str) -> dict[str, Any]:
     try:
         device = open_device(name)
     except KitError as error:
-        return {"ok": False, "cause": error.cause, "remedy": error.remedy}
+        absent = type(error) is DeviceUnavailableError
+        return {"ok": False, "cause": error.cause, "remedy": error.remedy, "absent": absent}
     from kit.devices import contract  # only now, since it imports torch
 
     checks = {promise: contract.check(device, promise) for promise in contract.QUICK}

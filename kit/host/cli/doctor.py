@@ -16,6 +16,7 @@ from kit.host.cli import options as shared
 from kit.host.cli.running import run_and_recap
 
 if TYPE_CHECKING:
+    from kit.host.execution.doctor import Diagnosis
     from kit.host.planning.options import EnvironmentOptions
 
 
@@ -39,9 +40,10 @@ def doctor(
             "Only the test of one device on this machine writes a report.",
             "Give --device and no --ray-address, or drop --out.",
         )
-    healthy = _probe_each(device, stack, environment, ray_address)
+    found = _probe_each(device, stack, environment, ray_address)
     # Few machines have every device, so only one that was named must be there.
-    if ray_address and not (healthy and all(healthy)):
+    wrong = any(not item.ok and (ray_address or not item.absent) for item in found)
+    if wrong or ((found or ray_address) and not any(item.ok for item in found)):
         raise Exit(3)
 
 
@@ -70,7 +72,7 @@ def _whole_contract(
 
 def _probe_each(
     device: str | None, stack: str | None, environment: EnvironmentOptions, ray_address: str | None
-) -> list[bool]:
+) -> list[Diagnosis]:
     from kit.host.execution.doctor import diagnose
     from kit.host.planning.catalog import load_catalog
     from kit.host.stacks import cache_entries
@@ -78,7 +80,7 @@ def _probe_each(
     catalog = load_catalog()
     asked = bool(device or environment.replaces_stack or environment.overrides)
     built = set() if asked else {entry.label for entry in cache_entries()}
-    healthy = []
+    diagnoses = []
     for name in [device] if device else ["cpu"] if ray_address else catalog.devices:
         row = catalog.device(name, environment.may_bring_plug_ins)
         request = environment.request(catalog.stack(stack or row.stack), row)
@@ -90,8 +92,8 @@ def _probe_each(
             continue
         for found in diagnose(name, row, request, console.tell, ray_address):
             _say(found.ok, f"{found.subject}: {found.detail} {found.remedy}")
-            healthy.append(found.ok)
-    return healthy
+            diagnoses.append(found)
+    return diagnoses
 
 
 def _say(ok: bool, text: str) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from kit.errors import InputError
 from kit.host.cli import console
 from kit.host.cli import options as shared
 
@@ -22,7 +23,7 @@ Examples:
 
 
 def lock(
-    stack: Annotated[str | None, Argument(help="Default: every stack.")] = None,
+    stack: Annotated[str | None, Argument(help="Default: each stack of your project.")] = None,
     upgrade: shared.Upgrade = None,
     index: shared.Index = None,
     find_links: shared.FindLinks = None,
@@ -30,11 +31,16 @@ def lock(
 ) -> None:
     """Pin every package of a stack: NAME.in gives NAME.txt."""
     from kit.host import stacks
-    from kit.host.planning.catalog import load_catalog
+    from kit.host.planning.catalog import load_catalog, project_folder
 
     catalog = load_catalog()
     sources = stacks.Sources(index, tuple(find_links or ()), offline)
-    for chosen in [catalog.stack(stack)] if stack else catalog.stacks.values():
+    # Unasked, a project's command must not rewrite the pins that the installed kit brings.
+    root = project_folder()
+    own = [item for item in catalog.stacks.values() if item.folder.parent == root]
+    if not (stack or own):
+        raise InputError(f"{root} has no stack of its own.", "Name the stack to lock.")
+    for chosen in [catalog.stack(stack)] if stack else own:
         stacks.lock(chosen, sources, console.tell, upgrade=tuple(upgrade or ()))
         console.out.print(console.safe(str(chosen.lock_file)))
 
@@ -76,7 +82,7 @@ def clean(
         console.out.print(console.safe(f"{memory(entry.bytes):>12}  {entry.label}"))
     if not dry_run:
         stacks.clean_cache()
-        kept = [entry for entry in entries if entry.path.exists()]
-        removed = sum(entry.bytes for entry in entries if entry not in kept)
+        kept = {entry.path for entry in stacks.cache_entries()}
+        removed = sum(entry.bytes for entry in entries if entry.path not in kept)
         in_use = f" Kept, since a run uses them: {len(kept)}." if kept else ""
         console.out.print(f"Removed {memory(removed)}.{in_use}")

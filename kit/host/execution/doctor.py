@@ -25,6 +25,7 @@ class Diagnosis:
     ok: bool
     detail: str
     remedy: str = ""
+    absent: bool = False  # the device or its software, so that nothing was found wrong
 
 
 def diagnose(
@@ -40,7 +41,7 @@ def diagnose(
     except InputError:
         raise
     except KitError as error:
-        return [Diagnosis(name, False, error.cause, error.remedy)]
+        return [Diagnosis(name, False, error.cause, error.remedy, absent=True)]
     module = ["kit.launch.ray.doctor", ray_address, name] if ray_address else ["kit.devices", name]
     python, variables = environment.python, stack_variables(environment, kit_copy())
     with accelerator(device.exclusive, threading.Event(), progress), private_folder() as scratch:
@@ -66,7 +67,8 @@ def _answers(name: str, ended: Exit) -> list[Diagnosis]:
             detail = (
                 f"{answer.get('detail', '')} {facts and f'({facts})'}" if ok else answer["cause"]
             )
-            answers.append(Diagnosis(subject, ok, detail.strip(), answer.get("remedy", "")))
+            remedy, absent = answer.get("remedy", ""), answer.get("absent", False)
+            answers.append(Diagnosis(subject, ok, detail.strip(), remedy, absent))
     if answers and (ended.returncode == 0 or not all(answer.ok for answer in answers)):
         return answers
     how = f"gave no answer within {TIMEOUT} s" if ended.timed_out else ended.describe()

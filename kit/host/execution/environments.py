@@ -9,6 +9,7 @@ from kit.errors import InputError, KitError
 from kit.host import stacks
 from kit.host.execution.kernelspec import register_kernel
 from kit.host.planning.plan import Job
+from kit.host.report.text import listing
 from kit.host.stacks import Environment, EnvironmentRequest, Resolution
 from kit.host.stacks.model import Progress
 
@@ -29,6 +30,20 @@ def resolve_all(jobs: list[Job], tell: Progress) -> dict[EnvironmentRequest, Res
                 raise
             resolutions[request] = error
     return resolutions
+
+
+def require_constrained(resolutions: Mapping[EnvironmentRequest, Resolution | KitError]) -> None:
+    """Refuse --constraints that bear on no package of the run, which would pass on the old pins."""
+    asked = [found for request, found in resolutions.items() if request.overrides.constraints]
+    resolved = [found for found in asked if isinstance(found, Resolution)]
+    named = {name for found in resolved for name in found.constrained}
+    present = {name for found in resolved for name in found.packages | found.interpreter.packages}
+    if named and len(resolved) == len(asked) and not named & present:
+        raise InputError(
+            f"{resolved[0].request.overrides.constraints} names only {listing(sorted(named), 3)}, "
+            "which no selected case installs.",
+            "Check the spelling. --constraints adds no package: --with does.",
+        )
 
 
 def rounds(

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kit.host.planning.catalog import SHIPPED
@@ -25,8 +26,9 @@ def register_kernel(request: EnvironmentRequest, environment: Environment, kit_c
         return
     if stack.folder != SHIPPED / "constraints":
         return
+    pinned = replace(environment, own_path=())
     with suppress(OSError):  # a read-only installation runs cases all the same
-        write_kernel(Path(sys.prefix, "share", "jupyter"), stack.name, environment, kit_copy)
+        write_kernel(Path(sys.prefix, "share", "jupyter"), stack.name, pinned, kit_copy)
 
 
 def write_kernel(data_folder: Path, stack: str, environment: Environment, kit_copy: Path) -> None:
@@ -34,7 +36,7 @@ def write_kernel(data_folder: Path, stack: str, environment: Environment, kit_co
     spec: dict[str, object] = {**kernelspec(stack)}
     folder = data_folder / "kernels" / str(spec.pop("name"))
     spec["argv"] = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    spec["env"] = {
+    spec["env"] = environment.variables | {
         "PYTHONPATH": environment.python_path(kit_copy),
         "PATH": f"{python.parent}{os.pathsep}${{PATH}}",
         "PYTHONWARNINGS": "ignore:IProgress not found",  # the kit's progress needs no widget

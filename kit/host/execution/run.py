@@ -13,7 +13,14 @@ from kit import __version__
 from kit.errors import KitError
 from kit.host.execution.case import CaseRunner
 from kit.host.execution.cases import execute_all
-from kit.host.execution.environments import Built, build, requests_of, resolve_all, rounds
+from kit.host.execution.environments import (
+    Built,
+    build,
+    requests_of,
+    require_constrained,
+    resolve_all,
+    rounds,
+)
 from kit.host.execution.folder import check_folder, claimed
 from kit.host.execution.kitcopy import kit_copy
 from kit.host.execution.machine import describe_machine
@@ -22,7 +29,7 @@ from kit.host.execution.shell import describe_shell
 from kit.host.execution.stopping import Stop
 from kit.host.planning.plan import Job, Plan
 from kit.host.report import write_reports
-from kit.host.stacks import EnvironmentRequest, Resolution
+from kit.host.stacks import Environment, EnvironmentRequest, Resolution
 from kit.results import CaseResult, RunResult
 
 
@@ -70,6 +77,8 @@ def run_plan(
     with stop.set_by_signals():
         observer.planned(len(jobs))
         stop.abortable(lambda: resolutions.update(resolve_all(jobs, tell)))
+        if not plan.other_shards:  # whose stacks may have what the file names
+            require_constrained(resolutions)
         code = kit_copy()
         with claimed(out, resume) as folder:
             runner = CaseRunner(folder, code, secrets, stop)
@@ -78,12 +87,13 @@ def run_plan(
                 stop.abortable(partial(build_for, some))
                 done = execute_all(some, environments, runner, observer, resume=resume, width=width)
                 cases |= {case.id: case for case in done}
+            built = [item for item in environments.values() if isinstance(item, Environment)]
             result = RunResult(
                 kit_version=__version__,
                 started=started,
                 seconds=round(time.monotonic() - began, 3),
                 command=secrets.hide(command),
-                machine=secrets.hide_within(describe_machine() | describe_shell()),
+                machine=secrets.hide_within(describe_machine() | describe_shell(built)),
                 interrupted=stop.is_set(),
                 other_shards=plan.other_shards,
                 cases=[cases[job.case.id] for job in jobs],

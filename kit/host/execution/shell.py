@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -78,7 +79,7 @@ def stack_variables(
     programs = [str(environment.python.parent), os.environ.get("PATH", os.defpath)]
     variables["PATH"] = os.pathsep.join(programs)
     variables["PYTHONPATH"] = environment.python_path(kit_copy)
-    variables |= {"PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"}
+    variables |= environment.variables | {"PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"}
     # Or a set of strings, such as a vocabulary, has another order in each run.
     variables["PYTHONHASHSEED"] = variables.get("PYTHONHASHSEED") or "0"
     if threads and not any(name in variables for name in _THREAD_COUNTS):
@@ -106,10 +107,14 @@ def _digest(text: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(text), SHELL.encode(), 100_000).hex()[:8]
 
 
-def describe_shell() -> dict[str, str]:
+def describe_shell(environments: Iterable[Environment] = ()) -> dict[str, str]:
     """For the report: what reached the kernels and could matter, and what was kept from them."""
-    ignored = [
-        n for n in sorted(os.environ) if is_withheld(n) and not _among(n, _NOT_WORTH_SHOWING)
-    ]
-    described = {SHELL: shown_variables(), f"{SHELL} ignored": " ".join(ignored)}
+    kept: dict[str, str] = {}
+    for environment in environments:
+        kept |= environment.variables
+        if environment.own_path:
+            kept["PYTHONPATH"] = os.pathsep.join(environment.own_path)
+    withheld = (name for name in sorted(os.environ) if is_withheld(name) and name not in kept)
+    ignored = [name for name in withheld if not _among(name, _NOT_WORTH_SHOWING)]
+    described = {SHELL: shown_variables(), f"{SHELL} ignored": " ".join(ignored), **kept}
     return {title: text for title, text in described.items() if text}

@@ -150,12 +150,15 @@ class Catalog:
         raise unknown_name("device", name, self.devices)
 
 
+def project_folder(working_folder: Path | None = None) -> Path:
+    start = (working_folder or Path.cwd()).resolve()
+    return next((f for f in (start, *start.parents) if (f / CATALOG_FILE).is_file()), SHIPPED)
+
+
 def load_catalog(working_folder: Path | None = None) -> Catalog:
     """The shipped rows, under those of the project that holds the working folder, if any."""
-    start = (working_folder or Path.cwd()).resolve()
-    project = next((f for f in (start, *start.parents) if (f / CATALOG_FILE).is_file()), SHIPPED)
     catalog = Catalog()
-    for root in dict.fromkeys([SHIPPED, project]):
+    for root in dict.fromkeys([SHIPPED, project_folder(working_folder)]):
         files: dict[Path, KnownFile] = {}
         if (path := root / STACKS_FILE).exists():
             files[path] = stacks = read_toml(path, StacksFile)

@@ -19,12 +19,12 @@ from kit.host.planning.selection import Case, other_shards, parts_of, select
 from kit.host.report.rows import PART
 from kit.host.secrets import HIDDEN, Secrets, hide_named
 from kit.host.stacks import EnvironmentRequest, Overrides, has_inline_metadata
+from kit.host.stacks.shell_path import shell_path
 from kit.imports import mentions
 
 DEFAULT_TIMEOUT = 1800.0
 # Marks the cell after which a notebook's `experiment` can save a reference for matches-pinned.
 EXPERIMENT_TAG = "kit-experiment"
-_NOTEBOOKS = SHIPPED / "notebooks"
 _SET_BY_OPTION = {"device": "--device", "ray_address": "--ray-address"}
 _WHERE_COMPILE_WORKS = (
     "bert, resnet, llama, sd2, t5, whisper, llama-ddp, llama-fsdp2 and the Trainer's workloads "
@@ -59,13 +59,14 @@ class Job:
         named = (self.all_parameters.get(name) for name in ("model", "data", "script"))
         roots = [Path(os.path.expanduser(path)) for path in named if path and isinstance(path, str)]
         paths = (p for root in roots if os.path.exists(root) for p in [root, *root.rglob("*")])
-        return sorted(
-            (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.is_file()
-        )
+        files = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.is_file()]
+        # Of PYTHONPATH, only its folders: a run records the modules that it takes from them.
+        uses_path = self.request.runs_own_code or self.request.python
+        return sorted(files) + [(folder, 0, 0) for folder in shell_path() if uses_path]
 
     @property
     def is_shipped(self) -> bool:
-        return self.notebook.path.is_relative_to(_NOTEBOOKS)
+        return _is_shipped(self.notebook.path)
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,14 @@ def plan_run(
     return Plan([job for job in jobs if job.case.id not in elsewhere], elsewhere, secrets)
 
 
+def _is_shipped(notebook: Path) -> bool:
+    return notebook.is_relative_to(SHIPPED / "notebooks")
+
+
 def _own_notebooks(catalog: Catalog, cases: list[Case]) -> list[Path]:
     workloads = [*(case.workload for case in cases), *catalog.workloads.values()]
     paths = (Path(workload.notebook) for workload in workloads)
-    return [path for path in paths if path.is_file() and not path.is_relative_to(_NOTEBOOKS)]
+    return [path for path in paths if path.is_file() and not _is_shipped(path)]
 
 
 def _check_names(settings: Settings, notebooks: list[Notebook], watched: list[str]) -> None:
@@ -186,6 +191,7 @@ def _job(
     if script and given.get("ranks") and not settings.environment.replaces_stack:
         needs += [name for name in stack.optional if mentions(name, script, given["arguments"])]
     request = settings.environment.request(stack, case.device_row, needs)
+    request = replace(request, runs_own_code=bool(script) or not _is_shipped(notebook.path))
     compares = (
         against_pinned
         and bool(request.overrides)

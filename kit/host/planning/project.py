@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from kit.errors import InputError
@@ -21,9 +22,9 @@ def start_project(folder: Path) -> list[Path]:
     pins = (SHIPPED / "constraints/xla.txt").read_bytes().partition(b"\n")[2]
     files[folder / "constraints/project.txt"] = b"# `kit lock project` rewrites this.\n" + pins
     try:
-        for path in (path for path in files if path.exists()):
+        for path in (path for path in files if os.path.lexists(path)):
             raise InputError(f"{path} exists already.", "Choose another folder.")
-        if not (folder / ".gitignore").exists():
+        if not os.path.lexists(folder / ".gitignore"):
             files[folder / ".gitignore"] = b"outputs/\n.ipynb_checkpoints/\n"
         for path, content in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -19,22 +19,32 @@ from kit.host.stacks.model import (
     Resolution,
 )
 from kit.host.stacks.settings import load_settings
+from kit.host.stacks.shell_path import shell_variables, vendor_path, with_own_path
+from kit.host.stacks.spelling import check_extras
 from kit.host.stacks.tools import scratch, uv, write_lines
-from kit.host.stacks.vendor_path import vendor_path
 
 _FILES = "kit-files.json"
 
 
 def build(resolution: Resolution, progress: Progress) -> Environment:
-    base = resolution.interpreter
-    if resolution.existing:
-        python = inspect(base.executable)
-        return Environment(python.executable, python.version, python.packages, [], python.direct)
-    folder = _folder(resolution)
+    plain = _existing(resolution) if resolution.existing else _pinned(resolution, progress)
+    return with_own_path(plain, resolution)
+
+
+def _existing(resolution: Resolution) -> Environment:
+    python, variables = resolution.interpreter, shell_variables()
+    return Environment(
+        python.executable, python.version, python.packages, [], python.direct, variables=variables
+    )
+
+
+def _pinned(resolution: Resolution, progress: Progress) -> Environment:
+    base, folder = resolution.interpreter, _folder(resolution)
     with cache.writing():
         cache.hold(folder)
         with cache.building(folder, progress):
             python = _checked_or_built(folder, resolution, progress)
+    check_extras(resolution.extras, python)
     direct = {name: url for name, url in base.direct.items() if name not in resolution.packages}
     direct |= {name: item.source for name, item in resolution.packages.items() if item.source}
     path = vendor_path(resolution, progress)

@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -24,7 +25,14 @@ _SHARED = {
     "wheels": "wheels built from folders",
     "references": "references for matches-pinned",
     "code": "copies of the kit's code",
+    "private": "reproducers that hold your own numbers",
 }
+# All that the kit makes in those folders. KIT_CACHE_DIR may name one that also has a `code` or
+# `wheels` of the user's.
+_MADE_HERE = re.compile(
+    r"[0-9a-f]{16,64}(-[0-9a-f]{20}|-project|\.(json|pt|part|partial))?"
+    r"|reproducer-\w{8}|copying\.lock"
+)
 _held: dict[Path, IO[str]] = {}
 
 
@@ -35,7 +43,11 @@ def cache_dir() -> Path:
 
 
 def environments() -> list[Path]:
-    return sorted(path for path in (cache_dir() / "environments").glob("*") if path.is_dir())
+    return [path for path in _made_in(cache_dir() / "environments") if path.is_dir()]
+
+
+def _made_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if _MADE_HERE.fullmatch(path.name))
 
 
 def key_of(*parts: object) -> str:
@@ -103,18 +115,20 @@ def hold(folder: Path) -> None:
 def cache_entries() -> list[CacheEntry]:
     """Each file counts once, though environments share most of theirs through hard links."""
     labels = {path: read_json(path / RECORD).get("label", "half-built") for path in environments()}
-    labels |= {cache_dir() / name: label for name, label in _SHARED.items()}
     seen: set[int] = set()
-    return [
-        CacheEntry(path, label, _size(path, seen))
-        for path, label in labels.items()
-        if path.exists()
-    ]
+    entries = [CacheEntry(path, label, _size(path, seen)) for path, label in labels.items()]
+    for name, label in _SHARED.items():
+        if made := _made_in(cache_dir() / name):
+            size = sum(_size(path, seen) for path in made)
+            entries.append(CacheEntry(cache_dir() / name, label, size))
+    return entries
 
 
-def _size(folder: Path, seen: set[int]) -> int:
+def _size(path: Path, seen: set[int]) -> int:
     total = 0
-    for parent, _, names in os.walk(folder):
+    for parent, _, names in (
+        os.walk(path) if path.is_dir() else [(str(path.parent), [], [path.name])]
+    ):
         for name in names:
             with suppress(OSError):  # another run may be removing it
                 status = os.lstat(os.path.join(parent, name))
@@ -132,7 +146,11 @@ def clean_cache() -> None:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     continue
-                remove(folder)
+                for path in _made_in(folder) if folder.name in _SHARED else [folder]:
+                    if path.is_dir():
+                        remove(path)
+                    else:
+                        path.unlink(missing_ok=True)
 
 
 def remove(folder: Path) -> None:

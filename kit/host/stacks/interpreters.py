@@ -20,20 +20,24 @@ from kit.host.stacks.credentials import without_credentials
 from kit.host.stacks.model import BuildError, Interpreter, Progress, Stack
 from kit.host.stacks.pins import Pin, parse_pin
 from kit.host.stacks.settings import Settings, clean_environment
+from kit.host.stacks.shell_path import shell_path, shell_variables
 from kit.host.stacks.tools import ToolError, uv
 
 _PROBE_SECONDS = 120
 _MINORS = range(10, 20)  # the kit needs 3.10
 
 
-def inspect(executable: Path, packages: bool = True) -> Interpreter:
+def inspect(executable: Path, packages: bool = True, as_in_shell: bool = False) -> Interpreter:
     """Imports none of the packages, so it never opens a device."""
+    variables = {k: v for k, v in clean_environment().items() if not k.startswith("PYTHON")}
+    variables |= shell_variables() if as_in_shell else {}
+    path = shell_path() if as_in_shell else []
     probe = Path(__file__).with_name("probe.py").read_text(encoding="utf-8")
     probe = f"import sys; sys.path[:] = filter(None, sys.path)\n{probe}"  # not the working folder
     try:
         done = subprocess.run(
-            [str(executable), "-E", "-c", probe] + ["packages"] * packages,
-            env=clean_environment(),
+            [str(executable), "-c", probe] + ["packages", *path] * packages,
+            env=variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -57,6 +61,7 @@ def inspect(executable: Path, packages: bool = True) -> Interpreter:
         packages={name: found[name]["version"] for name in sorted(found)},
         requires={name: item["requires"] for name, item in found.items()},
         direct={name: _origin(item["origin"]) for name, item in found.items() if item["origin"]},
+        extras={name: set(map(canonicalize_name, item["extras"])) for name, item in found.items()},
     )
 
 
@@ -68,14 +73,14 @@ def _origin(record: dict[str, Any]) -> str:
     return f"{url}#{digest}" if digest else url
 
 
-def named_python(python: Path) -> Interpreter:
+def named_python(python: Path, as_in_shell: bool = True) -> Interpreter:
     """The interpreter of --python: an executable, a command, or an environment's folder."""
     path = Path(python).expanduser()
     executable = shutil.which(path / "bin/python" if path.is_dir() else path)
     if executable is None:
         raise InputError(f"--python {python} is not an executable.", "Name a Python interpreter.")
     try:  # links are not followed: a virtual environment's python is one
-        interpreter = inspect(Path(os.path.abspath(executable)))
+        interpreter = inspect(Path(os.path.abspath(executable)), as_in_shell=as_in_shell)
     except BuildError as error:
         raise InputError(error.cause, error.remedy) from None
     if not satisfies(interpreter.version, ">=3.10"):
@@ -128,7 +133,7 @@ def vendor_python(stack: Stack, python: Path | None, needs: Iterable[str] = ()) 
     """The first interpreter that has all of the vendor's packages."""
     spared = set(stack.optional) - set(needs)
     wanted = [canonicalize_name(name) for name in stack.vendor_packages if name not in spared]
-    for interpreter in [named_python(python)] if python else _on_path(stack.python):
+    for interpreter in [named_python(python, False)] if python else _on_path(stack.python):
         missing: list[str] = [name for name in wanted if name not in interpreter.packages]
         files = (Path(site, stack.vendor_file) for site in interpreter.site_packages)
         if stack.vendor_file and not any(map(os.path.exists, files)):
@@ -156,7 +161,7 @@ def _on_path(version: str) -> Iterator[Interpreter]:
             if executable and place not in seen:
                 seen.add(place)
                 try:
-                    yield named_python(Path(executable))
+                    yield named_python(Path(executable), False)
                 except InputError:  # a version manager's shim, or too old a Python
                     continue
 

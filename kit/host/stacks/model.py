@@ -67,6 +67,7 @@ class EnvironmentRequest:
     device_packages: tuple[str, ...] = ()  # added for one device only; not an override
     overrides: Overrides = Overrides()
     sources: Sources = Sources()
+    runs_own_code: bool = False  # a script or notebook of the user's, which may need PYTHONPATH
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Interpreter:
     packages: dict[str, str]  # canonical name -> version
     requires: dict[str, list[str]]  # canonical name -> what it declares that it depends on
     direct: dict[str, str]
+    extras: dict[str, set[str]] = field(default_factory=dict)  # that each package provides
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ class Resolution:
     moved: list[MovedPackage] = field(default_factory=list)
     # Index options that the user's files hold, as (pip's name, value).
     options: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    extras: tuple[tuple[str, str], ...] = ()  # each package and extra that an override asks for
+    constrained: frozenset[str] = frozenset()  # all that --constraints names, installed or not
 
     @property
     def existing(self) -> bool:
@@ -135,9 +139,12 @@ class Environment:
     moved: list[MovedPackage] = field(default_factory=list)
     direct: dict[str, str] = field(default_factory=dict)  # name -> URL, with its hash or commit
     vendor_path: tuple[str, ...] = ()  # what the vendor's software gets of the shell's PYTHONPATH
+    own_path: tuple[str, ...] = ()  # and what the user's own code or interpreter gets of it
+    variables: dict[str, str] = field(default_factory=dict)  # others that this interpreter needs
+    warnings: tuple[str, ...] = ()
 
     def python_path(self, kit_copy: Path) -> str:
-        return os.pathsep.join([str(kit_copy), *self.vendor_path])
+        return os.pathsep.join(dict.fromkeys([str(kit_copy), *self.own_path, *self.vendor_path]))
 
 
 @dataclass(frozen=True)

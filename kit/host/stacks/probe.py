@@ -1,4 +1,7 @@
-"""Run by another interpreter, which prints what it is and holds. Standard library only."""
+"""Run by another interpreter, which prints what it is and holds. Standard library only.
+
+The argument `packages` asks for those too. Further ones are folders to search first.
+"""
 
 import json
 import os
@@ -24,7 +27,7 @@ def markers() -> "dict[str, str]":
 
 def distributions() -> "list[dict[str, object]]":
     found = []
-    for distribution in metadata.distributions():
+    for distribution in metadata.distributions(path=[*sys.argv[2:], *sys.path]):
         # Headers only: the email parser takes long over each package's README.
         text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
         headers = [line.partition(": ") for line in text.partition("\n\n")[0].splitlines()]
@@ -35,6 +38,7 @@ def distributions() -> "list[dict[str, object]]":
                     "name": first["Name"],
                     "version": first["Version"],
                     "requires": [value for key, _, value in headers if key == "Requires-Dist"],
+                    "extras": [value for key, _, value in headers if key == "Provides-Extra"],
                     "origin": json.loads(distribution.read_text("direct_url.json") or "null"),
                 }
             )

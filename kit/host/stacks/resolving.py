@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from kit.errors import InputError, KitError
 from kit.host.stacks import cache, interpreters, overriding
@@ -21,7 +22,9 @@ from kit.host.stacks.model import (
 from kit.host.stacks.pairing import solve_paired
 from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin, read_pins
 from kit.host.stacks.preparing import read_file, solver_for, with_fitting_python
+from kit.host.stacks.projects import find_project
 from kit.host.stacks.solver import ConflictError, Question, Solver
+from kit.host.stacks.spelling import check_constraints
 from kit.results import MovedPackage
 
 # What the kit's own code imports inside every environment.
@@ -83,7 +86,13 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
         # An override may be the very thing that mends it, such as a wheel for this platform.
         if not request.overrides:
             raise _explained(error, request, needs) from None
+    # What a tool locked is spelt right.
+    typed = [
+        *(wanted.constraints if _is_typed(request.requirements) else ()),
+        *(overrides.constraints + overrides.outranked if _is_typed(file) else ()),
+    ]
     if before is not None and not request.overrides:
+        check_constraints(typed, {*before, *solver.excluded}, solver)
         return Resolution(request, python, before, options=options)
     if before is None:
         exact = {pin.name: pin.version for pin in base.requirements if pin.version}
@@ -94,7 +103,15 @@ def _resolve(request: EnvironmentRequest, progress: Progress) -> Resolution:
         if not overrides.added:
             return _resolve(replace(request, overrides=Overrides()), progress)
     after = overriding.solve(solver, base, before, overrides, bool(request.requirements))
-    return Resolution(request, python, after, _moved(before, after, overrides.names), options)
+    check_constraints(typed, {*after, *solver.excluded}, solver)
+    moved, added = _moved(before, after, overrides.names), overrides.added + overrides.upgraded
+    extras = tuple((pin.name, extra) for pin in added for extra in sorted(pin.extras))
+    constrained = frozenset(pin.name for pin in limits.requirements + limits.constraints)
+    return Resolution(request, python, after, moved, options, extras, constrained)
+
+
+def _is_typed(file: Path | None) -> bool:
+    return file is not None and find_project(file) is None
 
 
 def _base_question(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from kit.errors import InputError
 from kit.host.stacks import cache
-from kit.host.stacks.hashes import batches, refusals
+from kit.host.stacks.hashes import batches, file_digest, refusals
 from kit.host.stacks.model import Progress, Resolution
 from kit.host.stacks.settings import load_settings
 from kit.host.stacks.tools import pip, scratch, write_lines
@@ -25,5 +26,16 @@ def save_wheels(resolution: Resolution, folder: Path, progress: Progress) -> Non
             write_lines(pins, lines)
             # A source archive with a hash is saved as it is: a wheel built from it would not match.
             command = ["download", "--dest"] if hashed else ["wheel", "--wheel-dir"]
-            command += [str(folder), "--no-deps", "--requirement", str(pins)]
-            pip(resolution.interpreter, command, settings, "save the wheels", progress)
+            with TemporaryDirectory(prefix=".saving-", dir=folder) as saved:
+                command += [saved, "--no-deps", "--requirement", str(pins)]
+                pip(resolution.interpreter, command, settings, "save the wheels", progress)
+                for file in list(Path(saved).iterdir()):
+                    _put(file, folder / file.name, progress)
+
+
+def _put(file: Path, target: Path, progress: Progress) -> None:
+    """Another file of that name may be the user's own build, so it is moved aside."""
+    if target.exists() and (digest := file_digest(target)) != file_digest(file):
+        aside = target.rename(target.with_name(f"{target.name}.{digest[:8]}.old"))
+        progress(f"{target.name} was another build, which is now {aside}")
+    file.replace(target)

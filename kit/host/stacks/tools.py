@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,23 @@ _UNREACHABLE = re.compile(
     r"|Network connectivity is disabled|could not be queried|lack of valid authentication"
     r"|40[13] (Unauthorized|Forbidden)|not found in the cache",
 )
+_MISSING = re.compile(r"([\w.-]+)\S* was not found in|there (?:is|are) no versions? of ([\w.-]+)")
+_LOG_IN = "Give its credentials in .netrc or in its URL, or renew them."
+# What an index did, by uv's or pip's words for it; and the remedy.
+_REFUSALS = {
+    r"401 (Unauthorized|Client Error)": ("wants credentials that work (401)", _LOG_IN),
+    r"403 (Forbidden|Client Error)": ("refuses access (403)", f"{_LOG_IN} Check the URL too."),
+    r"407 Proxy Auth": ("is behind a proxy that wants credentials (407)", "Give them in its URL."),
+    r"429 (Too Many|Client Error)": ("limits the rate of requests (429)", "Wait, and run again."),
+    r"server error \(5\d\d|5\d\d Server Error": (
+        "has a fault of its own (5xx)",
+        "Try again later.",
+    ),
+    r"invalid peer certificate|CERTIFICATE_VERIFY_FAILED": (
+        "has a certificate that is not trusted",
+        "Name its authority's file in SSL_CERT_FILE, or in pip's setting `cert`.",
+    ),
+}
 _MAX_MESSAGE = 2000
 
 
@@ -37,12 +55,19 @@ class ToolError(BuildError):
     def __init__(self, doing: str, output: str) -> None:
         lines = [line for line in output.splitlines() if not line.startswith("warning:")]
         text = " ".join(re.sub("[×╰├─▶│]", "", " ".join(lines)).split())
-        self.unreachable = bool(_UNREACHABLE.search(text))
+        refusal = next((said for sign, said in _REFUSALS.items() if re.search(sign, text)), None)
+        self.unreachable = bool(refusal or _UNREACHABLE.search(text))
+        self.missing = ["".join(names).rstrip(".") for names in _MISSING.findall(text)]
         self.no_solution = "No solution found" in text or "conflicting URLs" in text
         self.output = self.whole_output = text
         if len(text) > _MAX_MESSAGE:
             self.output = f"{text[: _MAX_MESSAGE // 2]} … {text[-_MAX_MESSAGE // 2 :]}"
-        if "No space left" in text:
+        cause = self.output.rstrip(".")
+        if refusal:
+            # Before its hint, uv blames the requirements for what it was not let see.
+            details = cause.rpartition("hint: ")[2] if self.no_solution else cause
+            cause, remedy = f"the package index {refusal[0]}. {details}", refusal[1]
+        elif "No space left" in text:
             remedy = "Free some space (`kit clean`), or move the cache with KIT_CACHE_DIR."
         elif self.unreachable:
             remedy = (
@@ -51,11 +76,52 @@ class ToolError(BuildError):
             )
         else:
             remedy = "Mend that cause and run again."
-        super().__init__(f"Could not {doing}: {self.output.rstrip('.')}.", remedy)
+        super().__init__(f"Could not {doing}: {cause}.", remedy)
 
 
 def uv(arguments: Sequence[str | Path], settings: Settings, doing: str, progress: Progress) -> str:
     """Runs uv and returns its standard output. `doing` completes "Could not …"."""
+    try:
+        return _uv(arguments, settings, doing, progress)
+    except ToolError as error:
+        if error.missing and not (error.unreachable or settings.offline or settings.no_index):
+            _blame_indexes(error.missing[0], settings, doing)
+        raise
+
+
+def _blame_indexes(missing: str, settings: Settings, doing: str) -> None:
+    """Raise if a package seems not to exist only because an index cannot be read."""
+    # Taking the best match across indexes, uv passes over one that refuses it, in silence.
+    alone = replace(settings, extra_indexes=[], find_links=[])
+    for index in [*settings.extra_indexes, settings.index] if settings.extra_indexes else []:
+        error = look_up(missing, replace(alone, index=index))
+        if error and error.unreachable:
+            raise ToolError(doing, error.whole_output) from None
+    # Every environment needs numpy, so a source without it is no index, or a login page.
+    if (error := look_up("numpy", settings)) and error.missing:
+        index = without_credentials(settings.index or "the package index")
+        raise BuildError(
+            f"Could not {doing}: {index} lists neither {missing} nor even numpy.",
+            "Check that URL, which mostly ends in /simple, and its credentials.",
+        ) from None
+
+
+def look_up(
+    requirement: str, settings: Settings, python: Interpreter | None = None
+) -> ToolError | None:
+    """Return why the sources give no wheel of it. Nothing is built, so no stranger's code runs."""
+    command = ["pip", "compile", "--no-deps", "--only-binary", ":all:"]
+    command += ["--python", str(python.executable if python else sys.executable)]
+    with scratch() as folder:
+        command.append(write_lines(folder / "wanted.in", [requirement]))
+        try:
+            _uv(command, settings, f"find {requirement}", lambda _: None)
+        except ToolError as error:
+            return error
+    return None
+
+
+def _uv(arguments: Sequence[str | Path], settings: Settings, doing: str, progress: Progress) -> str:
     command = [find_uv_bin(), "--color", "never", *arguments]
     if settings.no_index and arguments[0] in ("pip", "build"):
         command.append("--no-index")

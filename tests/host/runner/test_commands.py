@@ -38,6 +38,14 @@ def test_doctor_gives_the_cause_when_a_device_fails(kernel_python, tmp_path, mon
     assert "No module named 'torch'" in result.output
     (report,) = tmp_path.glob("outputs/*/index.html")
     assert report.parent.name in result.output
+    assert kit("doctor", "--python", kernel_python).exit_code == 3
+
+
+def test_lock_rewrites_no_shipped_pins_from_inside_a_project(tmp_path, monkeypatch):
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "notebooks/catalog.toml").write_text("")
+    monkeypatch.chdir(tmp_path)
+    assert "has no stack of its own" in str(kit("lock", "--offline").exception)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_secrets_and_the_shell_stay_out_and_values_arrive_as_typed(project):
 import psutil
 assert (version, flag, password[::-1]) == ("2.10", False, "2retnuh-terces")
 assert "planted" not in dir() and "XLA_USE_BF16" not in os.environ
-assert not {"PJRT_DEVICE", "RAY_ADDRESS"} & set(os.environ) and "/planted" not in sys.path
+assert not {"PJRT_DEVICE", "RAY_ADDRESS"} & set(os.environ)
 print(os.environ["WANDB_KEY"], pin_password, settings)
 assert {c.laddr.ip for c in psutil.Process().net_connections("inet")} <= {"127.0.0.1"}
 print(password, os.environ["HF_TOKEN"], "https://me:url-secret@example.invalid/x")
@@ -35,7 +35,7 @@ write_record("workaround", password)"""
     defaults += '\npwd = ""\nstate_key = "encoder"'
     project.add("a", cell, PASS, CLOSE, parameters=defaults)
     shell = {"HF_TOKEN": "env-secret-1", "XLA_USE_BF16": "1", "XLA_FLAGS": "--fast"}
-    shell |= {"PYTHONPATH": "/planted", "PJRT_DEVICE": "TPU", "RAY_ADDRESS": "127.0.0.1:1"}
+    shell |= {"PJRT_DEVICE": "TPU", "RAY_ADDRESS": "127.0.0.1:1"}
     shell |= {"WANDB_KEY": "env-secret-2", "DB_PW": "env-secret-3", "RAY_ODD": "env-secret-4"}
     shell |= {"CI_SECRETS": "env-secret-5,env-secret-6"}
     code, output = project.run(
@@ -174,3 +174,21 @@ write_record("warning", f"{hash('word')} {int(child)}")"""
         expected = int(subprocess.check_output(command, env={"PYTHONHASHSEED": seed}))
         assert project.call("a/cpu", "--resume")[0] == 0
         assert project.cases()["a"]["warnings"] == [f"{expected} {expected}"]
+
+
+def test_an_interpreter_runs_the_checkout_on_pythonpath_and_resume_follows_it(project, monkeypatch):
+    for name in ("one", "two"):
+        (project.root / name).mkdir()
+        (project.root / name / "numpy.py").write_text(f"NAME = {name!r}")
+    cell = """\
+os.chdir("/")
+said = subprocess.check_output([sys.executable, "-Bc", "import numpy; print(numpy.NAME)"])
+write_record("warning", said.decode().strip())"""
+    project.add("a", cell, PASS, CLOSE)
+    for name in ("one", "two"):
+        monkeypatch.setenv("PYTHONPATH", name)
+        code, output = project.call("a/cpu", "--resume")
+        assert code == 0, output
+        said, warning = project.cases()["a"]["warnings"]
+        assert said == name and warning.startswith(f"numpy is imported from {project.root / name}")
+        assert read_run(project.out).machine["PYTHONPATH"] == str(project.root / name)
