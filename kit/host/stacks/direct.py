@@ -19,7 +19,7 @@ from kit.host.stacks.model import Interpreter, Package, Progress
 from kit.host.stacks.pins import Pin
 from kit.host.stacks.settings import Settings, local_path
 from kit.host.stacks.toml_files import tomllib
-from kit.host.stacks.tools import ToolError, scratch, uv, write_lines
+from kit.host.stacks.tools import ToolError, building_elsewhere, scratch, uv, write_lines
 
 
 def require_present(pins: Iterable[Pin]) -> None:
@@ -101,8 +101,8 @@ def _built(
         if not any(map(zipfile.is_zipfile, folder.glob("*.whl"))):
             cache.remove(folder)
             wheels.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=wheels) as partial:
-                out = Path(partial, "out")
+            with tempfile.TemporaryDirectory(dir=wheels) as partial, scratch() as work:
+                out, settings = Path(partial, "out"), building_elsewhere(settings, work)
                 command = ["build", "--wheel", "--python", str(python.executable)]
                 uv([*command, "--out-dir", out, source], settings, f"build {source}", progress)
                 out.rename(folder)

@@ -26,7 +26,8 @@ def recalled(
     try:
         answer = ask()
     except ToolError as error:
-        if is_cut_off(error, settings) and remembered:
+        # Credentials that have run out would otherwise keep a nightly on its last build for ever.
+        if is_cut_off(error, settings) and remembered and not (floating and error.denied):
             progress("The package index is out of reach: using the last resolution")
             return remembered.get(sources) or [*remembered.values()][-1]
         raise

@@ -37,8 +37,8 @@ _LONG_NAMES = {
 }  # fmt: skip
 _INDEX_OPTIONS = {"index-url", "extra-index-url", "find-links", "no-index", "trusted-host"}
 # The last two are the kit's own. They carry uv's settings of that name through files of pins.
-_SOLVER_OPTIONS = {"pre", "override-dependency", "exclude-dependency"}
-_PASSED_OVER = {"prefer-binary", "only-binary", "no-binary", "use-feature"}
+_SOLVER_OPTIONS = {"pre", "only-binary", "no-binary", "override-dependency", "exclude-dependency"}
+_PASSED_OVER = {"prefer-binary", "use-feature"}
 
 
 @dataclass(frozen=True)

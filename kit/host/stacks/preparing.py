@@ -36,7 +36,13 @@ def solver_for(
         for kind in ("override", "exclude")
     )
     pre = "pre" in dict(options)
-    return Solver(python, settings, progress, always, vendor, pre, overridden, left_out)
+    only, never = (
+        [item for name, value in options if name == kind for item in value.split(",")]
+        for kind in ("only-binary", "no-binary")
+    )
+    return Solver(
+        python, settings, progress, always, vendor, pre, overridden, left_out, only, never
+    )
 
 
 def with_fitting_python(request: EnvironmentRequest, progress: Progress) -> EnvironmentRequest:

@@ -46,6 +46,8 @@ class Solver:
     prereleases: bool = False
     overridden: Sequence[str] = ()  # what other packages ask of these does not count
     left_out: Sequence[str] = ()  # never installed for another package's sake
+    only_binary: Sequence[str] = ()  # pip's: names, or ":all:"
+    no_binary: Sequence[str] = ()  # only as exceptions to that
     _direct: dict[str, Package] = field(default_factory=dict)
 
     def package(self, pin: Pin) -> Package:
@@ -136,6 +138,7 @@ class Solver:
 
         identities = sorted(package.identity for package in direct.values())
         parts: list[object] = [files, identities, self.python.markers, self.prereleases]
+        parts += self._binary_options()
         key = cache.key_of(*parts, *sorted(pin.line for pin in hashed))
         try:
             if question.upgrade:
@@ -197,8 +200,16 @@ class Solver:
         self.progress("Resolving packages")
         options = ["--python", str(self.python.executable)]
         options += [f"--upgrade-package={name}" for name in upgrade]
-        options += ["--prerelease=allow"] * self.prereleases
+        options += ["--prerelease=allow"] * self.prereleases + self._binary_options()
         return compile_pins(files, options, self.settings, "resolve the packages", self.progress)
+
+    def _binary_options(self) -> list[str]:
+        """As in pip, source that is named by its URL is built all the same."""
+        if not self.only_binary:
+            return []
+        sources = {p.name for p in self._direct.values() if ".whl" not in (p.url or "")}
+        options = [f"--only-binary={name}" for name in self.only_binary]
+        return options + [f"--no-binary={name}" for name in sorted({*self.no_binary, *sources})]
 
     def _stamps(self) -> dict[str, str]:
         stamps: dict[str, str] = {}

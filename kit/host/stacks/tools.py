@@ -57,6 +57,7 @@ class ToolError(BuildError):
         text = " ".join(re.sub("[×╰├─▶│]", "", " ".join(lines)).split())
         refusal = next((said for sign, said in _REFUSALS.items() if re.search(sign, text)), None)
         self.unreachable = bool(refusal or _UNREACHABLE.search(text))
+        self.denied = bool(refusal and refusal[1].startswith(_LOG_IN))
         self.missing = ["".join(names).rstrip(".") for names in _MISSING.findall(text)]
         self.no_solution = "No solution found" in text or "conflicting URLs" in text
         self.output = self.whole_output = text
@@ -194,6 +195,14 @@ def _run(
             raise ToolError(doing, "".join(lines) or f"exit status {process.returncode}")
         output.seek(0)
         return output.read()
+
+
+def building_elsewhere(settings: Settings, folder: Path) -> Settings:
+    """setuptools would leave build/ and NAME.egg-info beside the source."""
+    lines = ["[build]", f"build_base = {folder}/build", "[egg_info]", f"egg_base = {folder}"]
+    write_lines(folder / "setup.cfg", lines)
+    variables = {"DIST_EXTRA_CONFIG": str(folder / "setup.cfg"), "PYTHONDONTWRITEBYTECODE": "1"}
+    return replace(settings, variables=settings.variables | variables)
 
 
 def build_seconds() -> float:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tarfile
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from kit.errors import InputError
 from kit.host import stacks
 from kit.host.execution.environments import require_constrained
 from kit.host.execution.shell import stack_variables
-from tests.host.stacks.world import wheel
+from tests.host.stacks.world import project, wheel
 
 
 @contextmanager
@@ -58,6 +59,26 @@ def test_a_conflict_stays_one_beside_an_index_that_refuses(world, monkeypatch):
         monkeypatch.setenv("PIP_EXTRA_INDEX_URL", url)
         with pytest.raises(InputError, match="cannot be met"):
             world.resolve("library==2.0", "tokens==1.0")
+
+
+def test_expired_credentials_do_not_pass_for_the_newest_release(world):
+    world.resolve("libtpu")
+    with index_that_answers(world, 503) as url:
+        assert world.moved("libtpu", sources=stacks.Sources(index=url)) == {"libtpu": "4"}
+    with index_that_answers(world, 401) as url, pytest.raises(stacks.BuildError, match="401"):
+        world.resolve("libtpu", sources=stacks.Sources(index=url))
+
+
+def test_only_binary_keeps_a_source_archive_from_being_built(world, tmp_path):
+    source = project(tmp_path / "chip-1.0", "chip", "1.0")
+    with tarfile.open(world.root / "chip-1.0.tar.gz", "w:gz") as archive:
+        archive.add(source, source.name)
+    sources = stacks.Sources(find_links=(str(world.root),))
+    mine = world.file("mine.txt", "--only-binary :all:\nchip")
+    with pytest.raises(InputError, match="no usable wheels"):
+        world.resolve(requirements=mine, sources=sources)
+    world.file("mine.txt", "--only-binary :all:\n--no-binary chip\nchip")
+    assert "chip" in world.resolve(requirements=mine, sources=sources).packages
 
 
 def test_a_misspelt_constraint_is_refused_and_a_real_look_alike_is_not(world):

@@ -12,9 +12,8 @@ from kit.host.stacks.pins import Pin, PinsFile, applying, parse_pin
 from kit.host.stacks.projects import options
 from kit.host.stacks.projects.files import Project
 from kit.host.stacks.projects.output import printed_pins
-from kit.host.stacks.projects.wheels import building_elsewhere
 from kit.host.stacks.solver import Question, Solver
-from kit.host.stacks.tools import ToolError, scratch, uv, write_lines
+from kit.host.stacks.tools import ToolError, building_elsewhere, scratch, uv, write_lines
 from kit.textfiles import read_text
 
 

@@ -7,23 +7,14 @@ import hashlib
 import os
 import re
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 from kit.host.stacks import cache
 from kit.host.stacks.direct import source_files
 from kit.host.stacks.hashes import file_digest
-from kit.host.stacks.settings import Settings, stamp
+from kit.host.stacks.settings import stamp
 from kit.host.stacks.solver import Solver
-from kit.host.stacks.tools import scratch, uv, write_lines
-
-
-def building_elsewhere(settings: Settings, folder: Path) -> Settings:
-    """setuptools would leave build/ and NAME.egg-info beside the source."""
-    lines = ["[build]", f"build_base = {folder}/build", "[egg_info]", f"egg_base = {folder}"]
-    write_lines(folder / "setup.cfg", lines)
-    variables = {"DIST_EXTRA_CONFIG": str(folder / "setup.cfg"), "PYTHONDONTWRITEBYTECODE": "1"}
-    return replace(settings, variables=settings.variables | variables)
+from kit.host.stacks.tools import building_elsewhere, scratch, uv
 
 
 def wheel_of(source: Path, own: bool, solver: Solver) -> Path:
