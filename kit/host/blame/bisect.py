@@ -142,6 +142,7 @@ def _follow(lab: Lab, history: History, labels: list[str | None]) -> None:
 def _fingerprint(job: Job, identity: object) -> str:
     """Of all that decides a trial's result, apart from its packages."""
     case = [job.case.id, job.notebook.digest, hide_named(job.parameters), job.timeout]
+    case += [job.in_place, *map(str, job.allow)]
     return key_of(case, identity, kit_copy().name, shown_variables())
 
 

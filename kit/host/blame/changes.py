@@ -134,7 +134,9 @@ def check_changes(old: Check | None, new: Check | None, validated: bool) -> Foun
         if new.status is not Status.PASSED:
             yield _wrong(old, new, validated)
     elif new.status is Status.PASSED:
-        if old is not None and old.status in WRONG:
+        if new.allowed and not (old is not None and old.allowed):
+            yield Kind.NOTE, f"Passes only because it is allowed: {_words(new)}"
+        elif old is not None and old.status in WRONG:
             yield Kind.BETTER, f"Fixed. Before: {_words(old)}"
         elif old is not None:
             yield from _let_through(old, new)

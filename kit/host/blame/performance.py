@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 from typing import Literal
 
@@ -35,6 +36,9 @@ class Measuring:
     when: When = "suspected"
     observer: Observer = field(default_factory=Observer)
     parameters: dict[str, str] = field(default_factory=dict)
+
+    def repeater(self, side: Recorded, folder: Path) -> Repeater:
+        return Repeater(side, folder, self.observer, self.parameters, self.when == "always")
 
 
 @dataclass
@@ -117,8 +121,8 @@ def _slow_at_a_second_look(old: Recorded, new: Recorded, measuring: Measuring) -
     except InputError as error:
         raise NotRepeatableError(error.cause) from None
     with scratch() as folder:
-        before = Repeater(old, folder / "old", measuring.observer, measuring.parameters)
-        after = Repeater(new, folder / "new", measuring.observer, measuring.parameters)
+        before = measuring.repeater(old, folder / "old")
+        after = measuring.repeater(new, folder / "new")
         return after.time(0) / before.time(0) >= SLOWDOWN
 
 
@@ -126,9 +130,9 @@ def _measured_again(
     old: Recorded, new: Recorded, recorded: Estimate, measuring: Measuring
 ) -> tuple[Kind | None, str]:
     with scratch() as folder:
-        after = Repeater(new, folder / "new", measuring.observer, measuring.parameters)
+        after = measuring.repeater(new, folder / "new")
         try:
-            before = Repeater(old, folder / "old", measuring.observer, measuring.parameters)
+            before = measuring.repeater(old, folder / "old")
             if _conditions(old) == _conditions(new):
                 return _against_record(old, after, recorded, unexplained=True)
             estimate = speed.in_turns(before.time, after.time)

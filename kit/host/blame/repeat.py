@@ -13,6 +13,7 @@ from kit.host.blame.subject import Subject
 from kit.host.execution.folder import reads_the_same
 from kit.host.execution.machine import describe_machine
 from kit.host.execution.observer import Observer
+from kit.host.execution.origins import was_run_here
 from kit.host.execution.shell import SHELL, shown_variables
 from kit.host.planning.catalog import load_catalog
 from kit.host.planning.plan import Job, plan_run
@@ -34,12 +35,15 @@ def hardware(side: Recorded) -> list[str | None]:
 
 
 class Repeater:
-    """Raises NotRepeatableError. `typed` holds secret parameters, which no run has on record."""
+    """Raises NotRepeatableError. `typed` holds secret parameters, which no run has on record.
+
+    Unless it is `trusted`, a folder gets only what has run here before installed and started.
+    """
 
     def __init__(
-        self, side: Recorded, folder: Path, observer: Observer, typed: dict[str, str]
+        self, side: Recorded, folder: Path, observer: Observer, typed: dict[str, str], trusted: bool
     ) -> None:
-        self.side, self.folder, self.observer = side, folder, observer
+        self.side, self.folder, self.observer, self.trusted = side, folder, observer, trusted
         self.results: dict[int, CaseResult] = {}
         try:
             self.subject = self._prepare(typed)
@@ -68,6 +72,11 @@ class Repeater:
             raise KitError(f"{side.folder} ran on another kind of machine.")
         if side.machine.get(SHELL, "") != Secrets().hide(shown_variables()):
             raise KitError(f"{side.folder} ran with other shell variables.")
+        if not (self.trusted or was_run_here(side.case)):
+            raise KitError(
+                f"{side.folder} was not made here, and names code to start. If you trust it, add "
+                "--measure."
+            )
         catalog, selection, settings = load_catalog(), side.selection(), side.settings()
         for name, text in settings.parameters.items():
             if HIDDEN in text and name not in typed:

@@ -17,6 +17,7 @@ from kit.host.execution.chance import Side, doubts_of
 from kit.host.execution.environments import Built
 from kit.host.execution.execute import Execution, execute
 from kit.host.execution.folder import case_folder, clear_case
+from kit.host.execution.origins import note_as_run
 from kit.host.execution.pinned import discard, pinned_reference
 from kit.host.execution.schedule import accelerator
 from kit.host.execution.searching import bisect_command
@@ -88,6 +89,7 @@ class CaseRunner:
                     discard(reference, is_shared=True)
             result.seconds = seconds
         self._save(job, result, execution, began_ns, no_reference or before)
+        note_as_run(result)
         return result
 
     def _side(self, where: Environment, reference: Path, run_in: Callable[..., Execution]) -> Side:

@@ -128,8 +128,8 @@ else:
 BRIEF = ("-p", "operators=false", "-p", "equivalences=false")
 
 
-def on_a_script(folder, line, *words):
-    (folder / "train.py").write_text(SCRIPT.format(line=line))
+def on_a_script(folder, line, *words, ending=""):
+    (folder / "train.py").write_text(SCRIPT.format(line=line) + ending)
     command = [sys.executable, "-m", "kit", *words, *BRIEF, "--out", "out"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     print(done.stdout, done.stderr)
@@ -166,3 +166,17 @@ def test_a_search_on_such_a_script_finds_nothing(tmp_path):
     sides = ("--good", "stock", "--bad", "bad.txt", "--check", "matches-pinned")
     assert on_a_script(tmp_path, NOISE, "bisect", "train.py", *sides)[0] == 3
     assert_nothing_is_found(tmp_path / "out", "differ in their inputs.")
+
+
+@pytest.mark.slow("scripts")
+def test_a_search_reaches_a_crash_at_the_scripts_end_and_no_trial_is_real(tmp_path):
+    (tmp_path / "bad.txt").write_text("tqdm==4.66.2\n")
+    (tmp_path / "good.txt").write_text("tqdm==4.66.1\n")
+    (tmp_path / "pins.txt").write_text("tqdm\n")
+    ending = "import tqdm\nassert tqdm.__version__ == '4.66.1'\n"
+    options = ("-r", "pins.txt", "-p", "to_end=true", "-p", "timed_steps=0")
+    words = ("bisect", "train.py", "--good", "good.txt", "--bad", "bad.txt", *options)
+    code, output = on_a_script(tmp_path, "", *words, ending=ending)
+    assert code == 0 and "after 10 trials: tqdm 4.66.1 → 4.66.2 makes train/cpu" in output
+    trials = [json.loads(path.read_text()) for path in tmp_path.glob("out/trials/*/results.json")]
+    assert {run["cases"][0]["parameters"]["to_end"] for run in trials} == {False}

@@ -1,6 +1,7 @@
 """Comparisons of written runs, and of real ones that are measured again."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from kit.host.blame.compare import compare
 from kit.host.blame.search import Verdict
 from kit.host.blame.symptoms import new_failure
 from kit.host.report import write_reports
+from kit.host.stacks import cache
 from kit.results import WARMUP_GRAPHS, CaseResult, Check, Finding, RunResult, Status, Timing, worst
 from tests.host.blame.shop import kit
 from tests.host.stacks.world import project
@@ -66,6 +68,11 @@ CHANGES = {
     "the same": (case(), case(), []),
     "newly failing": (case(), case(check(FAILED, x=2)), ["worse"]),
     "newly known": (case(), case(check(KNOWN, x=2)), ["worse"]),
+    "newly allowed": (
+        case(check(FAILED, x=2)),
+        case(replace(check(), allowed=[Finding("x", 2, 1)])),
+        ["note"],
+    ),
     "newly crashing": (case(), crashed("OSError: no"), ["worse"]),
     "newly skipped": (case(), CaseResult(ID, SKIPPED), ["worse"]),
     "newly unvalidated": (case(), CaseResult(ID, UNVALIDATED), ["worse"]),
@@ -192,6 +199,19 @@ def test_a_busy_machine_during_the_old_run_hides_no_slowdown(shop, monkeypatch):
     project(Path("source"), "library", "3.0", "STEP = 1.3")
     assert kit("run", *options, "--baseline", "old", "--out", "new").exit_code == 1
     assert speed("new") == "A step takes 30% more time, over 3 runs of each in turns."
+
+
+def test_a_folder_from_elsewhere_starts_nothing_unless_it_is_trusted(shop):
+    shop.release("1.1", "STEP = 1.5")
+    assert kit("run", "work/cpu", "--out", "old").exit_code == 0
+    shutil.copytree("old", "new")
+    run = json.loads(Path("new/results.json").read_text())
+    run["cases"][0]["packages"]["library"] = "1.1"
+    Path("new/results.json").write_text(json.dumps(run))
+    built = cache.environments()
+    assert kit("compare", "old", "new", "--out", "wary").exit_code == 0
+    assert "was not made here" in speed("wary") and cache.environments() == built
+    assert kit("compare", "old", "new", "--measure", "--out", "trusting").exit_code == 1
 
 
 def test_a_slow_run_that_does_not_repeat_is_no_alarm(shop, monkeypatch):
