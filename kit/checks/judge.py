@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 
 from kit.results import Check, Finding, Status, share_of_limit
 
@@ -31,8 +32,22 @@ def count_problems(name: str, problems: list[Finding], detail: str) -> Check:
     return check
 
 
+def non_finite(losses: Mapping[str, float]) -> list[Finding]:
+    """Return a problem for each loss that is infinite or NaN. The keys are their places."""
+    return [
+        Finding(where, 1, 0, detail=f"It is {loss}.")
+        for where, loss in losses.items()
+        if not math.isfinite(loss)
+    ]
+
+
 def not_applicable(name: str, reason: str) -> Check:
     return Check(name, Status.SKIPPED, detail=reason, applicable=False)
+
+
+def unjudged(name: str, reason: str) -> Check:
+    """Return the result of a check that applies, and that the kit could not make."""
+    return Check(name, Status.ERROR, detail=f"It cannot be judged. {reason}")
 
 
 def switched_off(name: str, how: str) -> Check:

@@ -72,6 +72,11 @@ def same_rows():
         return batch()
 
 
+def same_rows_in_another_order():
+    order = torch.randperm(8)
+    return {name: column[order] for name, column in same_rows().items()}
+
+
 def nudge_rank_1(model):
     clip(model)
     model.module.head.bias.data += 1e-3 * distributed.get_rank()
@@ -84,6 +89,7 @@ def nudge_rank_1(model):
         (train(around=lambda model: model.no_sync()), {"ranks-agree"}),
         (train(lambda model: model), {"ranks-agree", "sharded"}),
         (train(rows=same_rows), {"shards"}),
+        (train(rows=same_rows_in_another_order), {"shards"}),
         (train(before_step=nudge_rank_1), {"ranks-agree"}),
         (by_hand(1), {"accumulation"}),
     ],

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-import zlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from kit.checks.judge import count_problems, judge
+from kit.checks.judge import count_problems, judge, not_applicable, unjudged
 from kit.checks.ranks.agreement import weight_finding
+from kit.checks.sharded.rows import Batch, batch_of, shared_rows
 from kit.checks.sharded.zero import ZeroSharding
 from kit.replay import limits
-from kit.replay.loop import tape
 from kit.replay.loop.step import LoopStep
 from kit.results import Check, Finding, Status, share_of_limit
 
@@ -53,7 +53,7 @@ class Spread:
     worlds: set[int] = field(default_factory=set)  # as each rank's default group has it
     held: dict[str, float] = field(default_factory=dict)  # a rank's mean share of the values
     distances: dict[str, Finding] = field(default_factory=dict)
-    same_rows: list[str] = field(default_factory=list)  # for each step: which ranks had them
+    batches: list[Sequence[Batch]] = field(default_factory=list)  # by step and rank
     seeded_alike: bool = False
     problem: str = ""
     _moved: Counter[str] = field(default_factory=Counter)
@@ -62,14 +62,14 @@ class Spread:
         team = sharding.team
         self.size, self.strategy = team.size, _strategy(step, sharding)
         world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        own = world, step.writer.problem, _rows(step), torch.initial_seed(), _held(step, sharding)
+        batch = batch_of(step.writer.events)
+        own = world, step.writer.problem, batch, torch.initial_seed(), _held(step, sharding)
         worlds, problems, rows, seeds, held = zip(*team.gather(own, "spread"), strict=True)
         self.worlds |= set(worlds)
         self.problem = self.problem or next(filter(None, problems), "")
         self.seeded_alike = len(set(seeds)) < team.size
         self.held = {key: sum(part.get(key, 1) for part in held) / team.size for key in held[0]}
-        twins = [str(rank) for rank, digest in enumerate(rows) if digest and rows.count(digest) > 1]
-        self.same_rows.append(", ".join(twins))
+        self.batches.append(rows)
         if not self.problem:
             self._compare_weights(step, sharding)
 
@@ -87,22 +87,22 @@ class Spread:
 
     def ranks_agree(self) -> Check:
         if self.problem and not self.distances:
-            return self._unjudged("ranks-agree")
+            return unjudged("ranks-agree", self.problem)
         detail = f"{self.size} rank(s) have equal weights after each checked step."
         return judge("ranks-agree", self.distances.values(), detail)
 
     def shards(self) -> Check:
         """Of a script, whose rows have no ids."""
         if self.problem:
-            return self._unjudged("shards")
+            return unjudged("shards", self.problem)
+        if not any(batch.rows for step in self.batches for batch in step):
+            return not_applicable("shards", "The checked steps train on no data.")
         problems = []
-        if all(self.same_rows):
-            detail = (
-                f"Ranks {self.same_rows[0]} train on the same rows at every checked step. Give "
-                "the loader a DistributedSampler, or each rank a seed of its own for its data."
-            )
-            problems.append(Finding("rows", 1, 0, detail=detail))
-        return count_problems("shards", problems, "The ranks train on different rows.")
+        if shared := shared_rows(self.batches):
+            remedy = "Give the loader a DistributedSampler, or each rank a share of its own."
+            problems.append(Finding("rows", 1, 0, detail=f"{shared} {remedy}"))
+        detail = "In the checked steps, the ranks share no more rows than chance allows."
+        return count_problems("shards", problems, detail)
 
     def sharded(self, asked: Strategy | None) -> Check:
         """With nothing `asked`, whatever the loop set up must be in force."""
@@ -114,7 +114,7 @@ class Spread:
                 "accelerate starts one only for DeepSpeed, or with ACCELERATE_USE_CPU=true."
             )
         elif self.problem:
-            return self._unjudged("sharded")
+            return unjudged("sharded", self.problem)
         elif asked and (asked.kind != found.kind or asked.stage not in (None, found.stage)):
             problems["strategy"] = f"{asked} was asked for, and {found} is in force."
         elif not found.kind and self.size > 1 and not self._shares_by_hand():
@@ -132,10 +132,7 @@ class Spread:
         return count_problems("sharded", findings, f"{detail}.")
 
     def _shares_by_hand(self) -> bool:
-        return self.ranks_agree().status is Status.PASSED and not all(self.same_rows)
-
-    def _unjudged(self, name: str) -> Check:
-        return Check(name, Status.ERROR, detail=f"It cannot be judged. {self.problem}")
+        return self.ranks_agree().status is Status.PASSED and not shared_rows(self.batches)
 
 
 def _strategy(step: LoopStep, sharding: ZeroSharding) -> Strategy:
@@ -151,13 +148,3 @@ def _held(step: LoopStep, sharding: ZeroSharding) -> dict[str, float]:
     state = weights if sharding.stage is None else sharding.updated_values / whole
     gradients = 1 if sharding.keeps_gradients else state
     return {"optimizer's state": state, "gradients": gradients, "weights": weights}
-
-
-def _rows(step: LoopStep) -> int:
-    """A digest of the data that its models were trained on; 0 if they got none."""
-    calls = (e for e in step.writer.events if isinstance(e, tape.Op) and e.results)
-    given = (r for op in calls for r in op.arguments.references if isinstance(r, tape.Constant))
-    digest = 0
-    for tensor in (item.tensor for item in given if item.tensor.dim()):
-        digest = zlib.crc32(tensor.to_dense().contiguous().view(torch.uint8).numpy().data, digest)
-    return digest
