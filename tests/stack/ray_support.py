@@ -40,6 +40,7 @@ def failures(names, reports):
         ranks.ranks_agree(reports, names["ranks"], names["nodes"]),
         ranks.matches_single(reports, names["recipe"], parity),
         ranks.dropout(parity),
+        ranks.finite(reports),
         ranks.shards(reports, len(names["rows"]), ["rows", "stream"]),
     ]
     return {

@@ -144,3 +144,11 @@ def test_inductor_passes_and_is_cleared_of_an_earlier_stages_fault(compiled):
     gelu = compiling.WrongWhenDifferentiated
     wrong = compiled(lambda: Around(lambda model, x: model.gelu(x), gelu=gelu()), backend=None)
     assert checks.compile_checks(wrong)[1].where == "autograd"
+
+
+def test_a_loss_that_is_nan_only_in_the_timed_eager_steps_fails_finite(compiled):
+    def step(model, batch, optimizer, device):
+        loss = train_step(model, batch, optimizer, device)
+        return loss if hasattr(model, "_orig_mod") or not model.training else loss * torch.nan
+
+    assert checks.finite(compiled(step=step)).where == "eager loss at step 1"

@@ -133,7 +133,7 @@ def test_the_trainer_takes_their_arguments_and_a_lora(cpu, own):
     assert having(Status.PASSED, notebook) == {
         *notebook["checks"].CHECKS,
         *notebook["checks"].STEP_CHECKS,
-        *("operators", "precision", "schedule", "weight-decay"),
+        *("finite", "operators", "precision", "schedule", "weight-decay"),
         *notebook["EQUIVALENCES"],
     }
     caveats = " ".join(notebook["fit"].scope.caveats)

@@ -91,3 +91,9 @@ def test_rows_are_never_a_multiple_of_the_ranks_nor_too_few_to_shuffle():
     assert [row["id"] for row in number_rows([{}] * 16, 4)] == list(range(15))
     with pytest.raises(InputError, match="too few"):
         number_rows([{}] * 4, 2)
+
+
+def test_one_ranks_lost_loss_at_an_unchecked_step_fails_finite(pair):
+    assert ranks.finite(pair)
+    pair[1].losses[1] = float("nan")
+    assert places(ranks.finite(pair)) == {"rank 1: loss at step 2"}

@@ -286,3 +286,29 @@ def test_bad_input_is_refused(cpu):
     rows = [{"input_ids": torch.ones(4), "labels": torch.ones(4)}] * 40
     with pytest.raises(InputError, match="need 20 different rows, and the data has 1"):
         checks.Experiment(None, None, cpu, rows, checks.Epoch())
+
+
+def test_a_loss_that_is_nan_at_one_step_of_any_run_fails_finite(cpu):
+    class LosesOneLoss(Trainer):
+        def training_step(self, *arguments):
+            loss = super().training_step(*arguments)
+            return loss * torch.nan if self.state.global_step == 3 else loss
+
+    experiment = make_experiment(cpu, LosesOneLoss)
+    assert checks.finite(experiment)  # its two steps come before
+    assert checks.samples_seen(experiment)
+    assert checks.finite(experiment).where.endswith(": loss at step 4")
+
+
+def test_a_devices_fault_shows_beside_summed_losses(cpu):
+    class AlsoScalesOneGradient(SumsMeans):
+        def __init__(self, model, **options):
+            super().__init__(model, **options)
+            model.classifier.weight.register_hook(lambda gradient: gradient * 1.01)
+
+    alone, beside = (
+        checks.accumulation(make_experiment(cpu, trainer, bert)).findings
+        for trainer in (SumsMeans, AlsoScalesOneGradient)
+    )
+    assert all(finding.evidence["summed_error"] <= 1 for finding in alone)
+    assert beside and all(finding.evidence["summed_error"] > 1 for finding in beside)

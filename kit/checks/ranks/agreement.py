@@ -1,4 +1,4 @@
-"""The checks `ranks-agree` and `shards`: the ranks against each other."""
+"""The checks `ranks-agree`, `shards` and `finite`, on what each rank reports."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from kit.checks.judge import count_problems, judge
+from kit.checks.judge import count_problems, judge, non_finite
 from kit.checks.ranks.training import RankReport, in_order
 from kit.replay import limits
 from kit.results import Check, Finding
@@ -56,6 +56,18 @@ def weight_finding(
     error = limits.distance(weight, first) / size
     detail = f"Rank {rank} ends {error:.2g} from rank 0."
     return Finding(f"rank {rank}: {name}", error, limit, detail=detail)
+
+
+def finite(reports: Sequence[RankReport]) -> Check:
+    """Every rank's loss at every step. `ranks-agree` fails for a weight that is not finite."""
+    losses = {
+        f"rank {report.rank}: loss at step {step}": loss
+        for report in in_order(reports)
+        for step, loss in enumerate(report.losses, 1)
+    }
+    if not losses:
+        return judge("finite", [], "")
+    return count_problems("finite", non_finite(losses), f"All {len(losses)} losses are finite.")
 
 
 def shards(reports: Sequence[RankReport], rows: int, names: Iterable[str]) -> Check:

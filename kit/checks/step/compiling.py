@@ -44,6 +44,7 @@ class CompiledPasses:
             training = train(self.recipe, cast(Device, self.timed), self.batches, held_out)
         if any(tally.executions for tally in self.timed.monitor.account.steps.values()):
             eager = time_steps(self.recipe, self.device, self.batches[:_EAGER_STEPS])
+            training.eager_losses = eager.losses
             compare_with_eager(training.timing, summarize_timing(eager.seconds, 0, None, None))
         return training
 

@@ -7,7 +7,7 @@ import statistics
 
 import torch
 
-from kit.checks.judge import count_problems, judge
+from kit.checks.judge import count_problems, judge, non_finite
 from kit.checks.step.experiment import Experiment
 from kit.replay import state
 from kit.replay.recording import RETURNED_LOSS, Seen
@@ -19,12 +19,10 @@ _TINY_LOSS = 1e-6
 def finite(experiment: Experiment) -> Check:
     training = experiment.training
     losses = {f"loss at step {n}": loss for n, loss in enumerate(training.steps.losses, 1)}
+    losses |= {f"eager loss at step {n}": loss for n, loss in enumerate(training.eager_losses, 1)}
     losses["held-out loss"] = held_out_loss(training.held_out_after)
-    problems = [
-        Finding(where, 1, 0, detail=f"It is {loss}.")
-        for where, loss in losses.items()
-        if not math.isfinite(loss)
-    ]
+    losses["held-out loss before training"] = held_out_loss(training.held_out_before)
+    problems = non_finite(losses)
     initial, final = state.buffers(experiment.recipe.initial_model), training.final
     for name, tensor in (final.weights | final.buffers).items():
         # A mask may hold infinities from the start.

@@ -50,6 +50,7 @@ class Training:
     held_out_before: list[Seen]  # for each held-out batch
     held_out_after: list[Seen]
     layout: Layout
+    eager_losses: list[float] = field(default_factory=list)  # of the steps timed for a speed-up
     # Removed with this object.
     folder: tempfile.TemporaryDirectory[str] = field(
         default_factory=lambda: tempfile.TemporaryDirectory(prefix="kit-checkpoint-")

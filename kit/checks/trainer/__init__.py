@@ -5,7 +5,7 @@ from kit.checks.trainer.compiling import compile_checks, speed_up
 from kit.checks.trainer.decay import weight_decay
 from kit.checks.trainer.evaluating import evaluation
 from kit.checks.trainer.experiment import Experiment, make_experiment
-from kit.checks.trainer.losses import logged_loss
+from kit.checks.trainer.losses import finite, logged_loss
 from kit.checks.trainer.mixing import precision
 from kit.checks.trainer.pinned import matches_pinned
 from kit.checks.trainer.plots import plot_errors, plot_loss
@@ -28,7 +28,7 @@ CHECKS = ("trainer-update", "accumulation", "short-window", "logged-loss", "samp
 
 __all__ = [
     "CHECKS", "STEP_CHECKS", "Epoch", "Experiment", "accumulation", "compile_checks",
-    "equivalences", "evaluation", "logged_loss", "make_experiment", "matches_pinned",
+    "equivalences", "evaluation", "finite", "logged_loss", "make_experiment", "matches_pinned",
     "operator_table", "operators", "plot_errors", "plot_loss", "precision", "ranks_agree",
     "read_arguments", "resume", "samples_seen", "schedule", "sharded", "short_window", "speed_up",
     "step_checks", "trainer_update", "usable_arguments", "weight_decay",

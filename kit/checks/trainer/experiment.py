@@ -120,6 +120,7 @@ class Experiment:
             gc.collect()
             gc.freeze()
         self._has_parted = False
+        self.logged: list[dict[int, float]] = []  # each run's losses, by step
         self.operators = operators
         self.equivalences = equivalences
         self.make_trainer = make_trainer
@@ -306,6 +307,7 @@ class Experiment:
                 "gradient_accumulation_steps": FULL_WINDOW,
                 "dataloader_num_workers": 0,
                 "logging_steps": 1,
+                "logging_nan_inf_filter": False,  # which would log the mean of earlier losses
                 "save_strategy": "no",
                 "report_to": "none",
                 "disable_tqdm": True,
@@ -330,6 +332,7 @@ class Experiment:
             trainer.train(resume_from_checkpoint=checkpoint)
             watcher.finish()
             watcher.join_ranks()
+            self.logged.append(watcher.run.losses)
         wanted = self.device.torch_device
         for name, weight in watcher.model.named_parameters():
             if weight.device.type != wanted.type:

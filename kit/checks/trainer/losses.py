@@ -1,4 +1,4 @@
-"""The check `logged-loss`: is the number in the log the loss of the rows that were trained on?"""
+"""The checks `finite` and `logged-loss`: is the logged number the loss of the rows trained on?"""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from statistics import fmean
 
 import torch
 
-from kit.checks.judge import judge, share_of_limit
+from kit.checks.judge import count_problems, judge, non_finite, share_of_limit
 from kit.checks.trainer.experiment import Experiment, Step
 from kit.checks.trainer.guard import independent
 from kit.checks.trainer.plain import dot
@@ -85,3 +85,18 @@ def _descended_loss(step: Step, update: Tensors) -> float:
     shares = [dot(part.update, update) for part in parts]
     weights = torch.tensor(products, dtype=torch.float64).pinverse() @ torch.tensor(shares).double()
     return sum(weight * part.loss for weight, part in zip(weights.tolist(), parts, strict=True))
+
+
+@independent("finite")
+def finite(experiment: Experiment) -> Check:
+    """Judge every loss that the Trainer has logged so far, so ask for it after the others."""
+    experiment.single  # noqa: B018
+    losses = {
+        f"run {number}: loss at step {step}": loss
+        for number, logged in enumerate(experiment.logged, 1)
+        for step, loss in logged.items()
+    }
+    if not losses:
+        return judge("finite", [], "")
+    detail = f"All {len(losses)} losses of {len(experiment.logged)} runs are finite."
+    return count_problems("finite", non_finite(losses), detail)
