@@ -3,6 +3,9 @@
 import copy
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -297,14 +300,127 @@ def test_an_honest_exception_is_skipped_with_its_reason(cpu, kind, name, reason)
     assert reason in check.detail
 
 
-def test_what_raises_on_the_cpu_is_counted_and_never_passes(cpu):
-    def refuses(forward, inputs):
-        raise NotImplementedError("not here")
+def test_what_raises_on_the_cpu_too_cannot_be_judged_though_another_pair_agrees(cpu):
+    def crashes(forward, inputs):
+        if not inputs["attention_mask"][0, 0]:
+            raise NotImplementedError("not on the left")
+        return forward(**inputs)
 
-    check = outcome("padding", changed(refuses), cpu).check()
-    assert (check.status, check.applicable) == (Status.SKIPPED, True)
-    assert check.evidence[NOT_COMPARED] == 2
-    assert "NotImplementedError: not here" in check.detail
+    check = outcome("padding", changed(crashes), cpu).check()
+    assert (check.status, failing(check)) == (Status.ERROR, {"left padding"})
+    assert check.detail.startswith("It cannot be judged. The kit's own call")
+    assert "NotImplementedError: not on the left" in check.detail
+
+
+@pytest.mark.parametrize("part", ["rows.Rows.padded", "judging.differences", "judging.Twin"])
+def test_a_crash_of_the_kits_own_cannot_be_judged(cpu, monkeypatch, part):
+    def slightly_off(forward, inputs):  # so that float64 is asked
+        result = forward(**inputs)
+        result.logits = result.logits * (1 + len(result.logits) / 2000)
+        return result
+
+    monkeypatch.setattr(f"kit.checks.equivalences.{part}", lambda *_: 1 / 0)
+    check = outcome("padding", changed(slightly_off), cpu).check()
+    assert check.status is Status.ERROR
+    assert all(words in check.detail for words in ("cannot be judged", "kit", "ZeroDivisionError"))
+
+
+def test_a_device_that_raises_fails_though_its_tensors_are_the_cpus(cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "prepare_batch", lambda _: 1 / 0)
+    check = outcome("causal", llama(), cpu).check()
+    assert check.status is Status.FAILED
+    assert "on the device it raises ZeroDivisionError" in check.detail
+
+
+def test_outputs_that_only_the_device_makes_zero_fail(cpu, monkeypatch):
+    def prepare_model(model):
+        model.lm_head.register_forward_hook(lambda *call: call[-1] * 0)
+        return model
+
+    monkeypatch.setattr(cpu, "prepare_model", prepare_model)
+    assert outcome("causal", llama(), cpu).check().status is Status.FAILED
+
+
+def test_a_way_that_the_library_refuses_in_so_many_words_is_not_compared(cpu):
+    subject = plain_subject(llama(), padded_batch(), cpu)
+    plain = Way(ways.forward, {"inputs": padded_batch()})
+    unknown = replace(plain, change=partial(ways.switched, attention="unheard_of"))
+    with pytest.raises(NotComparedError, match="transformers refuses it: ValueError"):
+        _Runner(subject).measured(Pair("attention", "", plain, unknown))
+
+
+def test_a_forward_that_a_trainer_patched_is_left_off_with_its_keywords(cpu):
+    """As TRL does it: the patch closes over the live model, and its keyword needs labels."""
+    live = llama()
+    usual = live.forward
+
+    def fused(self, *, fused_head=False, **inputs):
+        return usual(**inputs | ({"labels": inputs["labels"]} if fused_head else {}))
+
+    live.forward = MethodType(fused, live)
+    subject = plain_subject(copy.deepcopy(live), padded_batch() | {"fused_head": True}, cpu)
+    found = [examine(name, subject).check() for name in ("padding", "cache", "packing")]
+    assert all(found) and all("is left off" in check.detail for check in found)
+    assert all(weight.grad is None for weight in live.parameters())
+
+
+def own_classifier(returns):
+    class Own(tf.BertPreTrainedModel):
+        def __init__(self, config, classes):
+            super().__init__(config)
+            self.bert, self.head = tf.BertModel(config), nn.Linear(32, classes)
+
+        def forward(self, input_ids, attention_mask=None, labels=None):
+            return returns(self.head(self.bert(input_ids, attention_mask).pooler_output), labels)
+
+    return Own(tf.BertConfig(**SIZES), 2), padded_batch() | {"labels": torch.tensor([0, 1, 1, 0])}
+
+
+def strict_llama():
+    class Strict(tf.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            return super().forward(input_ids=input_ids, labels=labels)
+
+    return llama(Strict), {key: padded_batch()[key] for key in ("input_ids", "labels")}
+
+
+USERS_OWN = {
+    "one tensor": lambda: own_classifier(lambda logits, _: logits),
+    "a tuple, always with a loss": lambda: own_classifier(lambda z, y: (cross_entropy(z, y), z)),
+    "only a loss": lambda: own_classifier(cross_entropy),
+    "few arguments": strict_llama,
+    "few positions": lambda: (llama(tf.GPT2LMHeadModel, n_positions=12), padded_batch()),
+}
+
+
+@pytest.mark.parametrize("name", USERS_OWN)
+def test_a_right_model_of_the_users_own_making_is_judged_without_an_error(cpu, name):
+    subject = plain_subject(*USERS_OWN[name](), cpu)
+    found = {name: examine(name, subject).check() for name in checks.EQUIVALENCES}
+    assert [check.detail for check in found.values() if check.findings] == []
+    assert found["checkpointing"] and found["reload"]
+
+
+@pytest.mark.parametrize("fault", ["outputs", "saved weights"])
+def test_a_devices_fault_shows_beside_a_librarys_in_loading(cpu, monkeypatch, fault):
+    """Mamba's weights shrink at every load, which a known entry excuses."""
+
+    def prepare_model(model):
+        if fault == "outputs":
+            model.lm_head.register_forward_hook(lambda *call: call[-1] * 1.01)
+        else:
+            model.backbone.norm_f.weight.data[0] += 1e-6
+        return model
+
+    def loaded():
+        model = llama(tf.MambaForCausalLM, rescale_prenorm_residual=True)
+        return next(f for f in outcome("reload", model, cpu).findings if f.where.endswith("loaded"))
+
+    alone = loaded()
+    monkeypatch.setattr(cpu, "prepare_model", prepare_model)
+    beside = loaded()
+    assert alone.measured == beside.measured > 0.2
+    assert alone.evidence[ON_DEVICE] <= 1 < beside.evidence[ON_DEVICE]
 
 
 def experiment_on(make_model, device, **options):
@@ -334,6 +450,12 @@ def test_the_model_is_found_inside_a_wrapper_and_left_as_it_was(cpu):
     assert experiment.subject.tokens_per_second > 0
     assert torch.equal(torch.get_rng_state(), generator)
     torch.testing.assert_close(experiment.recipe.initial_model.state_dict(), before)
+
+
+def test_a_step_that_the_kit_cannot_follow_to_its_model_cannot_be_judged(cpu, monkeypatch):
+    monkeypatch.setattr("kit.checks.step.experiment.subject_of", lambda *_: 1 / 0)
+    found = checks.equivalence_checks(experiment_on(llama, cpu))
+    assert {check.status for check in found} == {Status.ERROR}
 
 
 def test_they_can_be_switched_off_and_a_misspelt_one_is_refused(cpu):
@@ -398,5 +520,5 @@ def test_an_index_that_only_xla_lets_pass_accuses_nobody(xla):
     first, second = (
         Way(way, {"inputs": padded_batch()}) for way in (ways.forward, with_a_lost_row)
     )
-    with pytest.raises(NotComparedError, match="On the CPU it raises IndexError"):
+    with pytest.raises(IndexError):  # which `examine` reports as the kit's own
         _Runner(subject).measured(Pair("rows", "", first, second))

@@ -1,5 +1,6 @@
 """The check `operators`: single calls, and a whole step."""
 
+import pkgutil
 import weakref
 
 import pytest
@@ -110,6 +111,23 @@ def test_a_vendors_operator_is_listed_and_never_counted_as_compared(cpu):
     assert "Not compared: kit_test.only_short (1). It has no float64 form" in check.detail
     assert judge_survey(surveyed(cpu, lambda: only_short(inputs))).status is Status.ERROR
     assert judge_survey(Survey()).status is Status.ERROR
+
+
+@pytest.mark.parametrize("part", ["judging.true_results", "reference._on_cpu"])
+@pytest.mark.parametrize("kind", [RuntimeError, KeyError])
+def test_a_judge_that_crashes_on_one_operator_is_an_error(cpu, monkeypatch, part, kind):
+    usual = pkgutil.resolve_name(f"kit.replay.operators.{part}")
+
+    def crashes(first, *rest):
+        if aten.mm.default in (first, getattr(first, "op", None)):
+            raise kind("expected the same dtype, but got float and double")
+        return usual(first, *rest)
+
+    monkeypatch.setattr(f"kit.replay.operators.{part}", crashes)
+    inputs = values(8, 8)
+    check = judge_survey(surveyed(cpu, lambda: (inputs @ inputs).tanh().exp().sum()))
+    assert check.status is Status.ERROR
+    assert f"cannot be judged. On aten.mm, the kit's judge raises {kind.__name__}" in check.detail
 
 
 def test_a_stated_coarseness_is_allowed_and_shown(cpu, monkeypatch):

@@ -11,7 +11,8 @@ import pytest
 from kit.errors import InputError
 from kit.launch.sweep import columns
 from kit.launch.sweep.forking import select
-from kit.launch.sweep.messages import Kept
+from kit.launch.sweep.messages import Kept, Order
+from kit.launch.sweep.stepping import Step
 from kit.models import tiny
 from kit.results import Architecture, Check, Finding, Status
 
@@ -71,6 +72,25 @@ def test_a_failing_row_costs_only_itself_and_a_second_run_keeps_the_finished(tmp
     again = sweep(tmp_path, {"gpt2": "hang", "vit": "crash"}, seconds=5)
     assert "took over 5 s" in cell(again["gpt2"], "runs").detail
     assert again["vit"] == rows["vit"]
+
+
+def step_checks(device):
+    specimen = tiny.build("bert", tiny.heads("bert")[0], seed=0)
+    order = Order("cpu", None, (1, 1), "float32", 0, None, 1, 1, Path())
+    return {check.name: check for check in Step(specimen, device, order).checks()}
+
+
+def test_an_exception_in_the_compared_step_is_the_devices_or_the_kits(cpu, monkeypatch):
+    moves = iter([True])  # it takes the first step, and raises in the second
+    monkeypatch.setattr(cpu, "prepare_model", lambda model: model if next(moves, 0) else 1 / 0)
+    found = step_checks(cpu)
+    assert found["runs"] and found["gradients"].status is Status.FAILED
+    assert "on the device it raises ZeroDivisionError" in found["gradients"].detail
+
+    monkeypatch.undo()
+    monkeypatch.setattr("kit.checks.step.observed.Comparison", lambda *_: 1 / 0)
+    check = step_checks(cpu)["gradients"]
+    assert check.status is Status.ERROR and "cannot be judged. The kit" in check.detail
 
 
 def test_types_are_read_as_people_type_them():

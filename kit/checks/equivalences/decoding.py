@@ -15,6 +15,7 @@ from kit.checks.equivalences.pairs import DoesNotApplyError, LeftOut, Pair, Way
 from kit.checks.equivalences.rows import MASK, Inputs, taken, without
 from kit.checks.equivalences.subject import Subject
 
+TIMED = "past a window's edge"  # the pair whose `generate` is also timed
 _STEPS, _PADS = 3, 3
 _USUAL_WINDOW = 8
 _DECODER = "decoder_input_ids"
@@ -28,8 +29,11 @@ def cache(subject: Subject) -> Iterator[Pair | LeftOut]:
             Way(ways.forward, {"inputs": text.whole | {"use_cache": u}}) for u in (False, True)
         )
         yield Pair("use_cache", "when the pass fills a cache", off, on)
+    if reason := honest.decodes_otherwise(model):
+        yield LeftOut("`generate`", reason)
+        return
     late = text.length - _STEPS - 1
-    yield text.pair("past a window's edge", text.before_the_edge, 2 * _STEPS)
+    yield text.pair(TIMED, text.before_the_edge, 2 * _STEPS)
     if text.key == _DECODER or MASK not in rows.token_keys:
         pass
     elif reason := honest.sees_padding(model) or honest.needs_right_padding(model):
@@ -38,17 +42,21 @@ def cache(subject: Subject) -> Iterator[Pair | LeftOut]:
         yield text.pair("left padding", late, pads=_PADS)
     if rows.is_by_row:
         yield text.first_row().pair("a single row", late)
-    if any(getattr(model, f, False) for f in ("_can_compile_fullgraph", "_supports_static_cache")):
+    flags = ("_can_compile_fullgraph", "_supports_static_cache")
+    if any(getattr(model, flag, False) for flag in flags) and not traits.learns_a_prompt(model):
         yield text.pair("a static cache", text.before_the_edge, 2 * _STEPS, static=True)
     if traits.learns_a_prompt(model):
         yield LeftOut("several tokens after a cache", "That holds its learned prompt too.")
     elif traits.takes_cache(model) and (text.key == _DECODER or not rows.has_media):
         yield text.pair("several tokens after a cache", late, cached=late - 4)
-    yield text.pair("beams", late - 1, _STEPS + 1, beams=True)
+    if traits.model_type(model) == "whisper":
+        yield LeftOut("beams", "Its `generate` does not return the logits of every beam.")
+    else:
+        yield text.pair("beams", late - 1, _STEPS + 1, beams=True)
 
 
-def tokens_per_second(subject: Subject) -> float:
-    """Of a greedy `generate` that has run before, over all rows, with its first pass."""
+def speed(subject: Subject) -> float:
+    """Return the tokens a second of a greedy `generate` that has run before, over all rows."""
     text, device = _text_of(subject), subject.device
     way = text.pair("", text.before_the_edge, 2 * _STEPS).second
     model = way.model_on(device, subject.model)
@@ -124,6 +132,8 @@ def _text_of(subject: Subject) -> _Text:
         raise DoesNotApplyError("The model does not generate tokens.")
     if reason := honest.sees_later_tokens(model):
         raise DoesNotApplyError(reason)
+    if rows.needs_targets or (traits.is_users_own(model) and not traits.takes_cache(model)):
+        raise DoesNotApplyError("Its own `forward` is made for training, and not for `generate`.")
     whole = without(rows.whole, "labels")
     key = _DECODER if traits.is_encoder_decoder(model) else "input_ids"
     ids = rows.whole.get(key, rows.whole.get("labels"))

@@ -23,6 +23,16 @@ _SEES_PADDING = {
     "siglip2": "It reads a text's last position, and is trained with padding to one length.",
     "udop": "Its patches follow the padding, and the padding's boxes take the first patch away.",
 }
+_DECODES_OTHERWISE = {
+    "blip": "Its `generate` replaces a prompt's first token, and drops its last.",
+    "musicgen_decoder": "Its `generate` delays each codebook by a step.",
+    "musicgen_melody_decoder": "Its `generate` delays each codebook by a step.",
+    "pp_formulanet": "Its `generate` starts from a picture alone, and takes no `input_ids`.",
+}
+
+
+def decodes_otherwise(model: Any) -> str:
+    return _DECODES_OTHERWISE.get(traits.model_type(model), "")
 
 
 def sees_later_tokens(model: Any) -> str:
@@ -59,6 +69,8 @@ def sees_padding(model: Any) -> str:
         return "Which blocks its sparse attention joins depends on the padded length."
     if traits.setting(model, "separate_cls") and not traits.pools(model):
         return "It merges its tokens in pairs, and the last one's pair depends on the padding."
+    if is_decoder and traits.pools(model) and traits.setting(model, "pad_token_id") is None:
+        return "It has no padding token, so it classifies one row at a time."
     if traits.is_named(model, "ForImageClassification"):
         return "Its tokens are a picture's pixels, which are never padded."
     return _SEES_PADDING.get(traits.model_type(model)) or mixes_tokens(model)

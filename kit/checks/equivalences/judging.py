@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from kit.checks.equivalences.pairs import GRADIENT, STORED, Pair, Way
 from kit.checks.equivalences.subject import Subject
+from kit.errors import headline
 from kit.replay import limits, state
 from kit.replay.branches import Operation
 from kit.replay.choices import Following, Noting
@@ -26,7 +27,7 @@ from kit.results import Finding
 
 LIMITS = limits.LIMITS["float32"]
 IN_FLOAT64 = "float64_error"  # between the two ways, so the library's own share
-ON_DEVICE = "device_error"  # of each way from its own float64 result, as a share of the limit
+ON_DEVICE = "device_error"  # of each way from its own result on the CPU, as a share of the limit
 NOT_FINITE = "not_finite_in_float64"
 _GROSS = 100  # times the limit, which no rounding explains
 
@@ -34,7 +35,11 @@ Measured = tuple[Finding, str]  # with the name of its tensor
 
 
 class NotComparedError(Exception):
-    """Its text is the reason that the report gives."""
+    """A stated blind spot. Its text is the reason that the report gives."""
+
+
+class UnjudgedError(Exception):
+    """The kit's reference broke. Its text is the reason that the report gives."""
 
 
 def differences(first: Tensors, second: Tensors) -> dict[str, TensorError]:
@@ -45,6 +50,7 @@ def differences(first: Tensors, second: Tensors) -> dict[str, TensorError]:
     for name in stored | theirs:
         old, new = stored.get(name), theirs.get(name)
         if old is not None and new is not None and torch.equal(old, new):
+            errors.append(TensorError(name, 0, 0))
             continue
         error = math.inf if old is None else limits.distance(new, old) / (limits.norm(old) or 1)
         errors.append(TensorError(name, error, 0))
@@ -55,25 +61,69 @@ def measure(
     subject: Subject, model: nn.Module, pair: Pair, first: Tensors, second: Tensors
 ) -> Measured:
     """The tensor with the least room."""
-    outputs = _split(first)[0]
-    reshaped = any(name in second and second[name].shape != t.shape for name, t in outputs.items())
-    if reshaped and not pair.second.change:
-        raise NotComparedError("Its outputs do not follow its rows and tokens.")
-    if not any(tensor.nan_to_num(1).any() for tensor in outputs.values()):
-        raise NotComparedError("Its outputs are all zero.")
+    if reason := _blind_spot(pair, first, second):
+        if _blind_spot(pair, pair.first.on_cpu(model), pair.second.on_cpu(model)):
+            raise NotComparedError(reason)
+        return Finding(pair.name, 1, 0, detail=f"{reason} That is so only on the device."), ""
     errors = differences(first, second)
-    wrong = {name: error for name, error in errors.items() if error.share > 1}
-    if not wrong or any(name.startswith(STORED) for name in wrong):
-        return _finding(pair, [*(wrong or errors).values()])
+    wrong = [error for error in errors.values() if error.share > 1]
+    if not wrong:
+        return _finding(pair, [*errors.values()])
+    if any(error.where.startswith(STORED) for error in wrong):
+        return _against_cpu(model, pair, wrong, first, second)
     try:
         sides = [_replayed(subject, model, way) for way in (pair.first, pair.second)]
     except Exception as error:  # a model's code may not run in float64
-        if any(error.share > _GROSS for error in wrong.values()):
-            return _finding(pair, [*wrong.values()])
-        raise NotComparedError(f"Rounding is in doubt, and float64 raises {error!r}.") from error
+        if any(error.share > _GROSS for error in wrong):
+            return _against_cpu(model, pair, wrong, first, second)
+        raise UnjudgedError(
+            f"Rounding is in doubt, and the kit's float64 reference raises {headline(error)}"
+        ) from error
     if sides[0].draws != sides[1].draws:
         raise NotComparedError("The model draws random numbers, and others in each way.")
-    return _attributed(pair, errors, *sides)
+    finding, tensor = _attributed(pair, errors, *sides)
+    if NOT_FINITE in finding.evidence:
+        finding.evidence[ON_DEVICE] = _off_the_cpu(model, pair, first, second)
+    return finding, tensor
+
+
+def _blind_spot(pair: Pair, first: Tensors, second: Tensors) -> str:
+    (outputs, _, stored), others = _split(first), _split(second)[0]
+    if stored:
+        return ""
+    if not outputs:
+        return "It returns nothing but its loss."
+    reshaped = any(name in others and others[name].shape != t.shape for name, t in outputs.items())
+    if reshaped and not pair.second.change:
+        return "Its outputs do not follow its rows and tokens."
+    if not any(tensor.nan_to_num(1).any() for tensor in [*outputs.values(), *others.values()]):
+        return "Its outputs are all zero."
+    return ""
+
+
+def _against_cpu(
+    model: nn.Module, pair: Pair, wrong: list[TensorError], first: Tensors, second: Tensors
+) -> Measured:
+    """Where float64 cannot tell whose fault it is, the CPU's own float32 does."""
+    finding, tensor = _finding(pair, wrong)
+    on_device = _off_the_cpu(model, pair, first, second)
+    finding.evidence = {ON_DEVICE: on_device}
+    if on_device > 1:
+        finding.detail += " The CPU gives other results than the device."
+    return finding, tensor
+
+
+def _off_the_cpu(model: nn.Module, pair: Pair, first: Tensors, second: Tensors) -> float:
+    """Return the worst share of the limit by which either way differs from itself on the CPU."""
+
+    def finite(results: Tensors) -> Tensors:
+        return {name: tensor.nan_to_num(0, 0, 0) for name, tensor in results.items()}
+
+    return max(
+        error.share
+        for way, found in ((pair.first, first), (pair.second, second))
+        for error in differences(finite(way.on_cpu(model)), finite(found)).values()
+    )
 
 
 @dataclass
@@ -169,7 +219,7 @@ class _FirstOfTies(TorchFunctionMode):
             return call.run()
         axis, largest = call.argument(2, "dim", -1), call.argument(3, "largest", True)
         order = call.input.float().sort(dim=axis, descending=largest, stable=True).indices
-        chosen = order.narrow(axis, 0, call.argument(1, "k"))
+        chosen = order.narrow(axis, 0, call.argument(1, "k")).contiguous()
         return torch.return_types.topk((call.input.gather(axis, chosen), chosen))
 
 

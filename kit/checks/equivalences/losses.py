@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from kit.checks.equivalences import honest, traits, ways
+from kit.checks.equivalences.masking import require_gradients_in_evaluation
 from kit.checks.equivalences.pairs import DoesNotApplyError, LeftOut, Pair, Way
-from kit.checks.equivalences.rows import IGNORED, MASK, Inputs, without
+from kit.checks.equivalences.rows import IGNORED, MASK, Inputs
 from kit.checks.equivalences.subject import Subject
+from kit.tensors import map_tensors
 
 CROSS_ENTROPY = "cross-entropy"
 _BY_TOKEN = "For(MaskedLM|TokenClassification)$|WithLMHeadModel$"
@@ -22,12 +24,14 @@ _BY_ROW = "For(Sequence|Image|Audio|Video)Classification|ForMultipleChoice"
 def loss(subject: Subject) -> Iterator[Pair | LeftOut]:
     model, inputs = subject.model, subject.rows.labelled
     task = _task(model, inputs)
+    require_gradients_in_evaluation(model)
     if task == CROSS_ENTROPY and not traits.is_named(model, _BY_ROW):
         inputs = inputs | {"labels": _partly_ignored(_after_media(model, inputs))}
         if traits.learns_a_prompt(model):  # whose last token predicts the first label
             inputs["labels"][:, 0] = IGNORED
-    if task.startswith("CTC"):  # then every frame counts, however the model shortens a sound
-        inputs = without(inputs, MASK)
+    if task.startswith("CTC") and MASK in inputs:
+        # Then every frame counts, however the model shortens a sound.
+        inputs = inputs | {MASK: torch.ones_like(inputs[MASK])}
     balancing = traits.setting(model, "router_aux_loss_coef", 0)
     is_decoder = traits.predicts_tokens(model) and not traits.is_encoder_decoder(model)
     shift = int(is_decoder and not honest.has_unshifted_labels(model))
@@ -37,6 +41,10 @@ def loss(subject: Subject) -> Iterator[Pair | LeftOut]:
         arguments = {"inputs": inputs, "task": task, "shift": shift, "balancing": balancing}
         return Way(ways.task_loss, arguments)
 
+    if traits.is_users_own(model):
+        returned = ways.called(own.model_on(None, model).eval(), map_tensors(inputs, torch.clone))
+        if any(returned.get(name) is None for name in ("loss", "logits")):
+            raise DoesNotApplyError("Its own forward does not return both a loss and logits.")
     if traits.is_decoder_half(model) or traits.is_users_own(model):
         value = float(subject.results(own)["loss"])
         shifts = (0, 1, 2) if task == CROSS_ENTROPY and inputs["labels"].dim() == 2 else (0,)
@@ -63,6 +71,10 @@ def _task(model: Any, inputs: Inputs) -> str:
         return "pairs"
     if labels is None:
         raise DoesNotApplyError("The model is given no labels.")
+    if traits.setting(model, "sparse_prediction") and traits.is_named(model, "ForMaskedLM$"):
+        raise DoesNotApplyError("It returns logits only where a label counts.")
+    if traits.has_fixed_outputs(model) and labels.dim() == 2:
+        raise DoesNotApplyError("Its labels are of all the positions that it has learned.")
     if traits.setting(model, "z_loss_coefficient") or traits.setting(model, "label_smoothing"):
         raise DoesNotApplyError("Its configuration adds a term to the loss.")
     if traits.has_module(model, "NgramSelfAttention") and (

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from kit.checks.equivalences import honest, traits, ways
+from kit.checks.equivalences.judging import NotComparedError
 from kit.checks.equivalences.pairs import DoesNotApplyError, LeftOut, Pair, Way
 from kit.checks.equivalences.rows import MASK, Inputs, Rows, Span, taken, without
 from kit.checks.equivalences.subject import Subject
@@ -61,12 +63,14 @@ def padding(subject: Subject) -> Iterator[Pair | LeftOut]:
             raise DoesNotApplyError(reason)
         first: list[Span] = [(0, None, None)]
         alone, beside = (_forward(i, first) for i in (_alone(rows, rows.whole), rows.whole))
-        yield Pair("other rows", claim, alone, beside)
+        # A norm refuses a lone row that has shrunk to one pixel.
+        yield Pair("other rows", claim, alone, beside, may_raise="more than 1 value per channel")
         return
     if not rows.is_text:
         raise DoesNotApplyError(_CODEBOOKS)
     if reason := honest.sees_padding(model):
         raise DoesNotApplyError(reason)
+    require_gradients_in_evaluation(model)
     for side in ("right", "left"):
         name, left, length = f"{side} padding", side == "left", rows.length
         if reason := (honest.needs_right_padding if left else honest.needs_left_padding)(model):
@@ -96,6 +100,8 @@ def packing(subject: Subject) -> Iterator[Pair | LeftOut]:
         raise DoesNotApplyError("Only a causal language model's text is packed.")
     if reason := honest.sees_later_tokens(model) or honest.cannot_pack(model):
         raise DoesNotApplyError(reason)
+    if rows.needs_targets:
+        raise DoesNotApplyError("Its own `forward` is made for the step's own batches.")
     ids = rows.whole["input_ids"]
     length = rows.length // 2 - 1
     documents = torch.stack([ids[0, :length], rows.other_tokens(ids)[-1, :length]])
@@ -108,6 +114,11 @@ def packing(subject: Subject) -> Iterator[Pair | LeftOut]:
         _forward(apart | options, [(0, -length, None), (1, -length, None)], True),
         _forward(packed | options, [(0, -2 * length, None)], True),
     )
+
+
+def require_gradients_in_evaluation(model: Any) -> None:
+    if traits.has_module(model, "ReformerLayer"):
+        raise NotComparedError("Its reversible layers have no backward pass in evaluation mode.")
 
 
 def with_positions(subject: Subject, inputs: Inputs) -> Inputs:

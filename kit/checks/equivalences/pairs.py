@@ -38,6 +38,7 @@ class Way:
         """A fresh copy, since a model may keep state between calls. None is the plain CPU."""
         place = device.prepare_model if device else lambda model: model
         model = place(copy.deepcopy(original))
+        torch.default_generator.manual_seed(0)  # loading draws the weights that it has lost
         model = place(self.change(model)) if self.change else model
         if (
             device
@@ -57,6 +58,12 @@ class Way:
         found = self.function(model.eval(), **arguments)
         return {name: tensor.detach() for name, tensor in found.items()}
 
+    def on_cpu(self, original: nn.Module) -> Tensors:
+        """Run it with no adapter's code."""
+        model = self.model_on(None, original)
+        torch.default_generator.manual_seed(0)
+        return self.run(model, lambda batch: batch)
+
 
 @dataclass
 class Pair:
@@ -66,6 +73,7 @@ class Pair:
     second: Way
     prepare: Change | None = None  # changes the model for both, on the CPU
     promised: bool = False  # the library says that it can, so raising is a fault
+    may_raise: str = ""  # a pattern for the messages of torch's documented limits
 
 
 @dataclass

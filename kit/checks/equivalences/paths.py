@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,8 @@ def _changes(subject: Subject, other: str) -> tuple[Change | None, Change]:
         return None, partial(ways.switched, attention=other)
     if traits.has_adapter(model):
         raise DoesNotApplyError("With an adapter in it, its attention cannot be switched.")
+    if not traits.is_made_from_config(model):
+        raise DoesNotApplyError("Its attention can be neither switched nor asked for anew.")
     if subject.is_as_built:
         return None, anew
     return partial(ways.rebuilt, attention=model.config._attn_implementation), anew
@@ -69,6 +72,8 @@ def checkpointing(subject: Subject) -> Iterator[Pair | LeftOut]:
     has_switch = any(hasattr(module, "gradient_checkpointing") for module in bare.modules())
     if not (has_switch and any(getattr(bare, flag, False) for flag in flags)):
         raise DoesNotApplyError("The model has no gradient checkpointing.")
+    if any(s.peft_type == "PREFIX_TUNING" for s in traits.adapters(subject.model)):
+        raise DoesNotApplyError("Its learned prefix is a cache, which checkpointing turns off.")
     forms: dict[str, dict[str, Any]] = {"as by default": {}}
     if function := subject.device.checkpoint_function():
         forms = {"the device's own": {"function": function}}
@@ -77,8 +82,13 @@ def checkpointing(subject: Subject) -> Iterator[Pair | LeftOut]:
             "not reentrant": {"options": {"use_reentrant": False}},
             "reentrant": {"options": {"use_reentrant": True}},
         }
+    if "inputs_embeds" in subject.rows.labelled and "reentrant" in forms:
+        del forms["reentrant"]
+        yield LeftOut("reentrant", "It needs an input that has a gradient.")
     arguments = {"inputs": subject.rows.labelled}
     plain = Way(ways.trained, arguments)
     for name, form in forms.items():
         other = Way(ways.trained, arguments, partial(ways.checkpointed, **form))
-        yield Pair(name, "with gradient checkpointing", plain, other, promised=name != "reentrant")
+        pair = Pair(name, "with gradient checkpointing", plain, other, promised=name != "reentrant")
+        # Reentrant checkpointing cannot have a tensor that several layers share.
+        yield replace(pair, may_raise="through the graph a second time|again and again")

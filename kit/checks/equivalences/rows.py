@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from functools import cached_property
@@ -41,13 +42,33 @@ class Rows:
         self.is_by_row = all(len(v) == len(main) for v in _tensors(inputs).values())
         if self.is_by_row and not traits.media_tokens(model) & self._ids(inputs):
             inputs = taken(inputs, slice(_ROWS))
+        # The model is known to have positions for the rows that it got, and may have no more.
+        room = traits.setting(model, "max_position_embeddings", 0)
+        self._room = max(room, main.shape[1]) if self.has_text and room > 0 else 1 << 20
+        self.is_cramped = self._room < 2 * _PAST_THE_WINDOW  # too much so to pad or to decode
         self.labelled: Inputs = self._unpadded(inputs) if self.has_text else inputs
         if traits.takes(model, "use_cache") or traits.takes_cache(model):
             self.labelled["use_cache"] = False
 
     @cached_property
     def whole(self) -> Inputs:
-        """With no padding, and with no labels unless the decoder's inputs come from them."""
+        """With no padding, and with no labels unless the model needs them."""
+        return self.labelled if self.needs_targets else self._unlabelled
+
+    @cached_property
+    def needs_targets(self) -> bool:
+        """Whether a `forward` of the user's own computes its loss at every call."""
+        if not traits.is_users_own(self.model) or self._unlabelled.keys() == self.labelled.keys():
+            return False
+        try:
+            with torch.no_grad():
+                copy.deepcopy(self.model).eval()(**map_tensors(self._unlabelled, torch.clone))
+        except Exception:  # any other cause comes again in the call with them
+            return True
+        return False
+
+    @property
+    def _unlabelled(self) -> Inputs:
         inputs = self.labelled
         needed = traits.is_encoder_decoder(self.model) and traits.predicts_tokens(self.model)
         kept = ["labels"] if needed and "decoder_input_ids" not in inputs else []
@@ -154,9 +175,7 @@ class Rows:
         real = mask.bool() if mask is not None and mask.shape == ids.shape else ids >= 0
         window = traits.window(self.model) or 0
         length = max(_LENGTH, window + _PAST_THE_WINDOW if window <= LONGEST_WINDOW else 0)
-        # The model is known to have positions for the rows that it got, and may have no more.
-        room = traits.setting(self.model, "max_position_embeddings", 1 << 20)
-        length = min(length, max(room, ids.shape[1]) - _PAST_THE_WINDOW) if room > 0 else length
+        length = self._room if self.is_cramped else min(length, self._room - _PAST_THE_WINDOW)
         if not self.is_by_row or traits.media_tokens(self.model) & self._ids(inputs):
             length = int(real.sum(1).max())
         picks = []

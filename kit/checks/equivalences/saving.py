@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import nn
 
 from kit.checks.equivalences import traits, ways
 from kit.checks.equivalences.pairs import Change, DoesNotApplyError, LeftOut, Pair, Way
@@ -29,7 +31,7 @@ def reload(subject: Subject) -> Iterator[Pair | LeftOut]:
         )
     for what, prepare in forms.items():
         plain = Way(ways.stored, {"inputs": inputs})
-        if any(getattr(s, "trainable_token_indices", None) for s in _adapters(model)):
+        if any(getattr(s, "trainable_token_indices", None) for s in traits.adapters(model)):
             yield LeftOut(f"{what}loaded", "Its trained tokens cannot be taken out of the model.")
         elif prepare or _is_as_configured(model):
             options = {} if prepare else _loading_options(model)
@@ -62,10 +64,6 @@ def merge(subject: Subject) -> Iterator[Pair | LeftOut]:
         yield Pair(name, f"once the adapter is {name}", plain, other, prepare)
 
 
-def _adapters(model: Any) -> list[Any]:
-    return [*getattr(model, "peft_config", {}).values()]
-
-
 def _gets_adapter(subject: Subject) -> bool:
     has_linear = traits.has_module(subject.model, "^(Linear|Conv1D)$")
     return subject.gets_adapter and has_linear and find_spec("peft") is not None
@@ -73,13 +71,23 @@ def _gets_adapter(subject: Subject) -> bool:
 
 def _adapter(subject: Subject) -> Change:
     model = subject.model
-    return partial(ways.adapted, targets=None if traits.has_adapter(model) else _targets(model))
+    if traits.has_adapter(model):
+        return partial(ways.adapted)
+    # peft takes these for plain linear layers, and its own then raise.
+    odd = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
+        if re.search("Router|Grouped", type(module).__name__)
+    ]
+    options = {"exclude_modules": odd} if odd else {}
+    return partial(ways.adapted, targets=_targets(model), **options)
 
 
 def _targets(model: Any) -> str | list[str]:
     if getattr(model.config, "model_type", None) not in _MAMBAS:
         return "all-linear"
-    linear = (name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear))
+    linear = (name for name, m in model.named_modules() if isinstance(m, nn.Linear))
     return sorted({name.rpartition(".")[2] for name in linear} - {"out_proj", "lm_head"})
 
 
@@ -98,6 +106,8 @@ def _is_as_configured(model: Any) -> bool:
     """A script may have swapped a head or a layer, which no file of weights can record."""
     if traits.is_denoiser(model):
         return True
+    if not traits.is_made_from_config(model):
+        return False
     with torch.device("meta"):
         fresh = type(model)(model.config)
 

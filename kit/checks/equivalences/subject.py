@@ -15,7 +15,7 @@ from torch import nn
 
 from kit.checks.equivalences import traits
 from kit.checks.equivalences.pairs import Way
-from kit.checks.equivalences.rows import Inputs, Rows
+from kit.checks.equivalences.rows import Inputs, Rows, without
 from kit.devices import Device
 from kit.replay import state
 from kit.replay.choices import Following
@@ -36,6 +36,7 @@ class Subject:
     gets_adapter: bool = False  # for `merge` and `reload`, if it has none
     is_as_built: bool = False  # from its configuration, and changed by no script
     tokens_per_second: float | None = None
+    caveat: str = ""  # how `model` differs from the one that trains
 
     @cached_property
     def rows(self) -> Rows:
@@ -86,13 +87,20 @@ def subject_of(
 
 def plain_subject(model: Any, inputs: Inputs, device: Device) -> Subject:
     """Takes `model` over: in float32, and without what a loop has attached to it."""
+    patchers = set()
     for module in model.modules():
         for key, hook in [*module._forward_hooks.items()]:
             # transformers collects hidden states and routers' logits through hooks of its own.
             if not getattr(hook, "__module__", "").startswith("transformers."):
                 del module._forward_hooks[key]
-        if vars(module).pop("_original_forward", None):  # accelerate's autocast
+        unwrapped = vars(module).pop("_original_forward", None)  # under accelerate's autocast
+        patch = _tied_to_the_original(unwrapped or vars(module).get("forward"))
+        if unwrapped or patch:
             del module.forward
+        if patch:
+            patchers.add(patch.__globals__["__name__"])
+            added = inspect.getfullargspec(patch).kwonlyargs if module is traits.bare(model) else ()
+            inputs = without(inputs, *(name for name in added if not traits.takes(model, name)))
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False
 
@@ -100,4 +108,20 @@ def plain_subject(model: Any, inputs: Inputs, device: Device) -> Subject:
         return tensor.detach().float() if tensor.is_floating_point() else tensor
 
     label = f"{traits.model_type(model)}: {type(traits.bare(model)).__name__}"
-    return Subject(nn.Module.float(model), map_tensors(inputs, plain), device, label)
+    subject = Subject(nn.Module.float(model), map_tensors(inputs, plain), device, label)
+    if patchers:
+        subject.caveat = f"The `forward` that {', '.join(sorted(patchers))} set is left off."
+    return subject
+
+
+def _tied_to_the_original(forward: Any) -> Any:
+    """Return the function behind a patched `forward`, if it calls a module that no copy replaces.
+
+    TRL's closes over the live model's own `forward`, so every copy would compute with that model.
+    """
+    function = getattr(forward, "__func__", forward)
+    if not inspect.isfunction(function):
+        return None
+    reach = inspect.getclosurevars(function)
+    owners = (getattr(v, "__self__", v) for v in {**reach.globals, **reach.nonlocals}.values())
+    return function if any(isinstance(owner, nn.Module) for owner in owners) else None

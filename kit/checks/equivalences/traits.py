@@ -36,9 +36,14 @@ def has_adapter(model: Any) -> bool:
     return bare(model) is not model
 
 
+def adapters(model: Any) -> list[Any]:
+    """peft's configurations."""
+    return [*getattr(model, "peft_config", {}).values()]
+
+
 def learns_a_prompt(model: Any) -> bool:
     """peft then puts tokens of its own before each row."""
-    return any(s.is_prompt_learning for s in getattr(model, "peft_config", {}).values())
+    return any(s.is_prompt_learning for s in adapters(model))
 
 
 def is_denoiser(model: Any) -> bool:
@@ -60,9 +65,23 @@ def model_type(model: Any) -> str:
 
 
 def takes(model: Any, argument: str) -> bool:
-    """A subclass may only hand its keywords on."""
-    forwards = (vars(kind).get("forward") for kind in type(bare(model)).__mro__)
-    return any(argument in inspect.signature(f).parameters for f in forwards if f)
+    """A subclass may hand its other keywords on."""
+    for forward in filter(None, (vars(kind).get("forward") for kind in type(bare(model)).__mro__)):
+        parameters = inspect.signature(forward).parameters
+        if argument in parameters:
+            return True
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            break
+    return False
+
+
+def is_made_from_config(model: Any) -> bool:
+    """Whether its class needs no other argument, as `from_pretrained` gives none."""
+    try:
+        inspect.signature(type(model)).bind(model.config)
+    except TypeError:
+        return False
+    return True
 
 
 def takes_cache(model: Any) -> bool:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import copy
 import io
+import linecache
 import logging
+import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import torch
 from torch import nn
 
 from kit.checks.equivalences import decoding, losses, masking, paths, saving, traits
-from kit.checks.equivalences.judging import Measured, NotComparedError, measure
+from kit.checks.equivalences.judging import Measured, NotComparedError, UnjudgedError, measure
 from kit.checks.equivalences.pairs import DoesNotApplyError, LeftOut, Pair, Way
 from kit.checks.equivalences.rows import LONGEST_WINDOW
 from kit.checks.equivalences.subject import Subject
-from kit.checks.judge import judge, not_applicable, switched_off
+from kit.checks.judge import judge, not_applicable, switched_off, unjudged
 from kit.errors import headline, unknown_name
 from kit.records import record_traceback, write_record
 from kit.replay import compiled, draws
@@ -36,6 +40,7 @@ _FUNCTIONS: dict[str, Equivalence] = {
 }  # fmt: skip
 EQUIVALENCES = tuple(_FUNCTIONS)
 _NEED_LONG_ROWS = ("causal", "padding", "attention", "cache")
+_REMEDY = "-p equivalences=false leaves these checks out."
 
 
 @dataclass
@@ -52,17 +57,18 @@ class Outcome:
     name: str
     findings: list[Finding] = field(default_factory=list)  # one for each pair that was compared
     failing: list[Failure] = field(default_factory=list)
-    not_compared: list[str] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)  # for a stated blind spot
+    errors: list[Finding] = field(default_factory=list)  # where the kit could not judge
     notes: list[str] = field(default_factory=list)  # on what does not apply
 
     def add(self, other: Outcome) -> None:
-        for name in ("findings", "failing", "not_compared", "notes"):
+        for name in ("findings", "failing", "not_compared", "errors", "notes"):
             getattr(self, name).extend(getattr(other, name))
 
     def check(self) -> Check:
         missed = [f"Not compared: {reason}" for reason in dict.fromkeys(self.not_compared)]
         notes = " ".join([*missed, *dict.fromkeys(self.notes)])
-        if not self.findings and not missed:
+        if not (self.findings or missed or self.errors):
             return not_applicable(self.name, notes)
         if self.findings:
             names = dict.fromkeys(finding.where.rpartition(", ")[2] for finding in self.findings)
@@ -71,7 +77,12 @@ class Outcome:
             )
         else:
             check = Check(self.name, Status.SKIPPED, detail=notes)
-        check.evidence = {COMPARED: len(self.findings), NOT_COMPARED: len(self.not_compared)}
+        if self.errors and check.status is not Status.FAILED:
+            check = unjudged(self.name, f"{self.errors[0].detail} {_REMEDY}")
+            check.where = self.errors[0].where
+        check.findings += self.errors  # so that no known fault beside them hides them
+        left_out = len(self.not_compared) + len(self.errors)
+        check.evidence = {COMPARED: len(self.findings), NOT_COMPARED: left_out}
         return check
 
 
@@ -93,9 +104,10 @@ def equivalence_checks(experiment: HasSubject, *names: str) -> list[Check]:
         return equivalences_off(names)
     try:
         subject = experiment.subject
-    except Exception as error:  # which the step's own checks report
-        detail = f"The step does not reach its model on the CPU: {headline(error)}"
-        return [Check(name, Status.SKIPPED, detail=detail) for name in names]
+    except Exception as error:
+        traceback.print_exception(error)
+        reason = f"The kit's copy of the step does not reach its model: {headline(error)}"
+        return [unjudged(name, reason) for name in names]
     if subject is None:
         reason = "The step trains no model of transformers or diffusers."
         return [not_applicable(name, reason) for name in names]
@@ -116,14 +128,19 @@ def examine(name: str, subject: Subject) -> Outcome:
     with apart():
         try:
             for pair in _FUNCTIONS[name](subject):
+                if name in _NEED_LONG_ROWS and subject.rows.is_cramped:
+                    raise NotComparedError("The model has too few positions to vary its rows.")
                 _add_pair(outcome, runner, pair)
+            if any(finding.where.endswith(decoding.TIMED) for finding in outcome.findings):
+                subject.tokens_per_second = None if outcome.failing else decoding.speed(subject)
         except DoesNotApplyError as reason:
             outcome.notes.append(str(reason))
-        except Exception as error:  # on a batch of a form that the kit does not foresee
-            outcome.not_compared.append(f"The kit cannot ask it of this model ({headline(error)}).")
-        if name == "cache" and outcome.findings and not outcome.failing:
-            with suppress(Exception):  # which its pair has met and reported already
-                subject.tokens_per_second = decoding.tokens_per_second(subject)
+        except NotComparedError as reason:
+            outcome.not_compared.append(str(reason))
+        except Exception as error:
+            outcome.errors.append(_error(f"{subject.label}, {name}", error))
+    if outcome.findings and subject.caveat:
+        outcome.notes.append(subject.caveat)
     window = traits.window(subject.model) or 0
     if name in _NEED_LONG_ROWS and outcome.findings and window > LONGEST_WINDOW:
         outcome.notes.append(f"No row reaches the edge of its window of {window} tokens.")
@@ -134,15 +151,39 @@ def _add_pair(outcome: Outcome, runner: _Runner, pair: Pair | LeftOut) -> None:
     if isinstance(pair, LeftOut):
         outcome.notes.append(f"Without {pair.name}: {pair.reason}")
         return
+    where = f"{runner.subject.label}, {pair.name}"
     try:
         finding, tensor = runner.measured(pair)
     except NotComparedError as reason:
         outcome.not_compared.append(f"{pair.name}. {reason}")
         return
-    finding.where = f"{runner.subject.label}, {pair.name}"
+    except Exception as error:
+        outcome.errors.append(_error(where, error))
+        return
+    finding.where = where
     outcome.findings.append(finding)
     if share_of_limit(finding) > 1:
         outcome.failing.append(Failure(pair, tensor, finding.limit or 0))
+
+
+def _error(where: str, error: Exception) -> Finding:
+    traceback.print_exception(error, file=sys.__stderr__)
+    problem = headline(error)
+    detail = f"The kit's own call of the model raises {problem.rstrip('.')}."
+    if isinstance(error, UnjudgedError):
+        detail = str(error)
+    return Finding(where, exception=problem, detail=detail)
+
+
+def _reraise(error: Exception) -> NoReturn:
+    """Raise it again, or NotComparedError if a library says in so many words that it cannot."""
+    frame, line = [*traceback.walk_tb(error.__traceback__)][-1]
+    library = frame.f_globals.get("__name__", "").partition(".")[0]
+    statement = linecache.getline(frame.f_code.co_filename, line).strip()
+    is_meant = statement.startswith(("raise NotImplementedError", "raise ValueError"))
+    if is_meant and library in ("transformers", "diffusers", "peft"):
+        raise NotComparedError(f"{library} refuses it: {headline(error)}") from error
+    raise error
 
 
 class _Runner:
@@ -162,7 +203,7 @@ class _Runner:
                     pair.prepare(copy.deepcopy(subject.model)) if pair.prepare else subject.model
                 )
             except Exception as error:
-                raise NotComparedError(f"It raises {headline(error)}") from error
+                _reraise(error)
         way = pair.first
         try:
             if not (last and last.first is way):
@@ -174,36 +215,24 @@ class _Runner:
             finding = self._raised(pair, way, error)
             record_traceback(error)
             return finding, ""
-        finding, tensor = measure(subject, self._model, pair, self._first, second)
-        if share_of_limit(finding) > 1 and not finding.evidence and not self._is_on_cpu:
-            # No float64 has vouched for the ways, and a device may let an index out of range pass.
-            for way in (pair.first, pair.second):
-                if problem := self._raises_on_cpu(way):
-                    raise NotComparedError(f"On the CPU it raises {problem}")
-        return finding, tensor
-
-    @property
-    def _is_on_cpu(self) -> bool:
-        return self.subject.device.torch_device.type == "cpu"
-
-    def _raises_on_cpu(self, way: Way) -> str:
-        try:
-            way.run(way.model_on(None, self._model), lambda batch: batch)
-        except Exception as error:
-            return headline(error)
-        return ""
+        return measure(subject, self._model, pair, self._first, second)
 
     def _raised(self, pair: Pair, way: Way, error: Exception) -> Finding:
-        """What raises on the CPU too is loud, and is a fault only where the library promises it."""
+        """Return the fault of the device, or of a library that promises this way."""
         problem = headline(error)
-        if not (self._is_on_cpu or self._raises_on_cpu(way)):
+        try:
+            way.on_cpu(self._model)
+        except Exception as on_cpu:
+            if not (pair.promised and way is pair.second):
+                if pair.may_raise and re.search(pair.may_raise, str(on_cpu)):
+                    raise NotComparedError(f"On the CPU it raises {headline(on_cpu)}") from error
+                if way is pair.first:  # the model as it is, which the step could call
+                    raise
+                _reraise(on_cpu)
+            detail = f"On any device it raises {problem}"
+        else:
             detail = f"It runs on the CPU, and on the device it raises {problem}"
-            return Finding(pair.name, exception=problem, detail=detail)
-        if pair.promised and way is pair.second:
-            return Finding(
-                pair.name, exception=problem, detail=f"On any device it raises {problem}"
-            )
-        raise NotComparedError(f"On the CPU it raises {problem}") from error
+        return Finding(pair.name, exception=problem, detail=detail)
 
 
 @contextmanager

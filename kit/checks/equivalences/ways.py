@@ -13,17 +13,29 @@ from typing import Any
 import torch
 
 
+def called(model: Any, inputs: Any) -> Any:
+    """Its results by name. A model of the user's own may return a tuple, or one tensor."""
+    result = model(**inputs)
+    if hasattr(result, "items"):
+        return dict(result.items())
+    parts = result if isinstance(result, tuple | list) else [result]
+    tensors = [part for part in parts if torch.is_tensor(part)]
+    losses, outputs = [t for t in tensors if not t.dim()], [t for t in tensors if t.dim()]
+    return dict(zip(["loss"], losses, strict=False)) | dict(zip(["logits"], outputs, strict=False))
+
+
 def forward(model: Any, inputs: Any, spans: Any = (), backward: bool = False) -> Any:
     """The main outputs, at each (row, start, stop) if any are given."""
     with torch.set_grad_enabled(backward):
-        result = model(**inputs)
+        result = called(model, inputs)
     found = {k: v for k, v in result.items() if torch.is_tensor(v) and v.is_floating_point()}
     groups = [["logits"], ["start_logits", "end_logits"], ["text_embeds", "image_embeds"]]
     usual = next((names for names in groups if found.keys() >= {*names}), None)
     found = {name: found[name] for name in usual or [k for k, v in found.items() if v.dim()][:1]}
     if spans:
+        found = {k: v if v.dim() > 1 else v[:, None] for k, v in found.items()}
         found = {k: torch.cat([v[row, a:b] for row, a, b in spans]) for k, v in found.items()}
-    if not backward:
+    if not (backward and found):
         return found
     flat = torch.cat([value.flatten() for value in found.values()]).clamp(-1e4, 1e4)
     weights = torch.arange(len(flat), device="cpu") * 7919 % 101 - 50  # alike in any precision
@@ -38,10 +50,10 @@ def gradients(model: Any, loss: Any) -> Any:
 
 def trained(model: Any, inputs: Any) -> Any:
     """In training mode, the only one in which layers are checkpointed."""
-    if "labels" not in inputs:
+    loss = called(model.train(), inputs).get("loss") if "labels" in inputs else None
+    if loss is None:
         return forward(model.train(), inputs, backward=True)
-    loss = model.train()(**inputs).loss.mean()
-    return {"loss": loss} | gradients(model, loss)
+    return {"loss": loss.mean()} | gradients(model, loss.mean())
 
 
 def stepped(model: Any, inputs: Any) -> Any:
@@ -62,24 +74,24 @@ def on_batch_statistics(model: Any) -> Any:
 
 
 def own_loss(model: Any, inputs: Any) -> Any:
-    loss = on_batch_statistics(model)(**inputs).loss
+    loss = called(on_batch_statistics(model), inputs)["loss"]
     return {"loss": loss} | gradients(model, loss)
 
 
 def task_loss(model: Any, inputs: Any, task: str, shift: int = 0, balancing: float = 0) -> Any:
     """`shift` is how far ahead each position predicts. `balancing` weighs a router's own loss."""
     functional: Any = torch.nn.functional
-    result = on_batch_statistics(model)(**inputs)
+    result = called(on_batch_statistics(model), inputs)
     logits, labels = result.get("logits"), inputs.get("labels")
     if task == "regression":
         loss = functional.mse_loss(logits.squeeze(), labels.squeeze().to(logits))
     elif task == "several labels":
         loss = functional.binary_cross_entropy_with_logits(logits, labels.to(logits))
     elif task == "span":
-        start = functional.cross_entropy(result.start_logits, inputs["start_positions"])
-        loss = (start + functional.cross_entropy(result.end_logits, inputs["end_positions"])) / 2
+        start = functional.cross_entropy(result["start_logits"], inputs["start_positions"])
+        loss = (start + functional.cross_entropy(result["end_logits"], inputs["end_positions"])) / 2
     elif task == "pairs":
-        scores = result.logits_per_text
+        scores = result["logits_per_text"]
         loss = -sum(scores.log_softmax(axis).diagonal().mean() for axis in (0, 1)) / 2
     elif task.startswith("CTC"):
         frames, lengths = [logits.shape[1]] * len(logits), (labels >= 0).sum(1).tolist()
@@ -91,7 +103,7 @@ def task_loss(model: Any, inputs: Any, task: str, shift: int = 0, balancing: flo
             logits, labels = logits[:, -labels.shape[1] : -shift], labels[:, shift:]
         loss = functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
     if balancing and result.get("aux_loss") is not None:
-        loss = loss + balancing * result.aux_loss
+        loss = loss + balancing * result["aux_loss"]
     return {"loss": loss} | gradients(model, loss)
 
 
@@ -202,7 +214,9 @@ def saved(model: Any, from_host: bool = False) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(first := f"{folder}/first")
         settings = list(getattr(model, "peft_config", {}).values())
-        if [(s.peft_type, getattr(s, "use_rslora", 0)) for s in settings] == [("LORA", False)]:
+        special = ("use_rslora", "target_parameters")  # peft converts neither
+        is_plain = not any(getattr(s, name, None) for s in settings for name in special)
+        if is_plain and [s.peft_type for s in settings] == ["LORA"]:
             model.save_pretrained(folder, path_initial_model_for_weight_conversion=first)
     return model
 
@@ -218,7 +232,9 @@ def reloaded(model: Any, options: Any, from_host: bool = False) -> Any:
             weight.data = torch.zeros_like(weight)  # so that only the file can bring it back
         for head in (m for m in model.modules() if hasattr(m, "original_module")):
             head.modules_to_save[model.active_adapter] = head.original_module  # as it was at first
-        return type(model).from_pretrained(moved(model, "cpu").unload(), folder, torch_device="cpu")
+        is_prompt = moved(model, "cpu").active_peft_config.is_prompt_learning
+        base = model.get_base_model() if is_prompt else model.unload()
+        return type(model).from_pretrained(base, folder, torch_device="cpu")
 
 
 def merged(model: Any) -> Any:
@@ -231,14 +247,15 @@ def unmerged_again(model: Any) -> Any:
     return model
 
 
-def adapted(model: Any, targets: Any = None) -> Any:
+def adapted(model: Any, targets: Any = None, **options: Any) -> Any:
     """With LoRA on `targets`, if it has none yet. An adapter near zero would hide any fault."""
     from peft import LoraConfig, get_peft_model
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if targets:
-            model = get_peft_model(model, LoraConfig(r=4, lora_alpha=6, target_modules=targets))
+            lora = LoraConfig(r=4, lora_alpha=6, target_modules=targets, **options)
+            model = get_peft_model(model, lora)
         for name, weight in model.named_parameters():
             if "lora_B" in name or "lora_embedding_A" in name:
                 weight.data += 0.05 * torch.randn_like(weight)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kit.checks.display import Table
-from kit.checks.judge import judge, switched_off
+from kit.checks.judge import judge, switched_off, unjudged
 from kit.checks.kernels.keeping import SCRIPT, case_folder, keep, keep_private
 from kit.records import FILES_VARIABLE, write_record
 from kit.replay.operators.survey import Survey, Worst
@@ -35,6 +35,13 @@ def judge_survey(survey: Survey | None, failing: Sequence[str] = ()) -> Check:
     if not survey.faults and survey.compared < _FEWEST_COMPARED * survey.calls:
         check = Check(NAME, Status.ERROR, detail="Too few calls can be judged.")
     found = Operators([_wrong(survey, finding) for finding in check.findings[:5]])
+    broken = [
+        Finding(name, exception=problem, detail=f"On {name}, the kit's judge raises {problem}")
+        for name, problem in survey.unjudged
+    ]
+    if broken and not survey.faults:
+        check = unjudged(NAME, broken[0].detail)
+    check.findings += broken  # so that no known fault beside them hides them
     if check.status is Status.PASSED and failing:
         found.conclusion = _conclusion(survey, failing)
     if found.wrong or found.conclusion:
@@ -86,6 +93,9 @@ def _left_out(survey: Survey) -> list[str]:
     for (operator, reason), count in survey.not_compared.items():
         by_reason[reason][operator] = count
     reasons = [f"Not compared: {_counted(names)}. {why}" for why, names in by_reason.items()]
+    if survey.unjudged:
+        names = sorted({operator for operator, _ in survey.unjudged})
+        reasons.append(f"Not judged, as the kit raises: {', '.join(names)}.")
     return reasons + sorted(survey.notes)
 
 

@@ -17,7 +17,7 @@ from kit.checks.equivalences.verdict import EQUIVALENCES, Failure, Outcome, exam
 from kit.checks.kernels.reproducing import SCRIPT
 from kit.devices import open_device
 from kit.launch.sweep.columns import joined
-from kit.launch.sweep.messages import RUNS, Kept, Order
+from kit.launch.sweep.messages import BUILT, RUNS, Kept, Order
 from kit.launch.sweep.stepping import Step
 from kit.models import tiny
 from kit.records import RECORDS_VARIABLE
@@ -39,8 +39,11 @@ def examine_row(order: Order, model_type: str) -> None:
 class _Row:
     def __init__(self, order: Order, model_type: str) -> None:
         self.order, self.type = order, model_type
+        # A device that does not open fails the row, which is not for that unbuilt.
+        Kept(Architecture(model_type), RUNS).write(order.folder)
         self.device = open_device(order.device)
         self.device.keep_few_graphs()
+        Kept(Architecture(model_type), BUILT).write(order.folder)
         self.row = Architecture(model_type)
         self.steps: dict[str, list[Check]] = defaultdict(list)
         self.outcomes: dict[str, Outcome] = {}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +17,10 @@ from kit.checks import Experiment, Recipe, buffers, gradients, operators, output
 from kit.checks.equivalences import ways
 from kit.checks.equivalences.pairs import GRADIENT, Pair, Way
 from kit.checks.equivalences.verdict import Failure
-from kit.checks.judge import judge, switched_off
+from kit.checks.judge import judge, switched_off, unjudged
 from kit.checks.step.parity import failing_checks
 from kit.devices import Device
+from kit.devices.cpu import Cpu
 from kit.errors import headline
 from kit.launch.sweep.messages import RUNS, STEP_CHECKS, Order
 from kit.models.tiny import Specimen
@@ -31,7 +34,7 @@ class Step:
     def __init__(self, specimen: Specimen, device: Device, order: Order) -> None:
         self.specimen, self.device, self.order = specimen, device, order
         self.recipe = Recipe(
-            lambda: copy.deepcopy(specimen.model),
+            partial(_settled, specimen),
             lambda model: torch.optim.SGD(model.parameters(), lr=_LEARNING_RATE),
             self._train_step,
             order.precision,
@@ -45,20 +48,15 @@ class Step:
         yield (runs := self._runs())
         if runs.status is not Status.PASSED:
             return
-        batch = [self.specimen.batch]
-        experiment = Experiment(self.recipe, self.device, batch, batch, checked_steps=1)
-        try:
-            yield from (check(experiment) for check in (outputs, gradients, updates, buffers))
-        except Exception as error:
-            detail = f"The kit cannot replay its step: {headline(error)}"
-            yield from (Check(name, Status.SKIPPED, detail=detail) for name in STEP_CHECKS[1:5])
+        experiment = self._experiment(self.device)
+        yield from self._unless_it_raises(_replay, experiment, STEP_CHECKS[1:5])
         fails = "parity" in vars(experiment) and failing_checks(experiment.parity)
         if not (self.order.operators or (fails and self.order.operators is None)):
             yield switched_off("operators", "It runs after a failure, or with -p operators=true.")
             return
-        yield operators(experiment)
-        survey = experiment.survey
-        assert survey
+        yield from self._unless_it_raises(lambda e: [operators(e)], experiment, ["operators"])
+        if not (survey := vars(experiment).get("survey")):
+            return
         self.blocked_by |= {fault.operator for fault in survey.faults.values()}
         shown = (s.files for s in survey.reproducers.values() if not isinstance(s, str))
         self.operator_script = next(shown, None)
@@ -67,10 +65,33 @@ class Step:
         """For a script that shows it."""
         place = check.where.rpartition(", ")[2]
         tensors = {RUNS: "", "outputs": "loss", "gradients": GRADIENT + place, "buffers": place}
-        if check.name not in tensors or self.order.precision != "float32":
+        raised = check.name != RUNS and any(finding.exception for finding in check.findings)
+        if raised or check.name not in tensors or self.order.precision != "float32":
             return None
         way = Way(ways.stepped, {"inputs": self.specimen.batch})
         return Failure(Pair(check.name, "", way, way), tensors[check.name], check.limit or 0)
+
+    def _experiment(self, device: Device) -> Experiment:
+        batch = [self.specimen.batch]
+        return Experiment(self.recipe, device, batch, batch, checked_steps=1)
+
+    def _unless_it_raises(
+        self, measure: Callable[[Experiment], list[Check]], own: Experiment, names: Sequence[str]
+    ) -> list[Check]:
+        """An exception is the device's if the same check runs on the CPU, and else the kit's."""
+        try:
+            return measure(own)
+        except Exception as error:
+            traceback.print_exception(error)
+            problem = headline(error)
+        try:
+            measure(self._experiment(Cpu()))
+        except Exception:
+            return [unjudged(name, f"The kit cannot replay its step: {problem}") for name in names]
+        detail = f"It runs on the CPU, and on the device it raises {problem}"
+        return [
+            judge(name, [Finding("a step", exception=problem, detail=detail)], "") for name in names
+        ]
 
     def _train_step(self, model: Any, batch: Any, optimizer: Any, device: Any) -> torch.Tensor:
         with device.autocast(self.order.precision):
@@ -104,6 +125,18 @@ class Step:
         del self.fallbacks[_HOST_READS]
         detail = f"The device takes a step. {self.specimen.caveat}".strip()
         return Check(RUNS, Status.PASSED, detail=detail)
+
+
+def _replay(experiment: Experiment) -> list[Check]:
+    return [check(experiment) for check in (outputs, gradients, updates, buffers)]
+
+
+def _settled(specimen: Specimen) -> Any:
+    """Return a copy of its model. BigBird makes new layers in its first call, with new draws."""
+    model = copy.deepcopy(specimen.model)
+    if hasattr(getattr(model, "base_model", None), "set_attention_type"):
+        model(**specimen.batch)
+    return model
 
 
 class _Raising(TorchDispatchMode):

@@ -19,6 +19,10 @@ class NotComparedError(Exception):
     """Its text is the reason that the report gives."""
 
 
+class BrokenReferenceError(NotComparedError):
+    """The kit's reference raised on a call that the CPU has a float64 form of."""
+
+
 @dataclass(eq=False)
 class Operand:
     """A tensor that an operator got, with its real strides."""

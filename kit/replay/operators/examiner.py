@@ -8,8 +8,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from kit.devices import Device
+from kit.errors import headline
 from kit.replay.operators.bench import Bench, unobserved
-from kit.replay.operators.calls import Call, NotComparedError
+from kit.replay.operators.calls import BrokenReferenceError, Call, NotComparedError
 from kit.replay.operators.judging import Judge, worst
 from kit.replay.operators.kinds import Kind, kind_of
 from kit.replay.operators.layouts import layouts_for
@@ -39,10 +40,7 @@ class Examiner:
             try:
                 judged = self.judge.in_step(call)
             except Exception as error:  # which must not end the user's step
-                is_foreseen = isinstance(error, NotComparedError)
-                reason = str(error) if is_foreseen else f"Judging it raised {type(error).__name__}."
-                if not call.layout:
-                    self.survey.not_compared[call.operator, reason] += 1
+                self._leave_out(call, error)
                 continue
             for subject, readings in judged:
                 if self._suspects is not None and worst(readings).share > 1 and subject is call:
@@ -69,6 +67,16 @@ class Examiner:
             if call.layout and place in self.survey.faults:
                 self._acquit_layout(place, call)
         return self.survey
+
+    def _leave_out(self, call: Call, error: Exception) -> None:
+        if not isinstance(error, NotComparedError):
+            self.survey.unjudged[call.operator, headline(error)] += 1
+        elif call.layout:
+            pass  # the kit cut its inputs, and the call that it repeats was counted
+        elif isinstance(error, BrokenReferenceError):
+            self.survey.unjudged[call.operator, str(error)] += 1
+        else:
+            self.survey.not_compared[call.operator, str(error)] += 1
 
     def _acquit_layout(self, place: str, call: Call) -> None:
         """A repeat may have failed for another reason, such as its smaller shapes."""

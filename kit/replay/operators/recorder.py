@@ -136,7 +136,8 @@ def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> st
         and not (t.is_nested or t.is_quantized or t.is_meta or t._is_zerotensor())
         for t in tensors
     )
-    is_plain &= not re.search("sparse|nested|quantize|to_mkldnn", op.__name__)
+    is_plain &= not re.search("sparse|nested|quantize|to_mkldnn|efficientzero", op.__name__)
+    is_plain &= arguments.get("dtype") is not torch.complex32
     is_plain &= arguments.get("device") != torch.device("meta")
     return "" if is_plain else "Its tensors are not plain arrays in memory."
 

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kit.errors import headline
 from kit.replay.operators import calls, memory, numbers
 from kit.replay.operators.attention import attention
-from kit.replay.operators.calls import Call, NotComparedError, Operand
+from kit.replay.operators.calls import BrokenReferenceError, Call, NotComparedError, Operand
 from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
 
 Results = dict[str, Tensor]
@@ -23,6 +24,9 @@ Results = dict[str, Tensor]
 Change = Callable[[str, Tensor, Tensor], Tensor]
 
 NO_CPU_FORM = "It has no float64 form on the CPU, and is left to the step replay."
+# How torch says that it has no such kernel, and how a private one refuses float64.
+_NO_KERNEL = r"not (compiled|implemented|supported)|cuda|cudnn"
+_NO_FLOAT64 = r"double|float|dtype|scalar.?type"
 _BOOKKEEPING = ("found_inf", "inv_scale", "grad_scale", "state_steps")  # float32 in any kernel
 _FOLLOW_THEIR_TYPE = ("nan_to_num", "nextafter")
 _READ_MEMORY = r"as_strided.*|_reshape_alias.*"
@@ -48,7 +52,17 @@ def true_results(call: Call, change: Change | None = None) -> Results:
             return _of_another_library(call, arguments)
         return calls.outcome(call.op, arguments, _on_cpu(call.op, arguments))
     except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
-        raise NotComparedError(NO_CPU_FORM) from error
+        if _has_no_cpu_form(call, error):
+            raise NotComparedError(NO_CPU_FORM) from error
+        raise BrokenReferenceError(headline(error)) from error
+
+
+def _has_no_cpu_form(call: Call, error: Exception) -> bool:
+    if call.op.namespace != "aten" or isinstance(error, NotImplementedError):
+        return True
+    is_private = call.op.__name__.startswith("_")
+    pattern = f"{_NO_KERNEL}|{_NO_FLOAT64}" if is_private else _NO_KERNEL
+    return bool(re.search(pattern, str(error).lower()))
 
 
 def keeps_type(call: Call) -> bool:
@@ -71,6 +85,8 @@ def wide_settings(call: Call) -> dict[str, Any]:
     if reads_memory(call) and call.argument("storage_offset") is not None:
         offset = call.operands["self"].offset
         settings["storage_offset"] = call.argument("storage_offset") - offset
+        if settings["storage_offset"] < 0:
+            raise NotComparedError("It reads memory before its input, which is not kept.")
     if keeps_type(call):
         return settings
     for name, value in call.arguments.items():

@@ -44,6 +44,7 @@ class Survey:
     rows: dict[tuple[str, str, str], Worst] = field(default_factory=dict)  # by type and direction
     faults: dict[str, Worst] = field(default_factory=dict)  # by place
     not_compared: Counter[tuple[str, str]] = field(default_factory=Counter)  # with the reason
+    unjudged: Counter[tuple[str, str]] = field(default_factory=Counter)  # with what the kit raised
     compared: int = 0
     repeats: int = 0  # in other layouts
     refused: Counter[str] = field(default_factory=Counter)  # such repeats, by operator
@@ -61,6 +62,7 @@ class Survey:
                     _keep(kept, key, replace(worst, caller=caller, calls=0)).calls += worst.calls
             whole.steps = part.steps
             whole.not_compared += part.not_compared
+            whole.unjudged += part.unjudged
             whole.compared += part.compared
             whole.repeats += part.repeats
             whole.refused += part.refused
@@ -70,7 +72,7 @@ class Survey:
 
     @property
     def calls(self) -> int:
-        return self.compared + self.not_compared.total()
+        return self.compared + self.not_compared.total() + self.unjudged.total()
 
     def add(self, call: Call, reading: Reading, is_new: bool = True) -> None:
         found = Worst.of(call, reading)
