@@ -1,4 +1,4 @@
-"""What a case imports: the user's own modules, whose changes `--resume` must notice, and others."""
+"""What a case imports and reads: the user's own files, whose changes `--resume` must notice."""
 
 from __future__ import annotations
 
@@ -12,14 +12,19 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from kit.records import write_record
 
+_READING = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect", "exec"})
+_SYSTEM = ("/proc/", "/sys/", "/dev/")
+_reported: set[str] = set()
+
 
 def is_local(path: str | None) -> bool:
     """Whether a module's file belongs neither to Python, an installed package nor the kit."""
-    return bool(path) and not os.path.abspath(path or "").startswith(_installed())
+    return bool(path) and not (os.path.abspath(path or "") + os.sep).startswith(_installed())
 
 
 def report_local_imports() -> None:
@@ -28,10 +33,51 @@ def report_local_imports() -> None:
 
     def get_code(loader: SourceFileLoader, name: str) -> Any:
         if is_local(loader.path):
-            write_record("module", os.path.abspath(loader.path))
+            _report(loader.path)
         return load(loader, name)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+
+
+def report_files_read() -> None:
+    """From now on, report the files that Python reads, and the folders that it lists.
+
+    Native code opens files unseen, so those that the user's code spells out count too.
+    """
+
+    def hear(event: str, details: tuple[Any, ...]) -> None:
+        if event not in _READING:
+            return
+        if event == "exec":
+            if isinstance(code := details[0], CodeType) and _is_users_code(code):
+                for text in filter(os.path.isfile, _texts(code)):
+                    _report(text)
+        elif isinstance(path := details[0] or ".", str | bytes | os.PathLike):
+            is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
+            if not (is_import or (event == "open" and details[2] & (os.O_WRONLY | os.O_TRUNC))):
+                _report(os.fsdecode(path), os.sep * event.startswith("os."))
+
+    sys.addaudithook(hear)
+
+
+def _is_users_code(code: CodeType) -> bool:
+    return not code.co_filename.startswith(("<frozen", "<string")) and is_local(code.co_filename)
+
+
+def _texts(code: CodeType | tuple[Any, ...]) -> Iterator[str]:
+    for value in code.co_consts if isinstance(code, CodeType) else code:
+        if isinstance(value, CodeType | tuple):
+            yield from _texts(value)
+        elif isinstance(value, str):
+            yield value
+
+
+def _report(path: str, suffix: str = "") -> None:
+    """A folder's name ends in a slash."""
+    path = os.path.abspath(path) + suffix
+    if path not in _reported and is_local(path) and not path.startswith(_SYSTEM):
+        _reported.add(path)
+        write_record("module", path)
 
 
 def mentions(package: str, script: str, arguments: Iterable[object]) -> bool:

@@ -97,7 +97,7 @@ class Evidence:
     architectures: list[Architecture] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     observed: dict[str, str] = field(default_factory=dict)  # how a watched script trains
-    modules: list[str] = field(default_factory=list)  # the files of the user's own
+    modules: set[str] = field(default_factory=set)  # the user's own, and other files that it read
     tracebacks: list[Traceback] = field(default_factory=list)
     closed: bool = False
     unreadable: list[str] = field(default_factory=list)  # why, for each such record
@@ -147,8 +147,10 @@ def _add(evidence: Evidence, kind: str, value: Any) -> None:
         case "parameters":
             evidence.parameters |= to_json(read_as(dict[str, Any], value, kind))
         case "observed":
-            evidence.observed = read_as(dict[str, str], value, kind)
-        case "workaround" | "warning" | "module":
+            evidence.observed |= read_as(dict[str, str], value, kind)
+        case "module":
+            evidence.modules.add(read_as(str, value, kind))
+        case "workaround" | "warning":
             if (text := read_as(str, value, kind)) not in (kept := getattr(evidence, f"{kind}s")):
                 kept.append(text)
         case "architecture":

@@ -35,8 +35,12 @@ class Exit:
 
 @contextmanager
 def private_folder(longest_parent: int = 69) -> Iterator[Path]:
-    """Readable by this user only, with a path short enough for a socket (about 100 bytes)."""
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= longest_parent else "/tmp"
+    """Make a folder for this user only, with a path short enough for a socket (about 100 bytes).
+
+    Under a warden it lies in the scratch folder, and so goes even if this process is killed.
+    """
+    places = filter(os.path.isdir, [os.environ.get("KIT_WARDEN", ""), tempfile.gettempdir()])
+    parent = next((place for place in places if len(os.fsencode(place)) <= longest_parent), "/tmp")
     with tempfile.TemporaryDirectory(prefix="kit-", dir=parent, ignore_cleanup_errors=True) as name:
         yield Path(name)
 

@@ -17,11 +17,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
-MARK = "KIT_WARDEN"
+sys.path.append(str(Path(__file__).parents[2]))  # it is run by its path
+from kit.isolation.journal import remove_made
+
+MARK = "KIT_WARDEN"  # the command's scratch folder
 # A forkserver, a resource tracker or Ray's agents notice their parent's end and leave unasked.
 GRACE_SECONDS = 5.0
 PR_SET_CHILD_SUBREAPER = 36
@@ -125,6 +129,7 @@ def watch(order: dict[str, Any], stop: threading.Event) -> dict[str, Any]:
     timed_out = returncode is None and not stop.is_set()
     end_all(mark)
     reap(command)
+    remove_made(Path(order["scratch"]))
     log.join(1)
     return {
         "returncode": returncode,

@@ -61,6 +61,11 @@ def warnings(watched: Watched) -> Iterator[str]:
             "Weights get a gradient, and no optimizer holds them, so no update of theirs is "
             f"checked: {some(watched.unheld)}."
         )
+    if watched.keeps_changing:
+        yield (
+            f"The script keeps making new weights. Those after step {watched.steps[-1].number} "
+            "were not checked."
+        )
     if watched.unstepped:
         yield (
             f"Not checked, as their optimizer took no step in time: {some(watched.unstepped)}. "

@@ -10,7 +10,10 @@ from kit.checks.script.watched import Watched
 from kit.checks.sharded.merging import merged_checks
 from kit.checks.step import dropout, execution, parity
 from kit.replay.recording import RETURNED_LOSS
+from kit.replay.state import Tensors
 from kit.results import WARMUP_GRAPHS, Check, Finding, Status
+
+_MOST_LOSSES = 20
 
 
 def script_checks(watched: Watched) -> tuple[list[Check], list[str]]:
@@ -24,6 +27,11 @@ def script_checks(watched: Watched) -> tuple[list[Check], list[str]]:
         masks, scaling, placement(watched), finiteness, compiling, fallbacks(watched),
     ]  # fmt: skip
     problems = watched.replays.problems
+    for name in ("gradients", "updates") if watched.unchecked else ():
+        problems[name].append(
+            f"Weights trained only in the script's last step: {parity.some(watched.unchecked)}. "
+            "Choose their steps with -p checked_steps."
+        )
     checks = [_unless_unseen(check, problems[check.name]) for check in checks]
     return merged_checks(checks, watched.team), warnings + more + alike
 
@@ -81,12 +89,13 @@ def placement(watched: Watched) -> Check:
 
 
 def finite(watched: Watched) -> Check:
-    tensors = {
-        f"loss at step {step.number}": loss
+    steps = set(watched.not_finite) | {
+        step.number
         for step in watched.steps
         for name, loss in step.taping.seen.outputs.items()
         if name.startswith(RETURNED_LOSS) and not loss.isfinite().all()
     }
+    tensors: Tensors = {}
     for step in watched.steps:
         live, before = step.stage.live, step.stage.before
         weights = live.weights | {n: w for u in step.updates for n, w in u.weights.items()}
@@ -96,11 +105,15 @@ def finite(watched: Watched) -> Check:
         tensors |= {name: buffer for name, buffer in live.named_buffers() if name in fine}
     counts = {name: int((~t.detach().cpu().isfinite()).sum()) for name, t in tensors.items()}
     problems = [
+        Finding(f"loss at step {number}", 1, 0, detail=f"At step {number} a loss is not finite.")
+        for number in sorted(steps)[:_MOST_LOSSES]
+    ]
+    problems += [
         Finding(name, count, 0, detail=f"{count} values are not finite.")
         for name, count in counts.items()
         if count
     ]
-    detail = "The checked steps' losses are finite, and so are the weights and buffers at the end."
+    detail = "Every step's loss is finite, and so are the weights and buffers at the end."
     return count_problems("finite", problems, detail)
 
 

@@ -6,6 +6,7 @@ import copy
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
@@ -20,6 +21,7 @@ from kit.host.execution.verdict import INTERRUPTED, Ending
 from kit.host.planning.plan import Job
 from kit.host.secrets import hide_named
 from kit.host.stacks import cache_dir
+from kit.isolation import IN_PLACE_VARIABLE, Isolation
 from kit.records import (
     DEADLINE_VARIABLE,
     PRIVATE_VARIABLE,
@@ -53,7 +55,8 @@ def execute(
     progress: Callable[[str], None],
 ) -> Execution:
     node = _parameterized(job)
-    with private_folder() as scratch:
+    with private_folder() as scratch, ExitStack() as held:
+        isolation = Isolation(scratch)
         records, dump = scratch / "records.jsonl", scratch / "stacks.txt"
 
         def poll() -> bool:
@@ -61,13 +64,19 @@ def execute(
             return not stop.is_set() and not kernel.wait(0)
 
         client = Client(node, poll)
-        kernel = _start_kernel(job, python, variables | {RECORDS_VARIABLE: str(records)}, dump)
+        argv, variables = _kernel(job, python, variables | {RECORDS_VARIABLE: str(records)}, dump)
+        # A script is isolated anew at each start. Shipped notebooks write no file of the user's.
+        if not (job.is_shipped or job.in_place):
+            argv, variables = held.enter_context(isolation.command(argv, variables))
+        kernel = Supervised(argv, variables, scratch, job.timeout + _DUMP_SECONDS, Path.cwd())
         try:
             finished = _run_and_shut_down(client, kernel, scratch / "kernel.json", stop)
         finally:
             ended = kernel.stop()
             client.close()
         fault = _fault(job, ended, _place(client), finished)
+        if refusal := isolation.refusal:
+            fault = f"{refusal.cause} {refusal.remedy}"
         if stop.is_set() and ended.returncode is None:
             fault = INTERRUPTED
         evidence = read_evidence(records)
@@ -104,7 +113,10 @@ def _hide_named_parameters(node: nbformat.NotebookNode, job: Job) -> None:
             cell.source = translate_parameters("python3", "python", shown, "Parameters")
 
 
-def _start_kernel(job: Job, python: Path, variables: dict[str, str], dump: Path) -> Supervised:
+def _kernel(
+    job: Job, python: Path, variables: dict[str, str], dump: Path
+) -> tuple[list[object], dict[str, str]]:
+    """Return the command that starts the kernel, and its variables."""
     scratch = dump.parent
     # Sockets in a private folder: no port to collide on, and none to reach from outside.
     connection_file, _ = write_connection_file(
@@ -118,14 +130,10 @@ def _start_kernel(job: Job, python: Path, variables: dict[str, str], dump: Path)
     variables = variables | {
         DEADLINE_VARIABLE: str(deadline),
         PRIVATE_VARIABLE: str(cache_dir() / "private"),
+        IN_PLACE_VARIABLE: "1" * job.in_place,
+        "IPYTHONDIR": str(scratch / "ipython"),  # so no start-up file of the user's
     }
-    return Supervised(
-        [python, _KERNEL_SCRIPT, connection_file, dump, deadline, *own_modules],
-        variables | {"IPYTHONDIR": str(scratch / "ipython")},  # so no start-up file of the user's
-        scratch,
-        job.timeout + _DUMP_SECONDS,
-        Path.cwd(),
-    )
+    return [python, _KERNEL_SCRIPT, connection_file, dump, deadline, *own_modules], variables
 
 
 def _run_and_shut_down(

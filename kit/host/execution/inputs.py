@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from secrets import token_hex
@@ -16,15 +16,22 @@ from kit.host.stacks.cache import key_of
 
 FILE = "inputs.json"
 _MOST_FILES = 200_000  # under one name. With more, no result is kept.
+_NATIVE = "native:"  # before a folder: its files of the kinds that native code opens unseen
+_NATIVE_SUFFIXES = (
+    ".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".gguf", ".onnx", ".parquet", ".arrow", ".h5",
+    ".hdf5", ".mdb", ".model", "tokenizer.json", ".jpg", ".jpeg", ".png", ".wav", ".flac", ".mp4",
+)  # fmt: skip
 _OF_RUNS = {".kit-run", ".kit-bisect"}
 
 
-def keep_inputs(path: Path, parameters: Any, modules: Iterable[str], began_ns: int) -> None:
+def keep_inputs(path: Path, parameters: Any, modules: Collection[str], began_ns: int) -> None:
     """After the run, since an argument may also name what the script writes."""
     stamps = {name: _stamp(name) for name in _named(parameters)}
-    for module in modules:
-        edited = not os.path.exists(module) or os.stat(module).st_mtime_ns > began_ns
-        stamps[module] = token_hex() if edited else _stamp(module)
+    for name in modules:
+        edited = os.path.isfile(name) and os.stat(name).st_mtime_ns > began_ns
+        stamps[name] = token_hex() if edited else _stamp(name)
+    if modules:
+        stamps[_NATIVE + os.getcwd()] = _stamp(_NATIVE + os.getcwd())
     write_atomically(path, [json.dumps(stamps)])
 
 
@@ -45,7 +52,7 @@ def _named(value: Any) -> Iterator[str]:
         attached = value[2:] if value.startswith("-") else value.removeprefix("@")  # as -cfile
         for text in {value, attached, given, *(given or value).split(",")} - {""}:
             if _matches(path := os.path.join(os.getcwd(), os.path.expanduser(text))):
-                yield path
+                yield os.path.abspath(path)
 
 
 def _matches(pattern: str) -> list[str]:
@@ -53,9 +60,14 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _stamp(name: str) -> str:
-    files = list(islice((file for path in _matches(name) for file in _files(path)), _MOST_FILES))
+    if name.endswith(os.sep) and os.path.isdir(name):  # it was only listed
+        return key_of(sorted(set(os.listdir(name)) - {"__pycache__"}))
+    paths = _matches(name.removeprefix(_NATIVE))
+    files = list(islice((file for path in paths for file in _files(path)), _MOST_FILES))
     if len(files) == _MOST_FILES:
         return token_hex()
+    if name.startswith(_NATIVE):
+        files = [file for file in files if file.lower().endswith(_NATIVE_SUFFIXES)]
     states = ((file, os.stat(file)) for file in files if os.path.isfile(file))
     return key_of([(file, state.st_size, state.st_mtime_ns) for file, state in states])
 
@@ -63,7 +75,7 @@ def _stamp(name: str) -> str:
 def _files(path: str) -> Iterator[str]:
     yield path
     for folder, inner, names in os.walk(path):
-        if _OF_RUNS.intersection(names):
+        if _OF_RUNS.intersection(names) or "pyvenv.cfg" in names:
             inner.clear()
             continue
         inner[:] = sorted(name for name in inner if name[0] != "." and name != "__pycache__")

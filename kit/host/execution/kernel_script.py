@@ -18,8 +18,9 @@ from ipykernel.iostream import OutStream
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 
-from kit.imports import report_local_imports
-from kit.records import record_traceback
+from kit.imports import report_files_read, report_local_imports
+from kit.isolation import journal, listing
+from kit.records import record_traceback, write_record
 
 TEARDOWN = "[The kernel is shutting down]"  # execute.py looks for it
 STUCK_EXIT_SECONDS = 25  # the stacks are logged shortly before execute.py gives up
@@ -78,6 +79,7 @@ class Kernel(IPythonKernel):
 
 def record_crash(result: Any) -> None:
     if isinstance(error := result.error_in_exec, Exception):
+        listing.refuse_if_not_taken(error)
         record_traceback(error)
 
 
@@ -111,7 +113,11 @@ def main() -> None:
         assert app.shell
         app.shell.events.register("post_run_cell", record_crash)
         report_local_imports()
+        if import_folders:  # the notebook is the user's
+            report_files_read()
         app.start()
+        if journal.current() and (held := listing.held_back(only_if_any=True)):
+            write_record("observed", held)
         # ipykernel's exit handler closes sockets on which this thread may still be sending.
         # Now and then that hangs or aborts the exit, and would fail an honest case.
         if app.control_thread:

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import os
-import pickle
 import sys
-import time
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kit.errors import DeviceUnavailableError, InputError, KitError, ScriptError
-from kit.launch.process import run_supervised
-from kit.launch.script import trackers
+from kit.errors import InputError, ScriptError
+from kit.isolation import listing
 from kit.launch.script.messages import Opened, Order, Outcome
-from kit.launch.torchrun import Ranks
-from kit.launch.torchrun.member import Member
-from kit.records import DEADLINE_VARIABLE, PINNED_VARIABLE, record_traceback, write_record
+from kit.launch.script.starting import Starter
+from kit.records import PINNED_VARIABLE, record_traceback, write_record
 from kit.results import COMPILE_CHECKS, MATCHES_PINNED, UNCOMPILED, Check, Scope, Status
-from kit.supervision import private_folder
 
 if TYPE_CHECKING:
     from kit.checks.display import Table
@@ -32,8 +26,7 @@ CHECKS = (
     "placement", "finite", "recompiles", "fallbacks", MATCHES_PINNED,
 )  # fmt: skip
 RANK_CHECKS = ("ranks-agree", "shards", "sharded")
-_PROCESS = Path(__file__).with_name("process.py")
-_SECONDS_TO_REPORT = 3  # before the kernel's own deadline
+_OF_THE_END = ("checked steps", "ending", listing.TITLE)
 _LOGGED_CHARACTERS = 8000
 
 
@@ -67,6 +60,7 @@ class Experiment:
             values or {}, operators=operators, equivalences=equivalences, ranks=ranks,
             rendezvous=rendezvous or {}, stall_timeout=stall_timeout,
         )  # fmt: skip
+        self._starter = Starter(to_end)
 
     def run(self) -> None:
         """Shows what the script printed. Raises unless a step was checked."""
@@ -187,6 +181,20 @@ class Experiment:
             # A script that needs the overrides to run at all never trained without them.
             raise InputError(str(outcome.error)) if outcome.crashed else outcome.error
 
+    def run_to_end(self) -> list[Check]:
+        """Under `to_end`, start the script for real, and return that start's checks.
+
+        It comes last, so that every other start sees the files as they were.
+        """
+        if not self._order.to_end or self._outcome is self._real:
+            return []
+        real, known = self._real, {check.name for check in self._outcome.checks}
+        write_record(
+            "observed", {key: real.observed[key] for key in _OF_THE_END if key in real.observed}
+        )
+        self._outcome.error = self._outcome.error or real.error
+        return [check for check in real.checks if check.name in known]
+
     def require_no_crash(self) -> None:
         """Checks that passed do not make up for a crash after them."""
         if error := self._outcome.error:
@@ -195,8 +203,21 @@ class Experiment:
 
     @cached_property
     def _outcome(self) -> Outcome:
-        write_record("progress", f"Starting {os.path.basename(self._order.script)}")
-        outcome, output = _run(self._order)
+        rehearsed = self._start_and_show(replace(self._order, to_end=False))
+        # The real start can be judged where a write cut the rehearsal short.
+        return (
+            self._real
+            if self._order.to_end and self._starter.refusal and rehearsed.error
+            else rehearsed
+        )
+
+    @cached_property
+    def _real(self) -> Outcome:
+        return self._start_and_show(self._order)
+
+    def _start_and_show(self, order: Order) -> Outcome:
+        write_record("progress", f"Starting {os.path.basename(order.script)}")
+        outcome, output = self._starter.run(order)
         print(output, end="")
         if outcome.error:
             record_traceback(outcome.error)
@@ -231,53 +252,4 @@ class Experiment:
 
     def _again(self, **changes: Any) -> Outcome:
         changes = {"timed_steps": 0, "to_end": False, "equivalences": False} | changes
-        return _run(replace(self._order, **changes))[0]
-
-
-def _run(order: Order) -> tuple[Outcome, str]:
-    return _run_alone(order) if order.ranks is None else _run_on_ranks(order, order.ranks)
-
-
-def _run_on_ranks(order: Order, count: int) -> tuple[Outcome, str]:
-    with Ranks(order.device, count, order.rendezvous, order.stall_timeout, False) as ranks:
-        try:
-            outcome: Outcome = ranks.call(partial(_watch_rank, order))[0]
-            outcome.device = Opened(ranks.name, ranks.describe(), ranks.workarounds)
-        except (DeviceUnavailableError, InputError) as error:
-            outcome = Outcome(error=error)
-        except KitError as error:
-            told = ScriptError(error.cause, error.remedy)
-            told.raised, outcome = error.raised, Outcome(error=told, crashed=True)
-            # Other nodes get another error, and would not join the runs that find its stage.
-            if isinstance(error, ScriptError) and ranks.rendezvous.nodes == 1:
-                outcome.account = error.account
-    return outcome, ranks.output
-
-
-def _watch_rank(order: Order, rank: Member) -> None:
-    from kit.launch.script.session import run_watched
-
-    def deliver(outcome: Outcome) -> None:
-        rank.answer(None if rank.rank else outcome)
-
-    rank.progress("the script")
-    os.environ.update(trackers.offline(rank.folder))
-    run_watched(order, rank.device, deliver, rank.team)
-
-
-def _run_alone(order: Order) -> tuple[Outcome, str]:
-    deadline = float(os.environ.get(DEADLINE_VARIABLE) or time.time() + 1e7) - _SECONDS_TO_REPORT
-    with private_folder() as folder:
-        asked, answer = folder / "order.pickle", folder / "outcome.pickle"
-        asked.write_bytes(pickle.dumps(order))
-        command = [sys.executable, *map(str, (_PROCESS, asked, answer, deadline))]
-        ended = run_supervised(command, seconds=max(deadline - time.time(), 0.1))
-        outcome: Outcome = pickle.loads(answer.read_bytes()) if answer.exists() else Outcome()
-    name = os.path.basename(order.script)
-    error: KitError | None = None
-    if ended.timed_out:
-        error = ScriptError(f"{name} timed out.", "--timeout sets the deadline.")
-    elif ended.returncode or not outcome.device:
-        error = ScriptError(f"{name} {ended.describe()}.", "The log has its last words.")
-    outcome.error = outcome.error or error
-    return outcome, ended.output
+        return self._starter.run(replace(self._order, **changes))[0]

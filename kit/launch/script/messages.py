@@ -29,6 +29,7 @@ class Order:
     rendezvous: dict[str, Any] = field(default_factory=dict)
     stall_timeout: float = 300
     backend: str | None = None  # for torch.compile, in place of the script's own
+    last_step: int | None = None  # before a write that cannot be held back
 
 
 @dataclass

@@ -36,6 +36,7 @@ class Checking(Watcher):
     def conclude(self, outcome: Outcome, ending: str) -> None:
         """Once a step was checked. `ending` says how the script ended."""
         watched = self.watched
+        watched.not_finite = self.losses.not_finite()
         outcome.checks, warnings = verdicts.script_checks(watched)
         if spread := watched.spread:
             strategy = spread.sharded(asked_of_accelerate())
@@ -65,8 +66,11 @@ class Checking(Watcher):
         outcome.observed |= evidence.facts(outcome.account) if compiled else {}
         name = os.path.basename(self.order.script)
         caveats = [*self.caveats, *description.caveats(watched)]
-        if self.steps_left:
-            caveats.append(f"The script ended after {self.number - 1} step(s).")
+        if self.swallowed.is_tracing:
+            caveats.append(
+                "A handler around the loop could hide a crash, so Python was traced, which slows "
+                "its share of each timed step."
+            )
         covers = f"step{'s' * (len(watched.steps) > 1)} {numbers} of {name}"
         outcome.scope = Scope("own", name, caveats, covers)
 
@@ -89,6 +93,7 @@ class Surveying(Checking):
         elif self._surveying:
             self.end_survey()
             self.stop()
+        self.note_step()
 
     @property
     def _asked(self) -> list[int]:

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import traceback
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -15,13 +16,14 @@ from typing import Any
 
 from kit.errors import ScriptError
 from kit.imports import is_local
+from kit.isolation.commands import INSTALLERS
+from kit.isolation.listing import refuse_if_not_taken
 from kit.launch.script.messages import Order
-from kit.records import traceback_of, write_record
+from kit.records import traceback_of
 from kit.textfiles import read_text
 
 _MAX_NOTEBOOK_BYTES = 200 * 2**20
 _KIT = str(Path(__file__).parents[2]) + os.sep
-_INSTALLS = re.compile(r"(?m)^([ \t]*)[!%].*\b(?:pip3?|conda|mamba|uv)\b.*\b(?:install|add)\b.*$")
 _PACKAGES = {
     "PIL": "pillow", "sklearn": "scikit-learn", "skimage": "scikit-image", "yaml": "pyyaml",
     "cv2": "opencv-python", "bs4": "beautifulsoup4", "dotenv": "python-dotenv",
@@ -51,7 +53,8 @@ def run_as_main(order: Order) -> ScriptError | None:
                 f"{name} exited with {ending.code!r}.", "The log has its last words."
             )
     except BaseException as error:
-        return _crash(name, error)
+        refuse_if_not_taken(error)
+        return crash(name, error)
     return None
 
 
@@ -67,21 +70,24 @@ def _run_cells(path: Path, main: ModuleType, values: dict[str, Any]) -> None:
             """The caller prints it."""
 
     shell = Shell.instance(user_module=main, config=Config(HistoryManager={"enabled": False}))
+    for name in INSTALLERS:  # so that `%conda install` meets the same stand-in as `!conda install`
+        shell.register_magic_function(partial(_run_program, shell, name), magic_name=name)
     notebook = json.loads(read_text(path, _MAX_NOTEBOOK_BYTES))
     cells = notebook["cells"] if "cells" in notebook else notebook["worksheets"][0]["cells"]
     for cell in (cell for cell in cells if cell["cell_type"] == "code"):
         tags = [tag.strip().lower() for tag in cell.get("metadata", {}).get("tags") or []]
         source = re.sub(r"\r\n?", "\n", "".join(cell.get("source") or cell.get("input") or ""))
-        source, installs = _INSTALLS.subn(r"\1pass", source)
-        if installs:  # which would change the pinned environment, for every later run too
-            write_record("warning", "Lines that install packages were left out. Use --with.")
         if "injected-parameters" not in tags:
             shell.run_cell(source, store_history=True).raise_error()
         if "parameters" in tags:
             vars(main).update(values)
 
 
-def _crash(name: str, error: BaseException) -> ScriptError:
+def _run_program(shell: Any, name: str, line: str) -> None:
+    shell.system(f"{name} {line}")
+
+
+def crash(name: str, error: BaseException) -> ScriptError:
     report = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in report.stack if not frame.filename.startswith(_KIT)]
     report.stack = traceback.StackSummary.from_list(frames)

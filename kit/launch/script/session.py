@@ -4,46 +4,56 @@ from __future__ import annotations
 
 import os
 import random
-import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
 import numpy
-import psutil
 
 from kit.checks import equivalence_checks
 from kit.checks.script.watched import Watched, cause_of
 from kit.checks.sharded.recorder import leave_ranks
 from kit.devices import Device
 from kit.errors import KitError, ScriptError
-from kit.imports import report_local_imports
+from kit.imports import report_files_read, report_local_imports
+from kit.isolation import listing
 from kit.launch.script.host_ranks import accelerate_joining
 from kit.launch.script.messages import Opened, Order, Outcome
 from kit.launch.script.purposes import Checking, watcher_for
-from kit.launch.script.running import run_as_main
+from kit.launch.script.running import crash, run_as_main
+from kit.launch.script.stopping import Leftovers
+from kit.launch.torchrun.leaving import ended_early
 from kit.replay.loop.step import apart
-from kit.replay.team import Team
+from kit.replay.team import Team, TeamError
 from kit.results import Check
 
 
 def run_watched(
-    order: Order, device: Device, deliver: Callable[[Outcome], None], team: Team | None = None
+    order: Order,
+    device: Device,
+    deliver: Callable[[Outcome], None],
+    team: Team | None = None,
+    on_end: Callable[[], None] = lambda: None,
 ) -> None:
     """With a `team` a crash is raised, since the other ranks may be waiting for this one."""
 
     def conclude(ending: str, error: KitError | None = None) -> None:
         outcome = Outcome(Opened(device.name, device.describe(), device.workarounds))
         outcome.error, outcome.crashed = error or _too_few_steps(watcher), error is not None
+        held_back = listing.held_back()
         if refusal := watcher.compiler.refusal:
             outcome.error = refusal
         elif error and watcher.compiler.account.backends:
             outcome.account = watcher.compiler.account
         watcher.close()
         try:
+            if team:
+                _end_together(team, watcher)
             if watcher.watched.steps:
                 device.synchronize()
                 apart(lambda: watcher.conclude(outcome, ending))
+                outcome.observed |= held_back
             if watcher.surveyor:  # not apart: a back end may live in this thread's dispatch modes
                 outcome.survey = watcher.finish_survey()
             if order.equivalences and watcher.watched.steps:
@@ -57,7 +67,7 @@ def run_watched(
     def stop() -> None:
         """At once: an exception would run the script's `finally` blocks and exit handlers."""
         try:
-            _end_workers()
+            leftovers.clear()
             conclude(f"The kit stopped the script after step {watcher.number}.")
             sys.stdout.flush()
         except BaseException:
@@ -72,11 +82,19 @@ def run_watched(
     if "device" in order.values:  # a watched notebook knows torch's name for it, not the kit's
         order.values["device"] = str(device.torch_device)
     report_local_imports()
+    report_files_read()
+    leftovers = Leftovers()
     watcher, process = watcher_for(order, device, stop, team), os.getpid()
     with accelerate_joining(order, device) if team else nullcontext(), watcher:
         error = run_as_main(order)
         if os.getpid() != process:  # a fork of the script's
             return
+        if not error and (swallowed := watcher.swallowed.error):
+            listing.refuse_if_not_taken(swallowed)
+            error = crash(os.path.basename(order.script), swallowed)
+            error.remedy = f"{error.remedy} The script caught that, and trained no more.".strip()
+        if not error:
+            on_end()
         if error and team:
             error.account = watcher.compiler.account if watcher.compiler.account.backends else None
             raise watcher.compiler.refusal or error
@@ -93,15 +111,20 @@ def _equivalences(watched: Watched) -> list[Check]:
 
 
 def _too_few_steps(watcher: Checking) -> ScriptError | None:
-    name, taken = os.path.basename(watcher.order.script), watcher.number - 1
+    name, taken = os.path.basename(watcher.order.script), watcher.taken
     left = watcher.steps_left
     if isinstance(left, list) and left and taken:
         return ScriptError(
             f"{name} ended after {taken} step(s), before step {min(left)}.",
             "Choose earlier ones with -p checked_steps.",
         )
-    if watcher.watched.steps:
-        return None
+    if checked := len(watcher.watched.steps):
+        if not isinstance(asked := watcher.order.checked_steps, int) or checked >= asked:
+            return None
+        return ScriptError(
+            f"{name} ended after {taken} step(s), so {checked} of {asked} were checked.",
+            f"Let it take more, or ask for fewer with -p checked_steps={checked}.",
+        )
     if taken:
         return ScriptError(
             f"{name} took {taken} optimizer step(s), and none that can be checked: each had a "
@@ -120,9 +143,13 @@ def _too_few_steps(watcher: Checking) -> ScriptError | None:
     )
 
 
-def _end_workers() -> None:
-    with suppress(ValueError):  # outside the main thread
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a loader would raise for each
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+def _end_together(team: Team, watcher: Checking) -> None:
+    """Raise unless all ranks have taken the same steps."""
+    try:
+        counts = team.gather(watcher.taken, "the end")
+    except TeamError:
+        counts = None  # another rank is in a checked step
+    if counts is None or min(counts) == watcher.taken < max(counts):
+        raise ended_early(team.rank)
+    if len(set(counts)) > 1:
+        threading.Event().wait()  # for the error of the rank that ended first

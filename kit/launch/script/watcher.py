@@ -19,7 +19,10 @@ from kit.checks.sharded.merging import merged_survey
 from kit.checks.sharded.recorder import RankRecorder
 from kit.checks.sharded.spread import Spread
 from kit.devices import Device
+from kit.isolation import journal
+from kit.launch.script.losses import Losses
 from kit.launch.script.messages import Order
+from kit.launch.script.swallowing import Swallowed
 from kit.records import write_record
 from kit.replay import compiled
 from kit.replay.branches import Operation
@@ -32,7 +35,17 @@ from kit.replay.operators.recorder import active_modes
 from kit.replay.operators.survey import Survey
 from kit.replay.team import Team
 
-WRAPPED = (*recorder.WRAPPED, "Module.to", "Module.cuda", "autograd.backward")
+WRAPPED = (
+    *recorder.WRAPPED,
+    "Module.to",
+    "Module.cuda",
+    "autograd.backward",
+    "isnan",
+    "isinf",
+    "isfinite",
+    "item",
+)
+_MOST_ROUNDS = 4  # of checked steps, for weights or optimizers that come after the first
 _MOST_STILL_STEPS = 100  # at a learning rate of zero
 
 
@@ -51,8 +64,13 @@ class Watcher(RankRecorder):
         spread = Spread() if team else None
         self.watched = Watched(device, clips=self.clips, team=self.sharding.team, spread=spread)
         self.backwards = 0  # before any optimizer was made
+        self.taken = 0  # whole steps
         self.caveats: list[str] = []
-        self._before_optimizer = ExitStack()
+        self.losses, self.swallowed = Losses(lambda: self.number), Swallowed()
+        self._has_optimizer = self._has_backward = False
+        self._checked: set[tuple[type, torch.Tensor]] = set()  # with their optimizer's class
+        self._rounds = self._owed = 0
+        self._survey_is_due = True
         self._counted = self._counters()
         self._since = time.perf_counter()
         self._waited = 0
@@ -60,16 +78,15 @@ class Watcher(RankRecorder):
         self._surveying: Surveyor | None = None
         self._survey_open = ExitStack()
         self._lasting = active_modes()
-        timed = self.watched.timed
-        timed.compilations = None if self._counted[0] is None else []
-        timed.fallbacks = None if self._counted[2] is None else {}
+        self._restart_timing()
 
     def __enter__(self) -> Self:
         super().__enter__()
         for name in ("to", "cuda"):
             self.wrap(nn.Module, name, self._move)
-        counting = recorder.wrapped(torch.autograd, "backward", self._count_backward)
-        self.enter_context(self._before_optimizer).enter_context(counting)
+        self.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        self.callback(self.losses.close)
+        self.callback(self.swallowed.close)
         self.enter_context(self._survey_open)
         return self
 
@@ -77,21 +94,23 @@ class Watcher(RankRecorder):
     def steps_left(self) -> list[int] | int:
         asked = self.order.checked_steps
         if isinstance(asked, int):
-            return max(asked - len(self.watched.steps), 0)
-        return [number for number in asked if number not in (s.number for s in self.watched.steps)]
+            return max(asked - len(self.watched.steps), 0) or self._owed
+        checked = {step.number for step in self.watched.steps}
+        return [number for number in asked if number not in checked] or self._owed
 
     def wants(self, number: int) -> bool:
         left = self.steps_left
         if isinstance(left, list):
             return number in left
-        return left > 0 or (bool(self.watched.unstepped) and self._waited < self.patience)
+        waits = isinstance(self.order.checked_steps, int) and self._waited < self.patience
+        return left > 0 or (bool(self.watched.unstepped) and waits)
 
     def updated(self, step: LoopStep, update: Update) -> None:
         if self.steps_left or update.optimizer in self._unchecked():
             super().updated(step, update)
 
     def met_optimizer(self, optimizer: Optimizer) -> None:
-        self._before_optimizer.close()
+        self._has_optimizer = True
         if self.number == 1:
             self._lasting = active_modes()
         super().met_optimizer(optimizer)
@@ -112,7 +131,7 @@ class Watcher(RankRecorder):
         self.stop()
 
     def ended(self, step: LoopStep | None) -> None:
-        timed = self.watched.timed
+        timed, is_idle = self.watched.timed, False
         if step:
             self._keep(step)
         elif self._surveying:
@@ -123,19 +142,52 @@ class Watcher(RankRecorder):
             self.watched.timed_numbers.append(self.number)
             self._count_since()
         else:
-            return
+            is_idle = True
+        if self.order.purpose == "check" and not (self.steps_left or self.watched.keeps_changing):
+            self._look_for_newcomers()
         is_checked = not (self.steps_left or self.wants(self.number + 1))
-        surveys = is_checked and not self.surveyor and self._surveys_now()
+        surveys = is_checked and self._survey_is_due and self._surveys_now()
         done = is_checked and not surveys and len(timed.seconds) >= self.order.timed_steps
+        self.note_step()
         if (done and not self.order.to_end) or self._is_still():
             self.stop()
-        write_record("progress", f"Step {self.number + 1} of the script")
-        self._counted, self._since = self._counters(), time.perf_counter()
+        if not is_idle:
+            write_record("progress", f"Step {self.number + 1} of the script")
+            self._counted, self._since = self._counters(), time.perf_counter()
         if surveys:
             self.begin_survey(self.number + 1)
 
+    def note_step(self) -> None:
+        """Tell the kernel how far a second start could go, if this one is stopped at a write."""
+        self.taken, self.swallowed.error = self.number, None
+        journal.note("step", self.number)
+        if self.number == self.order.last_step:
+            self.stop()
+
+    def _look_for_newcomers(self) -> None:
+        """A second model, another kind of optimizer or an unfrozen layer gets steps of its own."""
+        unchecked, asked = self._unchecked(), self.order.checked_steps
+        new = [
+            weight for o, weights in unchecked.items() if o not in self._idle for weight in weights
+        ]
+        if not new:
+            self.watched.unstepped = {self.names.of(w) for ws in unchecked.values() for w in ws}
+        elif self._rounds == _MOST_ROUNDS:
+            self.watched.keeps_changing = True
+        else:
+            self.watched.unchecked = set(map(self.names.of, new))
+            self._owed = asked if isinstance(asked, int) else len(asked)
+            self._rounds, self._survey_is_due = self._rounds + 1, True
+            self._restart_timing()
+
+    def _restart_timing(self) -> None:
+        timed = self.watched.timed
+        timed.seconds, self.watched.timed_numbers, timed.compile_seconds = [], [], None
+        timed.compilations = None if self.device.compilations() is None else []
+        timed.fallbacks = None if self.device.fallbacks() is None else {}
+
     def begin_survey(self, number: int) -> None:
-        self._surveying = Surveyor(self.device)
+        self._surveying, self._survey_is_due = self.surveyor or Surveyor(self.device), False
         # Names of its own, so that the report lists no model for having been met here.
         names = Names(lambda *_: self.device.use_full_precision(), self.sharding)
         names.optimizers = self.names.optimizers
@@ -179,6 +231,12 @@ class Watcher(RankRecorder):
                 return
         watched, held = self.watched, self.names.held()
         watched.steps.append(step)
+        self._owed, watched.unchecked = max(self._owed - 1, 0), set()
+        for update in step.updates:
+            trained = (
+                w for n, w in update.weights.items() if w.requires_grad or n in update.gradients
+            )
+            self._checked.update((type(update.optimizer), weight) for weight in trained)
         if watched.spread:
             watched.spread.note(step, self.sharding)
         live = step.stage.live.weights
@@ -186,11 +244,15 @@ class Watcher(RankRecorder):
         watched.unstepped = {self.names.of(w) for ws in self._unchecked().values() for w in ws}
 
     def _unchecked(self) -> dict[Optimizer, list[torch.Tensor]]:
-        """With the weights of theirs that no checked step has moved."""
-        moved = {w for s in self.watched.steps for u in s.updates for w in u.weights.values()}
-        held = {o: self.names.held_by(o) - moved for o in self.names.optimizers.values()}
-        trainable = {o: [w for w in weights if w.requires_grad] for o, weights in held.items()}
-        return {optimizer: weights for optimizer, weights in trainable.items() if weights}
+        """Return the optimizers with trainable weights that no checked step has seen them move."""
+        moved, found = {weight for _, weight in self._checked}, {}
+        for optimizer in self.names.optimizers.values():
+            kind = type(optimizer)
+            # One that never steps may be a wrapper, or left over.
+            is_idle = optimizer in self._idle
+            seen = moved if is_idle else {w for by, w in self._checked if by is kind}
+            found[optimizer] = [w for w in self.names.held_by(optimizer) - seen if w.requires_grad]
+        return {optimizer: weights for optimizer, weights in found.items() if weights}
 
     def _counters(self) -> tuple[int | None, float | None, dict[str, int] | None]:
         device = self.device
@@ -214,8 +276,26 @@ class Watcher(RankRecorder):
     def _move(self, call: Operation) -> Any:
         return self.watched.moves.around(call) if self.steps_left else call.run()
 
-    def _count_backward(self, call: Operation) -> Any:
-        self.backwards += 1
-        if self.backwards > recorder.MOST_BACKWARDS and not self.order.to_end:
-            self.stop()
+    def _backward(self, call: Operation) -> Any:
+        if not call.kwargs.get("accumulate_grad"):  # torch.autograd.grad
+            return call.run()
+        if not self._has_optimizer:
+            self.backwards += 1
+            if self.backwards > recorder.MOST_BACKWARDS and not self.order.to_end:
+                self.stop()
+        elif not self._busy and self.order.purpose == "check":
+            if not self._has_backward:  # no sooner, since TorchScript compiles no wrapper
+                self._has_backward = True
+                self.losses.listen()
+            self.losses.backward(call)
+            if self.step:
+                self.swallowed.watch_callers()
         return call.run()
+
+    def _call_compiled(self, *call: Any) -> Any:
+        self.losses.close()
+        try:
+            return super()._call_compiled(*call)
+        finally:
+            if self._has_backward:
+                self.losses.listen()

@@ -22,6 +22,7 @@ import cloudpickle
 
 from kit.devices import Device, open_device
 from kit.imports import after_import
+from kit.launch.torchrun.leaving import Departures
 from kit.launch.watch import BEAT_SECONDS, Beat, explain, update_beat
 from kit.records import FILES_VARIABLE, RECORDS_VARIABLE
 
@@ -107,6 +108,7 @@ class Member:
         # A group of the kit's own, which outlives the script's and works on the host.
         store = distributed.PrefixStore("kit", next(distributed.rendezvous("env://"))[0])
         self.team = Team(distributed.ProcessGroupGloo(store, self.rank, self.world_size, _FOREVER))
+        self.departures = Departures(store, self.rank)
         watched = store, threading.get_ident()
         threading.Thread(target=self._send_beats, args=watched, daemon=True).start()
 
@@ -124,6 +126,8 @@ class Member:
                 self._beat.reports = 1 + store.add("busy", int(is_busy))
                 update_beat(self._beat, thread)
                 self._send(self._beat)
+                if error := self.departures.awaited_in_vain():
+                    self._send(error)
 
 
 def device_here() -> Device:

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -18,6 +19,7 @@ from typing import Any
 
 from kit.devices import Device, device_class, open_device
 from kit.errors import InputError, KitError
+from kit.isolation import Isolation
 from kit.launch import watch
 from kit.launch.process import start_supervised
 from kit.launch.torchrun.member import STACK_SIGNAL, Answer, Hello, Member, device_here
@@ -49,6 +51,7 @@ class Ranks:
         stall_timeout: float = 300,
         process_group: bool = True,
         preload: Sequence[str] = (),
+        isolation: Isolation | None = None,
     ) -> None:
         self.adapter = device_class(device)
         if not self.adapter.runs_under_torchrun:
@@ -64,7 +67,7 @@ class Ranks:
         self._description: dict[str, str] = {}
         self._lines: dict[Connection, Hello] = {}
         self._wants_group = process_group
-        self._start(device, preload)
+        self._start(device, preload, isolation)
 
     def __enter__(self) -> Ranks:
         return self
@@ -127,7 +130,7 @@ class Ranks:
     def _memory(self) -> float | None:
         return min(filter(None, self.call(lambda rank: rank.device.own_memory())), default=None)
 
-    def _start(self, device: str, preload: Sequence[str]) -> None:
+    def _start(self, device: str, preload: Sequence[str], isolation: Isolation | None) -> None:
         held = ExitStack()
         self._end = weakref.finalize(self, held.close)
         self._folder = folder = held.enter_context(private_folder())
@@ -138,7 +141,12 @@ class Ranks:
         command += [*self.rendezvous.arguments(), f"--log-dir={folder / 'logs'}"]
         command += [_HERE / "rank.py", folder, device, *preload]
         environment = self.rendezvous.environment() | self.adapter.environment()
-        self._torchrun = held.enter_context(start_supervised(command, environment, seconds=1e7))
+        if isolation:
+            alone = self.rendezvous.nodes == 1  # other nodes may share the working folder
+            writable = [*isolation.writable, folder]
+            isolation = replace(isolation, writable=writable, takes_turns=alone)
+        started = start_supervised(command, environment, 1e7, isolation=isolation)
+        self._torchrun = held.enter_context(started)
 
     def _stop(self) -> Exit:
         ended = self._torchrun.stop()

@@ -119,8 +119,8 @@ class LoopRecorder(ExitStack):
         if self.sharding.team.size > 1:
             self.wrap(torch.distributed, "all_reduce", self._all_reduce)
         apply = vars(torch.autograd.Function)["apply"].__func__
-        wrapper = classmethod(_wrapper(apply, self._apply))
-        self.enter_context(mock.patch.object(torch.autograd.Function, "apply", wrapper))
+        applying = classmethod(wrapper(apply, self._apply))
+        self.enter_context(mock.patch.object(torch.autograd.Function, "apply", applying))
         self.enter_context(self.compiler.listening())
         self.enter_context(self._recording)
         leave = weakref.WeakMethod(self._leave_alone)  # a loader's worker is no part of the step
@@ -339,17 +339,17 @@ class LoopRecorder(ExitStack):
 def wrapped(
     owner: Any, name: str, around: Callable[[Operation], Any]
 ) -> AbstractContextManager[Any]:
-    return mock.patch.object(owner, name, _wrapper(getattr(owner, name), around))
+    return mock.patch.object(owner, name, wrapper(getattr(owner, name), around))
 
 
-def _wrapper(func: Callable[..., Any], around: Callable[[Operation], Any]) -> Callable[..., Any]:
+def wrapper(func: Callable[..., Any], around: Callable[[Operation], Any]) -> Callable[..., Any]:
     @functools.wraps(func)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapping(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         return around(Operation(func, args, kwargs))
 
-    return wrapper
+    return wrapping
 
 
 def _is_skipped(optimizer: Optimizer) -> bool:

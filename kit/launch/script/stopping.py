@@ -1,0 +1,42 @@
+"""Clears up after a script that is stopped, whose own exit handlers never run."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from kit.isolation import journal
+
+# They unlink semaphores and shared memory once the script's processes have gone.
+_CLEANERS = ("resource_tracker", "torch_shm_manager")
+
+
+class Leftovers:
+    def __init__(self) -> None:
+        self._temporary: list[str] = []
+        if not journal.current():  # or they are thrown away with all else
+            sys.addaudithook(self._hear)
+
+    def clear(self) -> None:
+        with suppress(ValueError):  # outside the main thread
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a loader would raise for each
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if not any(name in " ".join(child.cmdline()) for name in _CLEANERS):
+                    child.kill()
+        for path in self._temporary:
+            if os.path.dirname(path) == tempfile.gettempdir():
+                shutil.rmtree(path, ignore_errors=True)
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _hear(self, event: str, details: tuple[Any, ...]) -> None:
+        if event in ("tempfile.mkdtemp", "tempfile.mkstemp") and not os.path.lexists(details[0]):
+            self._temporary.append(os.fsdecode(details[0]))
