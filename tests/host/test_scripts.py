@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.host.isolating import contents, system
 from tests.host.runner.project import write_notebook
 
 pytestmark = pytest.mark.slow("scripts")
@@ -41,6 +42,37 @@ for step in range(5):
     optimizer.step()
     optimizer.zero_grad()
 """
+SWALLOWED = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+try:
+    for row in [{"label": 1}] * 5 + [{}]:
+        (model(torch.randn(4, 2)) - row["label"]).square().mean().backward()
+        optimizer.step()
+except Exception as error:
+    print(error)
+"""
+SAVING = """
+import os, torch
+from huggingface_hub import create_repo, upload_folder
+rank = os.environ.get("RANK", "0")
+os.makedirs(f"run{rank}")
+print(create_repo("mine", exist_ok=True).repo_id)
+model = torch.nn.Linear(2, 1)
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(1, 21):
+    optimizer.zero_grad()
+    model(torch.randn(4, 2)).square().mean().backward()
+    optimizer.step()
+    if step % 3 == 0 and rank == "0":
+        torch.save(model.state_dict(), "best.pt")
+        assert torch.load("best.pt").keys() == model.state_dict().keys()
+        upload_folder(repo_id="me/mine", folder_path=".", run_as_future=True).result()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -49,16 +81,17 @@ def scripts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def kit(*words):
-    done = subprocess.run([sys.executable, "-m", "kit", *words], capture_output=True, text=True)
+def kit(*words, prefix=()):
+    command = [*prefix, sys.executable, "-m", "kit", *words]
+    done = subprocess.run(command, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     return done
 
 
-def run(line, out="run"):
+def run(line, out="run", prefix=()):
     if "--resume" not in line:
         shutil.rmtree(out, ignore_errors=True)
-    code = kit("run", "--out", out, *line.split()).returncode
+    code = kit("run", "--out", out, *line.split(), prefix=prefix).returncode
     (case,) = json.loads(Path(out, "results.json").read_text())["cases"]
     return code, case
 
@@ -210,6 +243,8 @@ def test_on_xla_a_wrong_kernel_is_traced_to_its_module():
         ("import os; os._exit(0)", "exited"),
         ("import time; time.sleep(999)", "timed out"),
         (STEPS.replace("0.1", "0"), "learning rate of zero"),
+        (STEPS.replace("range(5)", "range(2)"), "2 of 3 were checked"),
+        (SWALLOWED, "KeyError at train.py, line 7: 'label' The script caught that"),
         (STEPS + "1 / 0", "ZeroDivisionError at train.py, line 9"),
     ],
 )
@@ -223,7 +258,8 @@ def test_a_script_that_gives_no_whole_evidence_is_an_error(source, reason):
 
 
 def test_a_notebook_that_knows_nothing_of_the_kit_is_watched():
-    cells = "%matplotlib inline\n!pip install nothing-at-all", STEPS.replace("0.1", "rate")
+    installs = "%matplotlib inline\n!pip install nothing \\\n  at-all\n%conda install nothing"
+    cells = installs, "%%bash\npip install nothing-at-all", STEPS.replace("0.1", "rate")
     write_notebook(Path("mine.ipynb"), *cells, parameters="rate = 0.1")
     code, case = run("mine.ipynb --watch -p rate=0.25")
     assert code == 0 and named(case, "passed") == STEP_CHECKS
@@ -239,6 +275,68 @@ def test_resume_runs_a_script_again_only_when_something_that_it_read_has_changed
     for changed in ("code/diffusion.py", "rate.txt", "code/plain_model.py", "code/plain_loop.py"):
         Path(changed).write_text(Path(changed).read_text() + "\n")
         taken.append(seconds())
+    assert taken[0] == taken[1] and len(set(taken)) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        pytest.param("guard", "", marks=pytest.mark.e2e),
+        ("user namespace", "-p checked_steps=[4] -p timed_steps=0"),  # which starts it twice
+        ("overlay", "--ranks 2"),
+        ("guard", "--ranks 2"),
+    ],
+)
+def test_a_check_changes_no_file_and_pushes_nothing(kind, options, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:9")
+    Path("train.py").write_text(SAVING)
+    Path("best.pt").write_text("the user's")
+    before = contents(Path())
+    code, case = run(f"train.py {options}", prefix=system(kind))
+    assert code == 0 and named(case, "passed") >= STEP_CHECKS
+    assert contents(Path(), but=["run"]) == before
+    held = case["observed"]["writes held back"]
+    assert "run0" in held and "a push to the Hub's mine" in held
+    if kind == "guard":
+        assert any("before it could write" in w and "best.pt" in w for w in case["warnings"])
+    else:
+        assert "best.pt" in held
+
+
+@pytest.mark.parametrize(
+    ("options", "starts"),
+    [("--in-place", 2), ("-p to_end=true", 1), ("--in-place -p to_end=true", 1)],
+)
+def test_every_start_is_real_in_place_and_one_with_to_end(options, starts):
+    noting = "import tempfile\nprint(tempfile.mkdtemp(), file=open('starts', 'a'), flush=True)\n"
+    Path("train.py").write_text(noting + STEPS)
+    # With no step after the checked one, it starts again for its operators.
+    code, _ = run(f"train.py -p checked_steps=[5] {options}")
+    folders = Path("starts").read_text().split()
+    assert code == 0 and [Path(folder).exists() for folder in folders] == [True, False][:starts]
+    Path(folders[0]).rmdir()  # which only a stop clears
+
+
+@pytest.mark.parametrize("last_step", [2, 6])
+def test_a_rank_whose_script_ends_early_is_named_at_once(last_step):
+    leaving = f"    if rank == '1' and step == {last_step}:\n        break\n"
+    Path("train.py").write_text(SAVING.replace("step % 3 == 0", "False") + leaving)
+    code, case = run("train.py --ranks 2 --timeout 120")
+    assert code == 3 and "The script ended on rank 1" in case["reason"]
+
+
+def test_resume_notices_the_files_that_a_script_opens_by_itself():
+    reading = (
+        "import os, json\njson.load(open(os.path.join('conf', 'a' + '.json')))\nos.listdir('rows')"
+    )
+    Path("train.py").write_text(reading + STEPS + "open('metrics.csv', 'w')")
+    for folder in ("conf", "rows"):
+        Path(folder).mkdir()
+    Path("conf/a.json").write_text("1")
+    taken = [run("train.py --resume")[1]["seconds"]]
+    for changed in ("notes.txt", "conf/a.json", "rows/new.csv", "weights.safetensors"):
+        Path(changed).write_text("2")
+        taken.append(run("train.py --resume")[1]["seconds"])
     assert taken[0] == taken[1] and len(set(taken)) == 4
 
 

@@ -36,6 +36,7 @@ class Checking(Watcher):
     def conclude(self, outcome: Outcome, ending: str) -> None:
         """Once a step was checked. `ending` says how the script ended."""
         watched = self.watched
+        self.note_unfinished_step()
         watched.not_finite = self.losses.not_finite()
         outcome.checks, warnings = verdicts.script_checks(watched)
         if spread := watched.spread:

@@ -180,6 +180,12 @@ class Watcher(RankRecorder):
             self._rounds, self._survey_is_due = self._rounds + 1, True
             self._restart_timing()
 
+    def note_unfinished_step(self) -> None:
+        """Once the script has ended. A new optimizer may have had its only turn."""
+        if not self.steps_left and not self.watched.keeps_changing:
+            new = (weights for o, weights in self._unchecked().items() if o in self._turns)
+            self.watched.unchecked |= {self.names.of(w) for weights in new for w in weights}
+
     def _restart_timing(self) -> None:
         timed = self.watched.timed
         timed.seconds, self.watched.timed_numbers, timed.compile_seconds = [], [], None

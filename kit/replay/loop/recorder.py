@@ -73,6 +73,7 @@ class LoopRecorder(ExitStack):
         self._update: Update | None = None
         self._turns: list[Optimizer] = []
         self._idle: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # in earlier steps
         self._enlarged: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     # For subclasses.
@@ -300,7 +301,10 @@ class LoopRecorder(ExitStack):
                     apart(functools.partial(self.updated, step, update))
         if step:
             step.writer.is_aside = False
-        if len(self._turns) >= _MOST_UPDATES or not self._awaited():
+        # A new optimizer that steps twice in a row has taken over from the earlier ones.
+        is_new = not step and self.number > 1 and optimizer not in self._stepped
+        has_taken_over = is_new and self._turns == [optimizer] * 2
+        if has_taken_over or len(self._turns) >= _MOST_UPDATES or not self._awaited():
             self._end()
 
     def _awaited(self) -> list[Optimizer]:
@@ -326,6 +330,7 @@ class LoopRecorder(ExitStack):
         self._recording.close()
         self.compiler.end_step(self.number)
         self._idle = weakref.WeakSet(set(self.names.optimizers.values()) - set(self._turns))
+        self._stepped |= set(self._turns)
         self._turns = []
         with self.busy():
             if step:
