@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 
 from kit.checks.judge import count_problems
 from kit.checks.script.accumulation import accumulation
@@ -38,14 +42,23 @@ def script_checks(watched: Watched) -> tuple[list[Check], list[str]]:
 
 def _dropout(watched: Watched) -> tuple[Check, list[str]]:
     """A script that gives all ranks one seed, as the Trainer does, gets what it asked for."""
-    check, found = dropout.dropout(watched), watched.parity
+    found = watched.parity
+
+    def judged(ranks: Iterable[int | None]) -> Check:
+        """A later phase may be seeded anew, so its masks are judged by themselves."""
+        groups = defaultdict(list)
+        for rank, mask in product(ranks, found.masks):
+            if rank in (None, mask.rank):
+                groups[rank, bisect(watched.phases, mask.step)].append(mask)
+        checks = [dropout.judge_masks(replace(found, masks=masks)) for masks in groups.values()]
+        return max(checks, key=lambda one: one.status is Status.FAILED)
+
+    check = dropout.dropout(watched)
+    if check.status is Status.FAILED and watched.phases:
+        check = judged([None])
     if check.status is not Status.FAILED or not (watched.spread and watched.spread.seeded_alike):
         return check, []
-    apart = (
-        dropout.judge_masks(replace(found, masks=[m for m in found.masks if m.rank == rank]))
-        for rank in range(watched.team.size)
-    )
-    check = max(apart, key=lambda one: one.status is Status.FAILED)
+    check = judged(range(watched.team.size))
     if check.status is Status.FAILED:
         return check, []
     check.detail += " Between ranks they repeat, as the script seeds them alike."

@@ -39,6 +39,7 @@ class Watched:
     unheld: set[str] = field(default_factory=set)  # with a gradient, and in no optimizer
     unstepped: set[str] = field(default_factory=set)  # their optimizer took no checked step
     unchecked: set[str] = field(default_factory=set)  # they came after the last checked step
+    phases: list[int] = field(default_factory=list)  # the first checked step of each later one
     keeps_changing: bool = False  # new weights came too often for all to be checked
     not_finite: list[int] = field(default_factory=list)  # the steps with such a loss
     equivalences: bool = True

@@ -45,7 +45,7 @@ WRAPPED = (
     "isfinite",
     "item",
 )
-_MOST_ROUNDS = 4  # of checked steps, for weights or optimizers that come after the first
+_MOST_PHASES = 4  # after the first, each with new weights or another kind of optimizer
 _MOST_STILL_STEPS = 100  # at a learning rate of zero
 
 
@@ -69,7 +69,7 @@ class Watcher(RankRecorder):
         self.losses, self.swallowed = Losses(lambda: self.number), Swallowed()
         self._has_optimizer = self._has_backward = False
         self._checked: set[tuple[type, torch.Tensor]] = set()  # with their optimizer's class
-        self._rounds = self._owed = 0
+        self._owed = 0  # checked steps, to the latest phase
         self._survey_is_due = True
         self._counted = self._counters()
         self._since = time.perf_counter()
@@ -172,12 +172,13 @@ class Watcher(RankRecorder):
         ]
         if not new:
             self.watched.unstepped = {self.names.of(w) for ws in unchecked.values() for w in ws}
-        elif self._rounds == _MOST_ROUNDS:
+        elif len(self.watched.phases) == _MOST_PHASES:
             self.watched.keeps_changing = True
         else:
             self.watched.unchecked = set(map(self.names.of, new))
             self._owed = asked if isinstance(asked, int) else len(asked)
-            self._rounds, self._survey_is_due = self._rounds + 1, True
+            self.watched.phases.append(self.number + 1)
+            self._survey_is_due = True
             self._restart_timing()
 
     def note_unfinished_step(self) -> None:
