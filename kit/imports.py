@@ -17,6 +17,7 @@ from typing import Any
 
 from kit.records import write_record
 
+NATIVE = "native:"  # before a file or folder that native code may have read, unseen
 _READING = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect", "exec"})
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _reported: set[str] = set()
@@ -51,11 +52,11 @@ def report_files_read() -> None:
         if event == "exec":
             if isinstance(code := details[0], CodeType) and _is_users_code(code):
                 for text in filter(os.path.isfile, _texts(code)):
-                    _report(text)
+                    _report(text, prefix=NATIVE)
         elif isinstance(path := details[0] or ".", str | bytes | os.PathLike):
             is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
             if not (is_import or (event == "open" and details[2] & (os.O_WRONLY | os.O_TRUNC))):
-                _report(os.fsdecode(path), os.sep * event.startswith("os."))
+                _report(os.fsdecode(path), suffix=os.sep * event.startswith("os."))
 
     sys.addaudithook(hear)
 
@@ -72,12 +73,12 @@ def _texts(code: CodeType | tuple[Any, ...]) -> Iterator[str]:
             yield value
 
 
-def _report(path: str, suffix: str = "") -> None:
+def _report(path: str, prefix: str = "", suffix: str = "") -> None:
     """A folder's name ends in a slash."""
     path = os.path.abspath(path) + suffix
-    if path not in _reported and is_local(path) and not path.startswith(_SYSTEM):
-        _reported.add(path)
-        write_record("module", path)
+    if prefix + path not in _reported and is_local(path) and not path.startswith(_SYSTEM):
+        _reported.add(prefix + path)
+        write_record("module", prefix + path)
 
 
 def mentions(package: str, script: str, arguments: Iterable[object]) -> bool:

@@ -48,7 +48,7 @@ class Isolation:
         own = [variables.get(name) for name in (FILES_VARIABLE, KEPT_VARIABLE, PRIVATE_VARIABLE)]
         own.append(os.path.dirname(variables.get(RECORDS_VARIABLE, "")))
         wanted = [self.folder, *self.writable, *filter(None, own), *caches.folders(variables)]
-        with _made([Path(os.path.realpath(path)) for path in wanted]) as writable:
+        with _made([Path(os.path.realpath(str(path))) for path in wanted]) as writable:
             order = vars(self) | {"folder": None, "writable": writable}
             (self.folder / "order.json").write_text(json.dumps(order))
             yield [sys.executable, "-IS", _HERE / "enter.py", self.folder, *argv], variables

@@ -133,7 +133,7 @@ def _open_device(device: Device) -> str:
 def _holds_data(arguments: Any) -> bool:
     """Whether their source would spell out a text, or enough numbers for a row."""
     nodes = list(ast.walk(ast.parse(_source(arguments, ""))))
-    names = [node.slice for node in nodes if isinstance(node, ast.Subscript)]
+    names: list[object] = [node.slice for node in nodes if isinstance(node, ast.Subscript)]
     names += [key for node in nodes if isinstance(node, ast.Dict) for key in node.keys if key]
     kinds = [type(n.value) for n in nodes if isinstance(n, ast.Constant) and n not in names]
     return str in kinds or bytes in kinds or kinds.count(int) + kinds.count(float) > _MOST_NUMBERS

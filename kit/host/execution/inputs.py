@@ -13,10 +13,10 @@ from typing import Any
 
 from kit.host.report.files import write_atomically
 from kit.host.stacks.cache import key_of
+from kit.imports import NATIVE
 
 FILE = "inputs.json"
 _MOST_FILES = 200_000  # under one name. With more, no result is kept.
-_NATIVE = "native:"  # before a folder: its files of the kinds that native code opens unseen
 _NATIVE_SUFFIXES = (
     ".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".gguf", ".onnx", ".parquet", ".arrow", ".h5",
     ".hdf5", ".mdb", ".model", "tokenizer.json", ".jpg", ".jpeg", ".png", ".wav", ".flac", ".mp4",
@@ -31,7 +31,7 @@ def keep_inputs(path: Path, parameters: Any, modules: Collection[str], began_ns:
         edited = os.path.isfile(name) and os.stat(name).st_mtime_ns > began_ns
         stamps[name] = token_hex() if edited else _stamp(name)
     if modules:
-        stamps[_NATIVE + os.getcwd()] = _stamp(_NATIVE + os.getcwd())
+        stamps[NATIVE + os.getcwd()] = _stamp(NATIVE + os.getcwd())
     write_atomically(path, [json.dumps(stamps)])
 
 
@@ -62,11 +62,11 @@ def _matches(pattern: str) -> list[str]:
 def _stamp(name: str) -> str:
     if name.endswith(os.sep) and os.path.isdir(name):  # it was only listed
         return key_of(sorted(set(os.listdir(name)) - {"__pycache__"}))
-    paths = _matches(name.removeprefix(_NATIVE))
+    paths = _matches(name.removeprefix(NATIVE))
     files = list(islice((file for path in paths for file in _files(path)), _MOST_FILES))
     if len(files) == _MOST_FILES:
         return token_hex()
-    if name.startswith(_NATIVE):
+    if name.startswith(NATIVE) and any(map(os.path.isdir, paths)):
         files = [file for file in files if file.lower().endswith(_NATIVE_SUFFIXES)]
     states = ((file, os.stat(file)) for file in files if os.path.isfile(file))
     return key_of([(file, state.st_size, state.st_mtime_ns) for file, state in states])

@@ -4,15 +4,22 @@ Arguments: the connection file, the file for stack dumps, the deadline (seconds 
 and any folders from which the notebook may import its own modules.
 """
 
+# ruff: noqa: E402
 from __future__ import annotations
 
 import faulthandler
+import os
 import sys
 import time
 import warnings
 from collections import deque
 from contextlib import suppress
 from typing import Any
+
+# While the kernel starts, the user's PYTHONPATH comes last: a `comm.py` there would break it.
+PATH = list(sys.path)
+OWN = os.environ.get("PYTHONPATH", "").split(os.pathsep)[1:]
+sys.path.sort(key=lambda folder: folder in OWN)
 
 from ipykernel.iostream import OutStream
 from ipykernel.ipkernel import IPythonKernel
@@ -85,8 +92,7 @@ def record_crash(result: Any) -> None:
 
 def main() -> None:
     connection_file, dump_file, deadline, *import_folders = sys.argv[1:]
-    # Last on the path, so that a folder named like a pinned package cannot stand in for it.
-    sys.path = [*sys.path[1:], *import_folders]
+    del sys.path[0]  # this file's folder
     sys.argv[1:] = ["-f", connection_file]
     # If memory runs out, the system should take this process and leave the runner to report it.
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -112,6 +118,8 @@ def main() -> None:
             app.shell.events.register("post_run_cell", stream.end_cell)
         assert app.shell
         app.shell.events.register("post_run_cell", record_crash)
+        # Last on the path, so that a folder named like a pinned package cannot stand in for it.
+        sys.path = [*PATH[1:], *import_folders]
         report_local_imports()
         if import_folders:  # the notebook is the user's
             report_files_read()

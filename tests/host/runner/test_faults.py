@@ -1,6 +1,7 @@
 """Real kernels that go wrong. They share one run, which also shows that no fault spreads."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -13,7 +14,8 @@ from pathlib import Path
 child = subprocess.Popen(["sh", "-c", "sleep 900 >/dev/null 2>&1 & echo $!"], env={},
                          start_new_session=True, stdout=subprocess.PIPE)
 Path("pids.part").write_text(f"{os.getpid()} {int(child.stdout.readline())}")
-os.rename("pids.part", "pids")"""
+os.rename("pids.part", "pids")
+print("pids", Path("pids").read_text())"""
 NATIVE_HANG = """\
 import ctypes
 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -44,7 +46,10 @@ ERRORS = {
     "sys-exit": ([PASS, CLOSE, "sys.exit(0)", FAIL], "sys.exit(0)"),
     "input": (["input()"], "asked for input"),
     "unclosed": ([PASS], "closing record"),
-    "garbage": (["print('x', file=open(os.environ['KIT_RECORDS'], 'a'))", PASS, CLOSE], "Line 3"),
+    "garbage": (
+        ["print('x', file=open(os.environ['KIT_RECORDS'], 'a'))", PASS, CLOSE],
+        "not a record",
+    ),
     "absent": (["raise DeviceUnavailableError('No card.', 'Fit one.')"], "No card. Fit one."),
     "broken": (["raise DeviceBrokenError('No such symbol.')"], "No such symbol."),
     "worker": ([FORKED_WORKER, PASS, CLOSE], "had not exited 30 s after its last cell"),
@@ -95,7 +100,13 @@ def test_the_kernels_sockets_stay_open_until_its_control_thread_is_done(faulty):
 
 
 def test_a_detached_process_is_ended(faulty):
-    assert all(map(is_gone, pids(faulty)))
+    printed = re.search(r"pids (\d+) (\d+)", faulty.text(faulty.cases()["orphan"], "notebook"))
+    assert all(is_gone(int(pid)) for pid in printed.groups())
+
+
+def test_a_notebooks_writes_are_held_back_and_listed(faulty):
+    assert not (faulty.root / "pids").exists()
+    assert faulty.cases()["orphan"]["observed"]["writes held back"].startswith("pids.")
 
 
 def test_a_gigabyte_of_output_is_cut_to_head_and_tail(faulty):
@@ -125,7 +136,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes(project, number):
     project.add("first", "open('runs', 'a').write('x')", PASS, CLOSE, row="seconds = 99")
     hang_once = f"if not os.path.exists('pids'):\n    exec({DETACH!r})\n    exec({NATIVE_HANG!r})"
     project.add("second", hang_once, PASS, CLOSE)
-    arguments = ["first/cpu", "second/cpu", "--jobs", "1"]
+    arguments = ["first/cpu", "second/cpu", "--jobs", "1", "--in-place"]
     process = project.start(*arguments)
     try:
         wait_for(lambda: (project.root / "pids").exists() and any(project.out.rglob("case.json")))
@@ -150,7 +161,7 @@ def test_resume_runs_a_case_again_once_its_notebook_parameters_or_data_change(pr
     data.write_text("text")
 
     def runs_after(*arguments):
-        assert project.call("a/cpu", "--resume", *arguments)[0] == 0
+        assert project.call("a/cpu", "--resume", "--in-place", *arguments)[0] == 0
         return len((project.root / "runs").read_text())
 
     assert (runs_after(), runs_after()) == (1, 1)
@@ -172,7 +183,9 @@ def test_a_full_disk_is_an_error_and_the_next_case_runs(project):
     # The small disk exists only for this command, so its results are printed before it goes.
     script = f'{" ".join(mount)} "$0" && "$@"; echo "status $?"; cat "$0/results.json"'
     prefix = ["unshare", "-rm", "sh", "-c", script, project.out]
-    output = project.start("fills/cpu", "frees/cpu", "-j", "1", prefix=prefix).communicate()[0]
+    output = project.start(
+        "fills/cpu", "frees/cpu", "-j", "1", "--in-place", prefix=prefix
+    ).communicate()[0]
     assert "status 3" in output
     fills, frees = json.loads(output.partition("status 3")[2])["cases"]
     assert (fills["status"], frees["status"]) == ("error", "passed")
@@ -182,5 +195,5 @@ def test_a_full_disk_is_an_error_and_the_next_case_runs(project):
 def test_a_case_whose_files_cannot_be_written_is_an_error(project):
     block = f"open({str(project.out / 'cases/blocked@cpu@stock')!r}, 'w').close()"
     project.add("blocked", block, PASS, CLOSE)
-    assert project.call("blocked/cpu")[0] == 3
+    assert project.call("blocked/cpu", "--in-place")[0] == 3
     assert "could not be written" in project.cases()["blocked"]["reason"]

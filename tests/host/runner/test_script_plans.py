@@ -147,7 +147,7 @@ def test_resume_runs_a_notebook_again_when_its_module_or_file_has_changed(projec
     for changed, runs in [(None, 1), ("unrelated.py", 1), ("helper.py", 2), ("table.csv", 3)]:
         if changed:
             Path(changed).write_text("# new")
-        assert project.call("mine.ipynb", "--resume")[0] == 0
+        assert project.call("mine.ipynb", "--resume", "--in-place")[0] == 0
         assert len(Path("ran").read_text()) == runs
 
 
