@@ -10,13 +10,13 @@ from pathlib import Path
 
 def main() -> None:
     sys.path.append(str(Path(__file__).parents[2]))
-    from kit.isolation import guard, journal, overlay
+    from kit.isolation import foreign, guard, journal, overlay
 
     folder, command = Path(sys.argv[1]), sys.argv[2:]
     order, is_nested = json.loads((folder / "order.json").read_text()), bool(journal.current())
     if overlay.is_possible(folder, order["writable"]):
         os.environ[journal.VARIABLE] = str(folder)
-        overlay.enter(folder, order["writable"], order["named"])
+        overlay.enter(folder, order["writable"], foreign.likely_folders(order["named"]))
     elif not is_nested and guard.is_possible():
         os.environ[journal.VARIABLE] = str(folder)
         guard.enter(order["writable"], order["takes_turns"])

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import stat
-import tempfile
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -23,14 +22,13 @@ _MOST_COPIED_BYTES = 2**24
 
 def is_possible(folder: Path, writable: list[str]) -> bool:
     (trial := folder / "trial").mkdir()
-    return works(lambda: enter(trial, writable, []))
+    return works(lambda: enter(trial, writable, set()))
 
 
-def enter(folder: Path, writable: list[str], named: list[str]) -> None:
-    """Move this process into the view. `named` are texts that may be paths that it writes to."""
+def enter(folder: Path, writable: list[str], likely: set[str]) -> None:
+    """Move this process into the view. The `likely` folders are made writable beforehand."""
     here = os.getcwd()
-    likely = [here, "~", tempfile.gettempdir(), *(text.rpartition("=")[2] for text in named)]
-    view = _View(folder, _unshare(), [os.path.realpath(os.path.expanduser(p)) for p in likely])
+    view = _View(folder, _unshare(), likely)
     view.cover("/")
     for path in _KERNELS:
         _mount(path, view.root + path, flags=_BIND | _RECURSIVE)
@@ -63,7 +61,7 @@ def _unshare() -> str:
 
 
 class _View:
-    def __init__(self, folder: Path, options: str, likely: list[str]) -> None:
+    def __init__(self, folder: Path, options: str, likely: set[str]) -> None:
         self.folder, self.options, self.likely = folder, options, likely
         lines = Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines()
         points = {_unescaped(line.split()[4]) for line in lines}
@@ -131,9 +129,7 @@ class _View:
             return
 
     def _make_likely(self, upper: str, path: str) -> list[str]:
-        """A user namespace cannot copy up another's folder, even on the way to one's own."""
-        folders = {str(p) for target in self.likely for p in (Path(target), *Path(target).parents)}
-        made = sorted(p for p in folders if p != path and is_below(p, path) and os.path.isdir(p))
+        made = sorted(p for p in self.likely if p != path and is_below(p, path))
         for folder in made:
             os.mkdir(copy := os.path.join(upper, os.path.relpath(folder, path)))
             os.chmod(copy, _own_mode(folder))

@@ -77,6 +77,7 @@ class Recorded:
             environment=EnvironmentOptions(requirements, python, sources=sources),
             timeout=timeout,
             ray_address=last.get("--ray-address"),
+            allow=tuple(values.get("--allow", [])),
         )
 
     def stack(self, catalog: Catalog, default: Stack) -> Stack:

@@ -144,5 +144,6 @@ def bisect(
     for note in notes(result):
         console.out.print(f"  {console.safe(note)}")
     console.out.print(console.safe(f"Report: {folder / 'index.html'}"))
-    console.out.print(console.safe(f"For an upstream issue: {folder / 'issue.md'}"))
+    if result.names_a_package:
+        console.out.print(console.safe(f"For an upstream issue: {folder / 'issue.md'}"))
     raise Exit(result.exit_code)
