@@ -43,10 +43,13 @@ def cache(subject: Subject) -> Iterator[Pair | LeftOut]:
     if rows.is_by_row:
         yield text.first_row().pair("a single row", late)
     flags = ("_can_compile_fullgraph", "_supports_static_cache")
-    if any(getattr(model, flag, False) for flag in flags) and not traits.learns_a_prompt(model):
+    needs_its_own = traits.learns_a_prompt(model) or traits.setting(model, "cache_implementation")
+    if any(getattr(model, flag, False) for flag in flags) and not needs_its_own:
         yield text.pair("a static cache", text.before_the_edge, 2 * _STEPS, static=True)
     if traits.learns_a_prompt(model):
         yield LeftOut("several tokens after a cache", "That holds its learned prompt too.")
+    elif needs_its_own:
+        yield LeftOut("several tokens after a cache", "Its cache has no room for them.")
     elif traits.takes_cache(model) and (text.key == _DECODER or not rows.has_media):
         yield text.pair("several tokens after a cache", late, cached=late - 4)
     if traits.model_type(model) == "whisper":

@@ -115,8 +115,13 @@ def _has_position_table(model: Any) -> bool:
     return any(re.search(r"(embed_positions|position_embeddings?|wpe)$", name) for name in names)
 
 
+def finds_packed_documents() -> bool:
+    """Whether this transformers makes its masks from `position_ids`."""
+    return hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices")
+
+
 def cannot_pack(model: Any) -> str:
-    if not hasattr(sys.modules.get("transformers.masking_utils"), "find_packed_sequence_indices"):
+    if not finds_packed_documents():
         return "This transformers keeps packed documents apart only with flash attention."
     if traits.learns_a_prompt(model):
         return "Its learned prompt stands before a row, and not before each document."

@@ -79,7 +79,8 @@ def padding(subject: Subject) -> Iterator[Pair | LeftOut]:
         plain, padded = _alone(rows, rows.whole), rows.padded(rows.whole, PADS, left)
         if left:
             plain, padded = (with_positions(subject, inputs) for inputs in (plain, padded))
-        if left and "position_ids" in plain and honest.has_relative_positions(model):
+        may_shift = honest.has_relative_positions(model) and honest.finds_packed_documents()
+        if left and "position_ids" in plain and may_shift:
             # Counted through the padding, which would otherwise be kept apart as a packed
             # document, also by a model that ignores its mask.
             plain["position_ids"] += PADS
