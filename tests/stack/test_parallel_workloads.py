@@ -29,12 +29,12 @@ def fewer():
 
 @pytest.fixture
 def planted(ranks, monkeypatch):
-    def experiment(name, edit=None):
+    def experiment(name, edit=None, layers=None):
         monkeypatch.setattr("kit.launch.torchrun.Ranks", lambda *_, **__: ranks)
         names = notebook(name, edit, stop="parallel.Job", steps=3)
         parts = "make_model prepare train_step save load epochs strategy micro_batches max_norm"
         job = parallel.Job(*(names[part] for part in parts.split()))
-        return parallel.Experiment(job, ranks, len(names["rows"]), operators=False)
+        return parallel.Experiment(job, ranks, len(names["rows"]), layers, operators=False)
 
     return experiment
 
@@ -61,6 +61,13 @@ def test_clipping_each_tensor_by_itself_fails(planted):
 def test_ranks_that_drop_the_same_values_fail(planted):
     edit = SEEDED_ALIKE, f"{SEEDED_ALIKE}    torch.manual_seed(schedule.last_epoch)\n"
     assert_failed(*planted("llama-ddp", edit).checks("dropout"))
+
+
+def test_a_loss_that_is_nan_only_in_the_whole_models_timed_steps_fails(planted):
+    spoil = "    if len(wrapped.module.model.layers) > 1:\n"
+    spoil += "        wrapped.module.lm_head.weight.data.fill_(torch.nan)\n"
+    experiment = planted("llama-ddp", (SEEDED_ALIKE, SEEDED_ALIKE + spoil), layers=1)
+    assert experiment.checks("finite")[0].where == "the whole model's loss at step 1"
 
 
 def test_an_order_that_repeats_fails(planted):

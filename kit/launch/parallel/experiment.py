@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kit.checks.compiling import evidence
 from kit.checks.display import Table, timing_table
+from kit.checks.judge import judge
 from kit.checks.kernels.verdict import judge_survey, survey_table
 from kit.checks.ranks import shards
 from kit.checks.sharded import verdicts
@@ -25,7 +26,7 @@ from kit.launch.torchrun import Ranks
 from kit.records import write_record
 from kit.replay.operators.survey import Survey
 from kit.replay.parity import Parity
-from kit.results import COMPILE_CHECKS, UNCOMPILED, Check, Status, Timing, worst
+from kit.results import COMPILE_CHECKS, UNCOMPILED, Check, Finding, Status, Timing, worst
 from kit.tensors import count_rows
 
 CHECKS = (
@@ -80,7 +81,7 @@ class Experiment:
 
     def checks(self, *names: str) -> list[Check]:
         """Those that a script gets too, each as the worse of the two optimizers."""
-        return [self._worse(name) for name in names]
+        return [self._finite() if name == "finite" else self._worse(name) for name in names]
 
     def compiled(self) -> list[Check]:
         """`compiled` and `compiler`; none unless the job compiles."""
@@ -172,13 +173,24 @@ class Experiment:
     def _outcome_of(self, job: Job, ranks: Ranks) -> Outcome:
         return Experiment(job, ranks, self.rows, self.layers, False)._usual[0].outcome
 
+    @cached_property
+    def _whole(self) -> list[tuple[Timing | None, list[int]]]:
+        """By rank."""
+        rows = count_rows(self._usual[0].windows[0])
+        return self.ranks.call(partial(passes.time_whole, self.job, rows))
+
     def _timing(self) -> Timing | None:
-        first = self._usual[0]
-        if not self.layers:
-            return first.outcome.timing
-        whole = partial(passes.time_whole, self.job, count_rows(first.windows[0]))
-        timing: Timing | None = self.ranks.call(whole)[0]
-        return timing
+        return self._whole[0][0] if self.layers else self._usual[0].outcome.timing
+
+    def _finite(self) -> Check:
+        """Also of the passes that are only timed: the whole model's, and the eager one."""
+        if self.layers and (steps := [step for _, steps in self._whole for step in steps]):
+            where = f"the whole model's loss at step {min(steps)}"
+            return judge("finite", [Finding(where, 1, 0, detail="It is not finite.")], "")
+        check = self._worse("finite")
+        if check and self.job.compile and not (eager := self._eager._finite()):
+            return replace(eager, detail=f"Without the compiler: {eager.detail}")
+        return check
 
     def _resumed(self, ranks: Ranks) -> Resumed:
         """Each step gets the rows that the unbroken run had."""

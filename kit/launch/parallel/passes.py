@@ -110,13 +110,16 @@ def repeat(
     return _concluded(watcher, _new_pass(rank))
 
 
-def time_whole(job: Job, rows: int, rank: Member) -> Timing | None:
-    """Of the whole model, where only its first layers could be checked."""
+def time_whole(job: Job, rows: int, rank: Member) -> tuple[Timing | None, list[int]]:
+    """Time the whole model, where only its first layers could be checked.
+
+    Also return the steps whose loss was not finite.
+    """
     with _Watching(rank, 0) as watcher:
         training = _prepared(job, None, Setup(job.micro_batches), rank)
         for number, window in enumerate(_windows(job, _new_pass(rank).report), 1):
             _take_step(job, training, window, number, rank)
-    return description.timing(watcher.watched, rows)
+    return description.timing(watcher.watched, rows), watcher.losses.not_finite()
 
 
 def _new_pass(rank: Member) -> Pass:
