@@ -11,8 +11,8 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,45 +34,32 @@ class Isolation:
     writable: Sequence[Path] = ()  # folders of the kit's, beside those that its variables name
     named: Sequence[str] = ()  # arguments, any of which may be a path that gets written to
 
-    @contextmanager
     def command(
         self, argv: Iterable[object], variables: Mapping[str, str]
-    ) -> Iterator[tuple[list[object], dict[str, str]]]:
-        """Yield the command line and the variables that start `argv` in isolation."""
+    ) -> tuple[list[object], dict[str, str]]:
+        """Return the command line and variables for a warden whose scratch is `folder`."""
         variables = commands.intercepted(self.folder, variables)
         paths = filter(None, [str(_HERE / "startup"), variables.get("PYTHONPATH")])
         variables["PYTHONPATH"] = os.pathsep.join(paths)
         if self.in_place:
-            yield list(argv), variables
-            return
+            return list(argv), variables
         own = [variables.get(name) for name in (FILES_VARIABLE, KEPT_VARIABLE, PRIVATE_VARIABLE)]
         own.append(os.path.dirname(variables.get(RECORDS_VARIABLE, "")))
         wanted = [self.folder, *self.writable, *filter(None, own), *caches.folders(variables)]
-        with _made([Path(os.path.realpath(str(path))) for path in wanted]) as writable:
-            order = vars(self) | {"folder": None, "writable": writable}
-            (self.folder / "order.json").write_text(json.dumps(order))
-            yield [sys.executable, "-IS", _HERE / "enter.py", self.folder, *argv], variables
+        order = vars(self) | {"folder": None, "writable": self._prepared(wanted)}
+        (self.folder / "order.json").write_text(json.dumps(order))
+        return [sys.executable, "-IS", _HERE / "enter.py", self.folder, *argv], variables
 
     @property
     def refusal(self) -> journal.Refusal | None:
         """Why the command was stopped or not started, if it was."""
         return journal.refusal(self.folder)
 
-
-@contextmanager
-def _made(folders: list[Path]) -> Iterator[list[str]]:
-    """Only a folder that exists can be kept writable. Those that stay empty go again."""
-    absent = {path for folder in folders for path in (folder, *folder.parents) if _is_absent(path)}
-    for folder in folders:
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield [str(folder) for folder in folders if os.path.isdir(folder)]
-    finally:
-        for folder in sorted(absent, reverse=True):
+    def _prepared(self, folders: Iterable[object]) -> list[str]:
+        """Only a folder that exists can be kept writable. Those that stay empty go again."""
+        real = [Path(os.path.realpath(str(folder))) for folder in folders]
+        for path in sorted({path for folder in real for path in (folder, *folder.parents)}):
             with suppress(OSError):
-                folder.rmdir()
-
-
-def _is_absent(path: Path) -> bool:
-    return not os.path.lexists(path)
+                path.mkdir()
+                journal.note("prepared", str(path), self.folder)
+        return [str(folder) for folder in real if os.path.isdir(folder)]

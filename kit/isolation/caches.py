@@ -4,39 +4,63 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+
+_OF_THE_HUB = re.compile(r"[a-z]+s--.+|\.locks|blobs|version.*\.txt|CACHEDIR\.TAG")
+_OF_A_COMPILER = re.compile(
+    r"[0-9A-Za-z_=-]{32,}(\.\w+)?|[0-9a-z]{1,2}|py\d+_\w+|fxgraph|aotautograd|triton|locks|index"
+    r"|cache|precompiled_headers"
+)
 
 
 def folders(variables: Mapping[str, str]) -> Iterator[Path]:
     """Yield each cache's folder, as its library finds it."""
 
-    def at(name: str, default: Path) -> Path:
-        return Path(os.path.expanduser(variables.get(name) or default)).absolute()
+    def named(name: str) -> Path | None:
+        text = variables.get(name, "")
+        text = text.partition(",")[0] if name.endswith("_CONFIG") else text  # Gaudi's options
+        return Path(os.path.expanduser(text)).absolute() if text else None
 
-    home, user = at("HOME", Path("~")), variables.get("LOGNAME") or variables.get("USER")
+    home, user = named("HOME") or Path.home(), variables.get("LOGNAME") or variables.get("USER")
     with suppress(KeyError):
         user = user or pwd.getpwuid(os.getuid()).pw_name
-    cache, temporary = at("XDG_CACHE_HOME", home / ".cache"), Path(tempfile.gettempdir())
-    hub = at("HF_HOME", cache / "huggingface")  # not as a whole: it has the user's token
-    found = [
-        at("HF_HUB_CACHE", at("HUGGINGFACE_HUB_CACHE", hub / "hub")),
-        at("HF_DATASETS_CACHE", hub / "datasets"),
-        at("HF_XET_CACHE", hub / "xet"),
-        at("HF_MODULES_CACHE", hub / "modules"),
-        at("TORCH_HOME", cache / "torch") / "hub",
-        at("TORCHINDUCTOR_CACHE_DIR", temporary / f"torchinductor_{user}"),
-        at("TORCH_EXTENSIONS_DIR", cache / "torch_extensions"),
-        at("TRITON_CACHE_DIR", at("TRITON_HOME", home) / ".triton/cache"),
-        at("CUDA_CACHE_PATH", home / ".nv/ComputeCache"),
-        at("MIOPEN_CUSTOM_CACHE_DIR", cache / "miopen"),
-        at("MPLCONFIGDIR", cache / "matplotlib"),
-    ]
-    for name in ("TRANSFORMERS_CACHE", "XLA_PERSISTENT_CACHE_PATH", "PT_HPU_RECIPE_CACHE_CONFIG"):
-        if folder := variables.get(name, "").partition(",")[0]:
-            found.append(Path(folder))
-    # A variable may name a folder that has the user's own files too.
-    own = [path.resolve() for path in (Path.cwd(), home, temporary)]
-    return (path for path in found if not any(o.is_relative_to(path.resolve()) for o in own))
+    cache = named("XDG_CACHE_HOME") or home / ".cache"
+    hub = named("HF_HOME") or cache / "huggingface"  # not as a whole: it has the user's token
+    yield from (hub / "hub", hub / "xet", (named("TORCH_HOME") or cache / "torch") / "hub")
+    yield Path(tempfile.gettempdir(), f"torchinductor_{user}")
+    yield from (cache / name for name in ("torch_extensions", "miopen", "matplotlib"))
+    yield from ((named("TRITON_HOME") or home) / ".triton/cache", home / ".nv/ComputeCache")
+
+    yield from _own_part(named("HF_DATASETS_CACHE") or hub / "datasets", _is_data_set)
+    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"):
+        yield from _own_part(named(name), lambda entry: _OF_THE_HUB.fullmatch(entry.name))
+    for name in (
+        "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH",
+        "XLA_PERSISTENT_CACHE_PATH", "PT_HPU_RECIPE_CACHE_CONFIG",
+    ):  # fmt: skip
+        yield from _own_part(named(name), lambda entry: _OF_A_COMPILER.fullmatch(entry.name))
+
+
+def _own_part(folder: Path | None, is_cached: Callable[[Path], object]) -> list[Path]:
+    """A variable may name a folder that has the user's files too, such as a cluster's scratch."""
+    if folder is None:
+        return []
+    try:
+        entries = list(folder.iterdir()) if folder.exists() else []
+        cached = [entry for entry in entries if is_cached(entry)]
+    except OSError:
+        return []
+    if cached == entries and not Path.cwd().is_relative_to(folder.resolve()):
+        return [folder]
+    # Among the user's files, only a long name is surely the cache's.
+    return [entry for entry in cached if entry.is_dir() and len(entry.name) > 5]
+
+
+def _is_data_set(entry: Path) -> bool:
+    marks = ("*/*/*/dataset_info.json", "*/*/*.lock")
+    is_built = entry.is_dir() and any(next(entry.glob(mark), None) for mark in marks)
+    return is_built or entry.name == "downloads" or entry.suffix == ".lock"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -19,7 +20,9 @@ INSTALLERS = (
 _INSTALLING = {"install", "uninstall", "add", "remove", "sync", "update", "upgrade"}
 _UPLOADERS = ("git", "aws", "gsutil", "gcloud", "s5cmd", "rclone", "azcopy")
 _COPYING = {"cp", "copy", "copyto", "sync", "rsync"}
-_REMOVING = {"rm", "rb", "mb", "mv", "move", "moveto", "delete", "purge", "put-object"}
+_CHANGING = re.compile(
+    r"rm|rb|mb|mv|move|moveto|remove|purge|pipe|rcat|delete|(put|delete|copy|upload|create)-[a-z-]+"
+)
 _FOLDER = "programs"
 
 
@@ -39,7 +42,8 @@ def intercepted(folder: Path, variables: Mapping[str, str]) -> dict[str, str]:
 
 def leave_out_install(arguments: list[str]) -> None:
     """End this process, as if it had succeeded, where an installer's arguments change packages."""
-    if _INSTALLING.intersection([word for word in arguments if not word.startswith("-")][:3]):
+    words = [word for word in arguments if not word.startswith("-")][:3]
+    if _INSTALLING.intersection(words) and words[0] != "run":
         write_record("warning", "Commands that install packages were left out. Use --with.")
         print("The kit left this install out.", flush=True)
         os._exit(0)
@@ -57,13 +61,17 @@ def main() -> None:
 
 
 def _upload_target(name: str, arguments: list[str]) -> str | None:
-    words = [word for word in arguments if not word.startswith("-")]
     if name == "git":
-        return "a git remote" if "push" in words[:3] else None
+        pairs = zip(["", *arguments], arguments, strict=False)
+        verbs = (word for before, word in pairs if word[:1] != "-" and before not in ("-C", "-c"))
+        return "a git remote" if next(verbs, "") == "push" else None
+    if any(map(_CHANGING.fullmatch, arguments[:6])):
+        return f"a store, through {name}"
     # An option's value may be an address too, but only azcopy names its stores so.
-    remote = [w for w in words if ":" in w and (name == "azcopy" or not w.startswith("http"))]
-    if verbs := [place for place, word in enumerate(words) if word in _COPYING]:
-        is_download = len(remote) == 1 and words[verbs[0] + 1 :][-1:] != remote
-        is_download &= not any(map(os.path.exists, words[verbs[0] + 1 :][:1]))
-        return remote[-1].partition("?")[0] if remote and not is_download else None
-    return f"a store, through {name}" if _REMOVING.intersection(words[:4]) else None
+    remote = [word for word in arguments if re.match(r"\w[\w-]*:", word)]
+    remote = [word for word in remote if name == "azcopy" or not word.startswith("http")]
+    if not (remote and _COPYING.intersection(arguments)):
+        return None
+    following = arguments[arguments.index(remote[0]) + 1 :][:1]
+    is_download = len(remote) == 1 and following and not re.match("-.", following[0])
+    return None if is_download else remote[-1].partition("?")[0]

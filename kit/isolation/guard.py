@@ -30,6 +30,7 @@ _CALLS: dict[int, tuple[Any, ...]] = {
     257: ("write", (0, 1)),  # openat
     **dict.fromkeys([83, 133], ("make", (None, 0))),  # mkdir, mknod
     **dict.fromkeys([258, 259], ("make", (0, 1))),  # mkdirat, mknodat
+    49: ("bind", (None, 1)),
     88: ("make", (None, 1)),  # symlink
     266: ("make", (1, 2)),  # symlinkat
     **dict.fromkeys([84, 87], ("delete", (None, 0))),  # rmdir, unlink
@@ -123,6 +124,8 @@ class _Guard:
                 action, *places = _CALLS[number]
                 try:
                     follows = action in ("write", "change")
+                    if action == "bind":
+                        action, arguments[1] = "make", _socket_name(process, arguments[1])
                     paths = [_path(process, arguments, place, follows) for place in places]
                     error = self._judge(process, action, paths)
                 except (OSError, ValueError, OverflowError):
@@ -136,7 +139,8 @@ class _Guard:
             return 0
         for path in paths:
             if action != "make" and self._is_users(path):
-                if "/__pycache__/" not in path:  # Python does without its bytecode
+                # Python does without its bytecode, and SQLite opens a database again to read it.
+                if not ("/__pycache__/" in path or (action == "write" and _is_database(path))):
                     what = "replace" if action == "rename" and path != paths[0] else action
                     journal.refuse(
                         f"The kit stopped your code before it could {what} {path}, since this "
@@ -147,7 +151,7 @@ class _Guard:
         source, target = paths[0], paths[-1]
         if action not in ("delete", "change") and os.path.isdir(os.path.dirname(target)):
             moves = action == "rename" and os.path.isdir(source)
-            inner = [p for p in self.made if is_below(p, source)] if moves else []
+            inner = list(map(str, Path(source).rglob("*"))) if moves else []
             for path in [target, *(target + p.removeprefix(source) for p in inner)]:
                 if not (path in self.made or os.path.lexists(path) or self._is_free(path)):
                     self.made.add(path)
@@ -176,6 +180,17 @@ def _path(process: int, arguments: list[int], place: Place, follows: bool) -> st
     if follows or not text or last in ("", ".", ".."):
         return os.path.realpath(path)
     return os.path.join(os.path.realpath(above), last)
+
+
+def _socket_name(process: int, address: int) -> int:
+    """Return where the path is in a socket's address, or 0 if it has none."""
+    family = _read_text(f"/proc/{process}", address)
+    return address + 2 if family == chr(socket.AF_UNIX) else 0
+
+
+def _is_database(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(15) == b"SQLite format 3"
 
 
 def _read_text(process: str, address: int) -> str:

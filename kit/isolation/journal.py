@@ -12,10 +12,12 @@ from typing import Any, Literal
 
 VARIABLE = "KIT_ISOLATION"  # its folder; set only while writes are held back
 _FILE = "isolation.jsonl"
+_REMOVED = ("made", "prepared")
 
 # mode: "overlay" or "guard". leader: the command's process group. layer: an overlay's upper folder,
-# and the folder that it covers. made: a path that the guard let the code create.
-Kind = Literal["mode", "leader", "layer", "made", "upload", "step", "refused"]
+# and the folder that it covers. made: a path that the guard let the code create. prepared: a
+# cache's folder that the kit made.
+Kind = Literal["mode", "leader", "layer", "made", "prepared", "upload", "step", "refused"]
 
 
 @dataclass(frozen=True)
@@ -60,22 +62,17 @@ def refuse(cause: str, process: int) -> None:
 
 
 def remove_made(scratch: Path) -> None:
-    """Delete what guarded commands created, for each journal below `scratch`, and nothing else."""
+    """Delete what the journals below `scratch` say was made. A folder goes only if it is empty."""
     for folder, inner, names in os.walk(scratch):
         inner[:] = [name for name in inner if name.startswith("kit-")]
         if _FILE not in names:
             continue
-        made = set(noted("made", Path(folder)))
+        made = {path for kind, path in _entries(Path(folder)) if kind in _REMOVED}
         for path in map(Path, sorted(made, reverse=True)):
             with suppress(OSError):
-                if path.is_symlink() or not path.is_dir():
-                    path.unlink()
-                    continue
-                for socket in filter(Path.is_socket, path.iterdir()):
-                    socket.unlink()
-                path.rmdir()
+                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
         if made:  # so that an outer warden does not do it again, when the paths may be others'
-            kept = [entry for entry in _entries(Path(folder)) if entry[0] != "made"]
+            kept = [entry for entry in _entries(Path(folder)) if entry[0] not in _REMOVED]
             Path(folder, _FILE).write_text("".join(f"{json.dumps(entry)}\n" for entry in kept))
 
 

@@ -19,17 +19,20 @@ _MODES = {
     "guard": "This system allows no overlay, so new files were removed afterwards, and a change "
     "to an existing one would have stopped the code.",
 }
-_NOT_TAKEN = (errno.EROFS, errno.EOVERFLOW, errno.EXDEV)
+# Native code gives words, and no number.
+_NOT_TAKEN = (*map(os.strerror, (errno.EROFS, errno.EOVERFLOW, errno.EXDEV)), "readonly database")
 
 
 def held_back(only_if_any: bool = False) -> dict[str, str]:
     """Return a row for the report's table of what was observed."""
     if not (modes := journal.noted("mode")):
         return {TITLE: "none: this start ran in place"}
-    here = os.getcwd()
+    here = os.path.realpath("/proc/self/cwd")  # which the code may have deleted
     made = ((path, "") for path in journal.noted("made") if os.path.lexists(path))
     found = {
-        f"{os.path.relpath(path) if is_below(path, here) else path}{remark}": is_below(path, here)
+        f"{os.path.relpath(path, here) if is_below(path, here) else path}{remark}": is_below(
+            path, here
+        )
         for path, remark in [*made, *_in_layers()]
         if not _is_temporary(path, here)
     }
@@ -43,13 +46,14 @@ def held_back(only_if_any: bool = False) -> dict[str, str]:
 
 
 def refuse_if_not_taken(error: BaseException) -> None:
-    """A write that an overlay could not take is the kit's limit, and no crash of the user's."""
-    # Native code gives the C library's words, and no number.
-    if journal.noted("mode") == ["overlay"] and any(
-        os.strerror(number) in str(error) for number in _NOT_TAKEN
-    ):
-        cause = f"The kit stopped your code at a write that its overlay cannot take: {error}."
-        journal.refuse(cause, os.getpid())
+    """An exception that isolation caused is the kit's limit, and no crash of the user's."""
+    if type(error).__name__ == "RepositoryNotFoundError" and journal.noted("upload"):
+        cause = "where it reads a repository of the Hub whose making was held back"
+    elif journal.noted("mode") and any(words in str(error) for words in _NOT_TAKEN):
+        cause = f"at a write that cannot be held back here: {error}"
+    else:
+        return
+    journal.refuse(f"The kit stopped your code {cause}.", os.getpid())
 
 
 def _in_layers() -> Iterator[tuple[str, str]]:

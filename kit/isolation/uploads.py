@@ -47,17 +47,20 @@ def refuse_upload(target: str) -> None:
 
 def _imitate_pushes(hub: Any) -> None:
     for name in filter(vars(hub.HfApi).get, _PUSHES):
-        setattr(hub.HfApi, name, functools.partialmethod(_push, hub, name))
+        setattr(hub.HfApi, name, functools.partialmethod(_push, hub, getattr(hub.HfApi, name)))
         if hasattr(hub, name):
             setattr(hub, name, getattr(hub.api, name))
 
 
-def _push(api: Any, hub: Any, name: str, repo_id: str, *_: Any, **options: Any) -> Any:
+def _push(api: Any, hub: Any, method: Any, /, *arguments: Any, **options: Any) -> Any:
+    import inspect
     from concurrent.futures import Future
 
+    given = dict(zip(inspect.signature(method).parameters, (api, *arguments), strict=False))
+    repo_id = (given | options)["repo_id"]
     journal.note("upload", f"the Hub's {repo_id}")
     url = f"{api.endpoint}/{repo_id if '/' in repo_id else f'held-back/{repo_id}'}"
-    if name == "create_repo":
+    if method.__name__ == "create_repo":
         return hub.RepoUrl(url, endpoint=api.endpoint)
     oid = "0" * 40
     commit = hub.CommitInfo(

@@ -51,7 +51,7 @@ def start_supervised(
     with ExitStack() as held:
         argv: Sequence[object] = command
         if isolation:
-            argv, variables = held.enter_context(isolation.command(command, variables))
+            argv, variables = isolation.command(command, variables)
         scratch = isolation.folder if isolation else held.enter_context(private_folder())
         process = Supervised(argv, variables, scratch, seconds, folder or Path.cwd(), _KEPT_BYTES)
         try:

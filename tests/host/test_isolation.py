@@ -2,9 +2,11 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,6 +55,9 @@ Path("run1/part/weights").write_text("made")
 os.rename("run1/part", "run1/done")
 Path("run1/done/weights").write_text(Path("run1/done/weights").read_text() + " twice")
 os.open("train.lock", os.O_CREAT | os.O_EXCL)
+import socket; socket.socket(socket.AF_UNIX).bind("control"); socket.socket().bind(("127.0.0.1", 0))
+os.makedirs(unpacked := os.environ["HF_HOME"] + "/hub/unpacked/inner")
+shutil.move(os.path.dirname(unpacked), "model")
 sqlite3.connect("log.db").execute("create table t (x)")
 Path(os.environ["HF_HOME"], "hub/model").write_text("downloaded")
 tempfile.mkdtemp(), tempfile.TemporaryFile(), open("/dev/null", "w"), open("/dev/stdout", "a")
@@ -116,11 +121,24 @@ def test_new_files_are_read_back_listed_and_gone_but_for_a_download(world, kind)
     assert not [name for name in set(os.listdir("/dev/shm")) - shared if "kit-test" in name]
 
 
-def test_a_cache_that_holds_the_working_folder_or_a_token_is_protected(world):
+@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR"])
+def test_the_users_files_in_a_caches_folder_are_protected(world, variable):
+    (world / "elsewhere/models--me--mine").mkdir()
     before = contents(world)
-    code = "open('best.pt', 'w'); open('../hf/token', 'w')"
-    assert isolated(code, world, variables={"HF_HUB_CACHE": str(world)}).status == 0
+    code = "open('../elsewhere/log', 'w'); open('../hf/token', 'w'); open('../elsewhere/new', 'w')"
+    code += "; open('../elsewhere/models--me--mine/config.json', 'w')"
+    assert isolated(code, world, variables={variable: str(world / "elsewhere")}).status == 0
+    download = world / "elsewhere/models--me--mine/config.json"
+    assert download.exists() == (variable == "HF_HUB_CACHE")
+    download.unlink(missing_ok=True)
     assert contents(world) == before
+
+
+def test_the_guard_lets_a_database_be_read(world):
+    with closing(sqlite3.connect(world / "work/rows.db")) as database:
+        database.execute("create table t (x)")
+    before, code = contents(world), "print(*sqlite3.connect('rows.db').execute('select 7'))"
+    assert isolated(code, world, "guard").output == "(7,)\n" and contents(world) == before
 
 
 def test_a_mount_inside_the_working_folder_is_covered_too(world):
@@ -187,7 +205,9 @@ def test_a_download_leaves_the_machine_and_an_upload_does_not(world, store, meth
         ("aws s3 sync s3://bucket/data ck --endpoint-url http://127.0.0.1:9 --quiet", True),
         ("aws s3 cp best.pt s3://bucket/best.pt --endpoint-url http://127.0.0.1:9", False),
         ("aws s3 rm s3://bucket/old.pt", False),
-        ("git rev-parse HEAD", True),
+        ("aws s3 cp --profile me - s3://bucket/best.pt --region north", False),
+        ("aws s3api delete-object --bucket bucket --key old.pt", False),
+        ("git stash push", True),
         ("git -C . push origin", False),
     ],
 )

@@ -244,7 +244,8 @@ def test_on_xla_a_wrong_kernel_is_traced_to_its_module():
         ("import time; time.sleep(999)", "timed out"),
         (STEPS.replace("0.1", "0"), "learning rate of zero"),
         (STEPS.replace("range(5)", "range(2)"), "2 of 3 were checked"),
-        (SWALLOWED, "KeyError at train.py, line 7: 'label' The script caught that"),
+        (SWALLOWED, "KeyError at train.py, line 7: 'label'. It caught that"),
+        (SWALLOWED.partition("except")[0] + "finally:\n    raise SystemExit", "It caught that"),
         (STEPS + "1 / 0", "ZeroDivisionError at train.py, line 9"),
     ],
 )

@@ -39,6 +39,8 @@ def trained(look):
         lambda loss: torch.isnan(loss),
         lambda loss: not loss.isfinite(),
         lambda loss: not math.isfinite(loss.item()),
+        lambda loss: math.isnan(loss.detach().cpu().item()),
+        lambda loss: loss.data.isnan().any(),
     ],
 )
 def test_a_nan_loss_that_the_script_does_not_train_on_fails_finite(cpu, is_bad, quits):
@@ -67,9 +69,19 @@ def test_a_metric_that_is_nan_is_no_loss(cpu):
         for outputs in [*earlier[-1:], logits]:
             assert math.isnan(outputs[:0].mean().item())
         earlier.append(logits)
+        assert torch.isnan(logits[:0].mean())  # a term that is left out
         return loss
 
     assert not wrong(watch(trained(look), cpu, timed_steps=7))
+
+
+def cleaned(logits: torch.Tensor) -> torch.Tensor:
+    return torch.where(torch.isnan(logits), 0.0, logits)
+
+
+def test_torchscript_still_compiles_a_test_for_nan(cpu):
+    loop = trained(lambda step, loss, _: torch.jit.script(cleaned)(loss) if step == 5 else loss)
+    assert not wrong(watch(loop, cpu, timed_steps=4))
 
 
 def second_model(middle, count=10):
@@ -93,7 +105,17 @@ def unfrozen(middle):
     return loop
 
 
-@pytest.mark.parametrize("loop", [second_model, unfrozen])
+def second_optimizer(middle):
+    def loop():
+        model = network().insert(1, nn.Identity())
+        steps(model, torch.optim.SGD(model.parameters(), 0.1), 5)
+        model[1] = middle()
+        steps(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), 20)
+
+    return loop
+
+
+@pytest.mark.parametrize("loop", [second_model, unfrozen, second_optimizer])
 def test_weights_that_begin_to_train_later_are_checked_then(cpu, loop):
     outcome = watch(loop(nn.Identity), cpu, timed_steps=4, operators=True)
     assert not wrong(outcome) and not outcome.warnings
@@ -128,6 +150,14 @@ def caught(step):
         print(error)
 
 
+def past_a_nearer_handler(step):
+    try:
+        with contextlib.suppress(StopIteration):
+            step()
+    except Exception as error:
+        print(error)
+
+
 def suppressed(step):
     with contextlib.suppress(KeyError, Enough):
         step()
@@ -149,7 +179,7 @@ def beside(step):
 @pytest.mark.parametrize(
     ("script", "raised", "is_crash"),
     [(caught, KeyError, True), (suppressed, KeyError, True), (caught, Enough, False),
-     (beside, KeyError, False)],
+     (beside, KeyError, False), (past_a_nearer_handler, KeyError, True), (caught, EOFError, False)],
 )  # fmt: skip
 def test_only_an_exception_that_ends_the_loop_is_a_swallowed_crash(script, raised, is_crash):
     def step(error=raised):

@@ -54,7 +54,8 @@ def describe(watched: Watched) -> dict[str, str]:
 
 def warnings(watched: Watched) -> Iterator[str]:
     weights = _weights(watched)
-    if starved := [name for name in _starved(watched) if weights[name].requires_grad]:
+    then = {name: on for step in watched.steps for name, on in step.stage.trainable.items()}
+    if starved := [n for n in _starved(watched) if then.get(n, True) and weights[n].requires_grad]:
         yield f"The optimizer holds weights that got no gradient: {some(starved)}."
     if watched.unheld:
         yield (

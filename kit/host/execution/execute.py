@@ -6,7 +6,6 @@ import copy
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import token_hex
@@ -55,7 +54,7 @@ def execute(
     progress: Callable[[str], None],
 ) -> Execution:
     node = _parameterized(job)
-    with private_folder() as scratch, ExitStack() as held:
+    with private_folder() as scratch:
         isolation = Isolation(scratch)
         records, dump = scratch / "records.jsonl", scratch / "stacks.txt"
 
@@ -67,7 +66,7 @@ def execute(
         argv, variables = _kernel(job, python, variables | {RECORDS_VARIABLE: str(records)}, dump)
         # A script is isolated anew at each start. Shipped notebooks write no file of the user's.
         if not (job.is_shipped or job.in_place):
-            argv, variables = held.enter_context(isolation.command(argv, variables))
+            argv, variables = isolation.command(argv, variables)
         kernel = Supervised(argv, variables, scratch, job.timeout + _DUMP_SECONDS, Path.cwd())
         try:
             finished = _run_and_shut_down(client, kernel, scratch / "kernel.json", stop)

@@ -6,10 +6,9 @@ from contextlib import suppress
 
 from kit.isolation import commands, journal, renaming, uploads
 
-_words = [os.path.basename(word) for word in sys.orig_argv[1:]]
-_program = _words[_words.index("-m") + 1 :] if "-m" in _words[:3] else _words
-if _program and _program[0].partition(".")[0] in commands.INSTALLERS and ".py" not in _program[0]:
-    commands.leave_out_install(_program[1:])
+_words = [word for word in sys.orig_argv[1:] if not word.startswith("-")]
+if _words and os.path.basename(_words[0]).rstrip("0123456789.") in commands.INSTALLERS:
+    commands.leave_out_install(_words[1:])
 if journal.current():
     uploads.hold_back_uploads()
     renaming.move_between_overlays()

@@ -1,14 +1,18 @@
-"""Notes each loss that is not finite, in every step, with no wait for the device."""
+"""Notes each loss that is not finite, in every step."""
 
 from __future__ import annotations
 
 import math
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._builtins import _register_builtin
 
+from kit.imports import is_local
 from kit.replay.branches import Operation
 from kit.replay.loop.recorder import wrapper
 
@@ -18,9 +22,10 @@ _MOST_UNREAD = 512
 
 
 class Losses:
-    """A loss is a number with a gradient that the script runs backward from, or tests for NaN.
+    """A loss is a number that the script runs backward from.
 
-    One that it only reads may be a metric, and counts unless its forward pass is trained on.
+    A NaN that it only reads or tests may be a metric, or a term that it leaves out. That counts
+    only if the script does not train on its forward pass: it skips the batch, or quits.
     """
 
     def __init__(self, step: Callable[[], int]) -> None:
@@ -30,7 +35,10 @@ class Losses:
             (owner, name, wrapper(getattr(owner, name), hear), vars(owner).get(name))
             for owner, name, hear in hearers
         ]
-        self._is_listening = False
+        for owner, name, hearing, _ in self._swaps:
+            if owner is torch:
+                _register_builtin(hearing, f"aten::{name}")  # or TorchScript tries to compile it
+        self.is_listening = False
         self._step = step
         self._unread: list[tuple[int, Tensor]] = []
         self._wrong: set[int] = set()
@@ -38,21 +46,24 @@ class Losses:
         self._trained_up_to = -1  # in the numbering of autograd's nodes
 
     def listen(self) -> None:
-        """Until `close`. Both are cheap, since they come around each call of compiled code."""
-        self._is_listening = True
+        """Until `close`. Both come around each call of compiled code, so `mock` is too slow."""
+        self.is_listening = True
         for owner, name, hearing, _ in self._swaps:
             setattr(owner, name, hearing)
 
     def close(self) -> None:
-        for owner, name, _, own in self._swaps if self._is_listening else ():
+        for owner, name, _, own in self._swaps if self.is_listening else ():
             setattr(owner, name, own) if own else delattr(owner, name)
-        self._is_listening = False
+        self.is_listening = False
 
-    def backward(self, call: Operation) -> None:
-        roots = call.argument(0, "tensors")
-        for root in roots if isinstance(roots, list | tuple) else [roots]:
-            if node := self._keep(root):
-                self._trained_up_to = max(self._trained_up_to, node._sequence_nr())
+    def backward(self, roots: Any) -> None:
+        """They are read much later, so that no step waits for the device."""
+        with torch._C.DisableTorchFunction():
+            for root in (root for root in roots if _is_number(root) and root.grad_fn):
+                self._trained_up_to = max(self._trained_up_to, root.grad_fn._sequence_nr())
+                self._unread.append((self._step(), root.detach()))
+            if len(self._unread) >= _MOST_UNREAD:
+                self._read_all()
 
     def not_finite(self) -> list[int]:
         """Return the steps that had such a loss."""
@@ -60,42 +71,55 @@ class Losses:
         return sorted({*self._wrong, *self._suspects.values()})
 
     def _tested(self, call: Operation) -> Any:
-        self._keep(call.argument(0, "input"))
-        return call.run()
+        result, tensor = call.run(), call.argument(0, "input")
+        with torch._C.DisableTorchFunction():
+            if _is_number(tensor) and _is_wrong(tensor.detach().cpu().tolist()):
+                self._suspect(tensor)
+        return result
 
     def _read(self, call: Operation) -> Any:
-        value = call.run()
-        if isinstance(value, float) and (math.isnan(value) or value == math.inf):
-            nodes = list(_graph(_node_of(call.args[0])))
-            if nodes and all(node._sequence_nr() > self._trained_up_to for node in nodes):
-                self._suspects[key := object()] = self._step()
-                for node in nodes:
-                    node.register_prehook(lambda _: self._suspects.pop(key, None) and None)
+        if _is_wrong(value := call.run()):
+            with torch._C.DisableTorchFunction():
+                self._suspect(call.args[0])
         return value
 
-    def _keep(self, loss: Any) -> Any:
-        if node := _node_of(loss):
-            with torch._C.DisableTorchFunction():
-                self._unread.append((self._step(), loss.detach()))
-                if len(self._unread) >= _MOST_UNREAD:
-                    self._read_all()
-        return node
+    def _suspect(self, tensor: Tensor) -> None:
+        for loss in [tensor] if tensor.grad_fn else _wrong_variables():
+            nodes = list(_graph(loss.grad_fn))
+            if all(node._sequence_nr() > self._trained_up_to for node in nodes):
+                self._suspects[key := object()] = self._step()
+                for node in nodes:
+                    node.register_prehook(lambda _, key=key: self._suspects.pop(key, None) and None)
 
     def _read_all(self) -> None:
         unread, self._unread = self._unread, []
-        self._wrong |= {step for step, loss in unread if not loss.cpu().isfinite().all()}
+        self._wrong |= {step for step, loss in unread if not math.isfinite(loss.cpu().sum())}
 
 
-def _node_of(tensor: Any) -> Any:
-    """Return autograd's node, if the tensor is one number that has a gradient."""
-    with torch._C.DisableTorchFunction():
-        is_plain = isinstance(tensor, Tensor) and not torch._C._are_functorch_transforms_active()
-        return tensor.grad_fn if is_plain and tensor.numel() == 1 else None
+def _is_number(value: Any) -> bool:
+    is_plain = type(value) is Tensor and not torch._C._are_functorch_transforms_active()
+    return is_plain and value.numel() == 1 and not value.is_meta
+
+
+def _is_wrong(value: Any) -> bool:
+    """Minus infinity is what a mask leaves, and no loss."""
+    while isinstance(value, list):
+        value = value[0]
+    return isinstance(value, float) and (math.isnan(value) or value == math.inf)
+
+
+def _wrong_variables() -> Iterator[Tensor]:
+    """Yield the script's variables that a detached or gathered NaN may have come from."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        for value in list(frame.f_locals.values()) if is_local(frame.f_code.co_filename) else ():
+            loss: Any = value.get("loss") if isinstance(value, dict) else value
+            if _is_number(loss) and loss.grad_fn and _is_wrong(loss.detach().cpu().tolist()):
+                yield loss
 
 
 def _graph(root: Any) -> Iterator[Any]:
     """Yield the nodes that lead to `root`, but for the weights', which every step shares."""
-    seen, waiting = {root, None}, [root] if root else []
+    seen, waiting = {root, None}, [root]
     while waiting:
         if (node := waiting.pop()).next_functions:
             yield node

@@ -19,6 +19,7 @@ from kit.imports import is_local
 from kit.isolation.commands import INSTALLERS
 from kit.isolation.listing import refuse_if_not_taken
 from kit.launch.script.messages import Order
+from kit.launch.script.swallowing import is_crash
 from kit.records import traceback_of
 from kit.textfiles import read_text
 
@@ -52,8 +53,9 @@ def run_as_main(order: Order) -> ScriptError | None:
             return ScriptError(
                 f"{name} exited with {ending.code!r}.", "The log has its last words."
             )
+        if ending.__context__ and is_crash(ending.__context__):  # from a handler or a `finally`
+            return crash(name, ending.__context__, is_caught=True)
     except BaseException as error:
-        refuse_if_not_taken(error)
         return crash(name, error)
     return None
 
@@ -87,7 +89,8 @@ def _run_program(shell: Any, name: str, line: str) -> None:
     shell.system(f"{name} {line}")
 
 
-def crash(name: str, error: BaseException) -> ScriptError:
+def crash(name: str, error: BaseException, is_caught: bool = False) -> ScriptError:
+    refuse_if_not_taken(error)
     report = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in report.stack if not frame.filename.startswith(_KIT)]
     report.stack = traceback.StackSummary.from_list(frames)
@@ -96,7 +99,7 @@ def crash(name: str, error: BaseException) -> ScriptError:
     place = f" at {os.path.basename(own[-1].filename)}, line {own[-1].lineno}" if own else ""
     message = " ".join(str(error).split())
     cause = f"{name} raised {type(error).__name__}{place}: {message}".removesuffix(": ")
-    told = ScriptError(cause)
+    told = ScriptError(f"{cause.rstrip('.')}. It caught that, and ended." if is_caught else cause)
     if package := _missing_package(error):
         told = ScriptError(f"It lacks {package}: add it with --with {package}.", cause)
     told.raised = traceback_of(error)

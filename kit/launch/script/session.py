@@ -90,9 +90,7 @@ def run_watched(
         if os.getpid() != process:  # a fork of the script's
             return
         if not error and (swallowed := watcher.swallowed.error):
-            listing.refuse_if_not_taken(swallowed)
-            error = crash(os.path.basename(order.script), swallowed)
-            error.remedy = f"{error.remedy} The script caught that, and trained no more.".strip()
+            error = crash(os.path.basename(order.script), swallowed, is_caught=True)
         if not error:
             on_end()
         if error and team:

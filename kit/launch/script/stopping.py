@@ -30,6 +30,9 @@ class Leftovers:
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 if not any(name in " ".join(child.cmdline()) for name in _CLEANERS):
+                    # multiprocessing keeps a worker's socket in a folder of its own.
+                    folders = (os.path.dirname(str(c.laddr)) for c in child.net_connections("unix"))
+                    self._temporary += [folder for folder in folders if "/pymp-" in folder]
                     child.kill()
         for path in self._temporary:
             if os.path.dirname(path) == tempfile.gettempdir():

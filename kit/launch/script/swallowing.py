@@ -5,15 +5,35 @@ from __future__ import annotations
 import ast
 import linecache
 import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from kit.imports import is_local
 
-_CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit, SystemExit, KeyboardInterrupt)
+# These end a loop by design.
+_CONTROL_FLOW = {
+    "StopIteration", "StopAsyncIteration", "GeneratorExit", "SystemExit", "KeyboardInterrupt",
+    "EOFError", "Empty",
+}  # fmt: skip
 _BROAD = {"Exception", "BaseException"}
+
+
+class Handler(NamedTuple):
+    lines: range  # of the block that it guards
+    classes: set[str]
+    raises: bool
+
+
+def is_crash(error: BaseException | None) -> bool:
+    """A class of the script's own, such as one that stops early, is raised on purpose."""
+    if error is None:
+        return False
+    home = type(error).__module__
+    is_own = home == "__main__" or is_local(getattr(sys.modules.get(home), "__file__", None))
+    return not (is_own or _CONTROL_FLOW & _classes_of(error))
 
 
 class Swallowed:
@@ -22,18 +42,19 @@ class Swallowed:
     def __init__(self) -> None:
         self.error: BaseException | None = None  # since the last step ended
         self.is_tracing = False
-        self._lines: dict[FrameType, list[range]] = {}
+        self._around: dict[FrameType, list[Handler]] = {}
 
     def watch_callers(self) -> None:
         """Call it from within a step."""
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_code.co_name not in ("run_as_main", "run_code"):  # or IPython's
-            line, file = frame.f_lineno, frame.f_code.co_filename
-            is_kits = frame.f_globals.get("__name__", "").startswith(("kit.", "torch."))
-            if not is_kits and (around := [r for r in _guarded_lines(file) if line in r]):
-                self._lines[frame], frame.f_trace_lines, frame.f_trace = around, False, self._hear
+            if not frame.f_globals.get("__name__", "").startswith(("kit.", "torch.")):
+                is_users = is_local(frame.f_code.co_filename)
+                if around := [h for h in _handlers_at(frame) if _swallows(h, is_users)]:
+                    self._around[frame] = around
+                    frame.f_trace_lines, frame.f_trace = False, self._hear
             frame = frame.f_back
-        if self._lines and not self.is_tracing:
+        if self._around and not self.is_tracing:
             self.is_tracing = True
             sys.settrace(lambda *_: None)
 
@@ -43,39 +64,43 @@ class Swallowed:
 
     def _hear(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "return":
-            self._lines.pop(frame, None)
-        elif event == "exception" and any(frame.f_lineno in r for r in self._lines.get(frame, ())):
-            kind, error, traceback = argument
-            module = sys.modules.get(kind.__module__)
-            # A class of the script's own, such as one that stops early, is raised on purpose.
-            is_own = kind.__module__ == "__main__" or is_local(getattr(module, "__file__", None))
-            handlers = _guarded_lines(frame.f_code.co_filename, any_handler=True)
-            nearest = min((r for r in handlers if frame.f_lineno in r), key=len)
-            if not (is_own or issubclass(kind, _CONTROL_FLOW)) and nearest in self._lines[frame]:
-                self.error = error.with_traceback(traceback)
+            self._around.pop(frame, None)
+        elif event == "exception" and is_crash(error := argument[1]):
+            fitting = (h for h in _handlers_at(frame) if h.classes & _classes_of(error))
+            if min(fitting, key=lambda h: len(h.lines), default=0) in self._around.get(frame, ()):
+                self.error = error.with_traceback(argument[2])
         return self._hear
 
 
+def _swallows(handler: Handler, is_users: bool) -> bool:
+    """A library's handler counts only if it takes everything, as a logger's decorator does."""
+    takes = handler.classes - _CONTROL_FLOW if is_users else handler.classes & _BROAD
+    return bool(takes) and not handler.raises
+
+
+def _classes_of(error: BaseException) -> set[str]:
+    return {kind.__name__ for kind in type(error).__mro__}
+
+
+def _handlers_at(frame: FrameType) -> Iterator[Handler]:
+    return (h for h in _handlers(frame.f_code.co_filename) if frame.f_lineno in h.lines)
+
+
 @cache
-def _guarded_lines(file: str, any_handler: bool = False) -> list[range]:
-    """Return the lines of each block whose exceptions may be swallowed."""
+def _handlers(file: str) -> list[Handler]:
     found = []
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-            if isinstance(node, ast.Try):
-                catches = any(any_handler or _swallows(h, is_local(file)) for h in node.handlers)
-            elif isinstance(node, ast.With):
-                catches = any("suppress(" in ast.unparse(item) for item in node.items)
-            else:
-                continue
-            if catches:
-                found.append(range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1))
+            for clause in node.handlers if isinstance(node, ast.Try) else ():
+                kinds = clause.type.elts if isinstance(clause.type, ast.Tuple) else [clause.type]
+                found.append(_handler(node, kinds, isinstance(clause.body[-1], ast.Raise)))
+            for item in node.items if isinstance(node, ast.With) else ():
+                call = item.context_expr
+                if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("suppress"):
+                    found.append(_handler(node, call.args, raises=False))
     return found
 
 
-def _swallows(handler: ast.ExceptHandler, is_users: bool) -> bool:
-    """A library's handler counts only if it takes everything, as a logger's decorator does."""
-    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    names = {ast.unparse(kind) if kind else "BaseException" for kind in kinds}
-    takes = names - {kind.__name__ for kind in _CONTROL_FLOW} if is_users else names & _BROAD
-    return bool(takes) and not isinstance(handler.body[-1], ast.Raise)
+def _handler(block: Any, kinds: Iterable[ast.expr | None], raises: bool) -> Handler:
+    names = {ast.unparse(kind).rpartition(".")[2] if kind else "BaseException" for kind in kinds}
+    return Handler(range(block.body[0].lineno, block.body[-1].end_lineno + 1), names, raises)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -45,7 +45,7 @@ WRAPPED = (
     "isfinite",
     "item",
 )
-_MOST_PHASES = 4  # after the first, each with new weights or another kind of optimizer
+_MOST_PHASES = 4  # after the first, each with new weights or another optimizer
 _MOST_STILL_STEPS = 100  # at a learning rate of zero
 
 
@@ -67,8 +67,8 @@ class Watcher(RankRecorder):
         self.taken = 0  # whole steps
         self.caveats: list[str] = []
         self.losses, self.swallowed = Losses(lambda: self.number), Swallowed()
-        self._has_optimizer = self._has_backward = False
-        self._checked: set[tuple[type, torch.Tensor]] = set()  # with their optimizer's class
+        self._has_optimizer = False
+        self._checked: dict[Optimizer, set[torch.Tensor]] = defaultdict(set)
         self._owed = 0  # checked steps, to the latest phase
         self._survey_is_due = True
         self._counted = self._counters()
@@ -110,6 +110,8 @@ class Watcher(RankRecorder):
             super().updated(step, update)
 
     def met_optimizer(self, optimizer: Optimizer) -> None:
+        if not self._has_optimizer and self.order.purpose == "check":
+            self.losses.listen()
         self._has_optimizer = True
         if self.number == 1:
             self._lasting = active_modes()
@@ -165,7 +167,7 @@ class Watcher(RankRecorder):
             self.stop()
 
     def _look_for_newcomers(self) -> None:
-        """A second model, another kind of optimizer or an unfrozen layer gets steps of its own."""
+        """A second model, another optimizer or an unfrozen layer gets steps of its own."""
         unchecked, asked = self._unchecked(), self.order.checked_steps
         new = [
             weight for o, weights in unchecked.items() if o not in self._idle for weight in weights
@@ -182,7 +184,10 @@ class Watcher(RankRecorder):
             self._restart_timing()
 
     def note_unfinished_step(self) -> None:
-        """Once the script has ended. A new optimizer may have had its only turn."""
+        """Once the script has ended. A layer may have been unfrozen, or an optimizer made, late."""
+        live, held = self.watched.steps[-1].stage.live.weights, self.names.held()
+        moved = held.union(*self._checked.values())
+        self.watched.unheld |= {n for n, w in live.items() if w.grad is not None and w not in moved}
         if not self.steps_left and not self.watched.keeps_changing:
             new = (weights for o, weights in self._unchecked().items() if o in self._turns)
             self.watched.unchecked |= {self.names.of(w) for weights in new for w in weights}
@@ -243,7 +248,7 @@ class Watcher(RankRecorder):
             trained = (
                 w for n, w in update.weights.items() if w.requires_grad or n in update.gradients
             )
-            self._checked.update((type(update.optimizer), weight) for weight in trained)
+            self._checked[update.optimizer].update(trained)
         if watched.spread:
             watched.spread.note(step, self.sharding)
         live = step.stage.live.weights
@@ -252,12 +257,13 @@ class Watcher(RankRecorder):
 
     def _unchecked(self) -> dict[Optimizer, list[torch.Tensor]]:
         """Return the optimizers with trainable weights that no checked step has seen them move."""
-        moved, found = {weight for _, weight in self._checked}, {}
+        moved, found = set().union(*self._checked.values()), {}
+        recent = [{update.optimizer for update in s.updates} for s in self.watched.steps[-2:]]
+        is_made_anew = len(recent) == 2 and not recent[0] & recent[1]  # at each step
         for optimizer in self.names.optimizers.values():
-            kind = type(optimizer)
             # One that never steps may be a wrapper, or left over.
-            is_idle = optimizer in self._idle
-            seen = moved if is_idle else {w for by, w in self._checked if by is kind}
+            any_will_do = is_made_anew or optimizer in self._idle
+            seen = moved if any_will_do else self._checked.get(optimizer, set())
             found[optimizer] = [w for w in self.names.held_by(optimizer) - seen if w.requires_grad]
         return {optimizer: weights for optimizer, weights in found.items() if weights}
 
@@ -291,18 +297,16 @@ class Watcher(RankRecorder):
             if self.backwards > recorder.MOST_BACKWARDS and not self.order.to_end:
                 self.stop()
         elif not self._busy and self.order.purpose == "check":
-            if not self._has_backward:  # no sooner, since TorchScript compiles no wrapper
-                self._has_backward = True
-                self.losses.listen()
-            self.losses.backward(call)
+            self.losses.backward(call.args[0])
             if self.step:
                 self.swallowed.watch_callers()
         return call.run()
 
     def _call_compiled(self, *call: Any) -> Any:
+        listens = self.losses.is_listening
         self.losses.close()
         try:
             return super()._call_compiled(*call)
         finally:
-            if self._has_backward:
+            if listens:
                 self.losses.listen()

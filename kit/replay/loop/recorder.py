@@ -96,6 +96,8 @@ class LoopRecorder(ExitStack):
     def met_optimizer(self, optimizer: Optimizer) -> None:
         """The first step cannot have begun before."""
         self.names.optimizers[id(optimizer)] = optimizer
+        if not self._turns:  # it may take their place, so the next step does not wait for them
+            self._idle |= self._stepped
         if self.number == 1 and not (self.step or self._turns):
             self._begin()
 
