@@ -30,14 +30,12 @@ def held_back(only_if_any: bool = False) -> dict[str, str]:
     here = os.path.realpath("/proc/self/cwd")  # which the code may have deleted
     made = ((path, "") for path in journal.noted("made") if os.path.lexists(path))
     found = {
-        f"{os.path.relpath(path, here) if is_below(path, here) else path}{remark}": is_below(
-            path, here
-        )
+        path.removeprefix(os.path.join(here, "")) + remark
         for path, remark in [*made, *_in_layers()]
         if not _is_temporary(path, here)
     }
     uploads = [f"a push to {target}" for target in sorted(set(journal.noted("upload")))]
-    names = [*uploads, *sorted(found, key=lambda name: (not found[name], name))]
+    names = [*uploads, *sorted(found, key=lambda name: (os.path.isabs(name), name))]
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     listed = ", ".join(names[:_MOST_LISTED]) + more
     if not names:

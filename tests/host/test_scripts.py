@@ -153,6 +153,7 @@ def test_a_script_with_fused_dropout_passes_and_says_what_changed(line):
     code, case = run(f"code/{line}")
     assert code == 0 and named(case, "passed") >= STEP_CHECKS
     assert "Fused attention" in case["scope"]["caveats"][0]
+    assert "trl" not in line or named(case, "passed") >= {"causal", "padding", "cache", "packing"}
 
 
 def test_the_trainers_fourfold_update_is_red_and_points_to_its_workaround():
