@@ -27,6 +27,8 @@ def main() -> None:
         )
         journal.note("refused", cause, folder)
         sys.exit(1)
+    for path in order["writable"]:
+        journal.keep(path)
     journal.note("leader", os.getpgrp(), folder)
     os.execv(command[0], command)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import signal
@@ -70,10 +71,30 @@ def remove_made(scratch: Path) -> None:
         made = {path for kind, path in _entries(Path(folder)) if kind in _REMOVED}
         for path in map(Path, sorted(made, reverse=True)):
             with suppress(OSError):
-                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+                _remove_folder(path) if path.is_dir() and not path.is_symlink() else path.unlink()
         if made:  # so that an outer warden does not do it again, when the paths may be others'
             kept = [entry for entry in _entries(Path(folder)) if entry[0] not in _REMOVED]
             Path(folder, _FILE).write_text("".join(f"{json.dumps(entry)}\n" for entry in kept))
+
+
+def keep(folder: str) -> None:
+    """Keep another start from removing a folder that it prepared, until this command has ended."""
+    with suppress(OSError):
+        os.set_inheritable(held := os.open(folder, os.O_RDONLY), True)
+        fcntl.flock(held, fcntl.LOCK_SH)
+
+
+def _remove_folder(path: Path) -> None:
+    held = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # a file system with no locks
+            try:
+                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+        path.rmdir()
+    finally:
+        os.close(held)
 
 
 def _entries(folder: Path | None) -> list[tuple[Kind, Any]]:

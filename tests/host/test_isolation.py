@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.host.isolating import contents, system
+from tests.host.runner.project import wait_for
 
 DRIVER = """
 import json, sys
@@ -132,6 +134,21 @@ def test_the_users_files_in_a_caches_folder_are_protected(world, variable):
     assert download.exists() == (variable == "HF_HUB_CACHE")
     download.unlink(missing_ok=True)
     assert contents(world) == before
+
+
+def test_a_cache_that_one_start_made_stays_while_another_uses_it(world):
+    def meeting(mine, other):
+        wait = f"while not os.path.exists('../hf/hub/{other}'): time.sleep(0.01)"
+        return f"import time; open('../hf/hub/{mine}', 'w')\n{wait}\n"
+
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(isolated, meeting("first", "second"), world)
+        wait_for((world / "hf/hub/first").exists)
+        code = meeting("second", "ended") + "open('../hf/xet/chunk', 'w')"
+        second = threads.submit(isolated, code, world)
+        first.result()
+        (world / "hf/hub/ended").touch()
+    assert second.result().status == 0 and (world / "hf/xet/chunk").exists()
 
 
 def test_the_guard_lets_a_database_be_read(world):

@@ -28,7 +28,6 @@ print(password, os.environ["HF_TOKEN"], "https://me:url-secret@example.invalid/x
 os.write(2, os.environ["HF_TOKEN"].encode())
 write_record("check", {"name": f"login-{pwd}", "status": "passed", "where": state_key + ".key"})
 print(os.environ["DB_PW"], os.environ["CI_SECRETS"].split(",")[1])
-os.makedirs(os.environ["KIT_FILES"])
 print(password, file=open(os.environ["KIT_FILES"] + "/script.py", "w"), flush=True)
 write_record("workaround", password)"""
     defaults = 'version = "1"\nflag = True\npassword = ""\npin_password = None\nsettings = []'
