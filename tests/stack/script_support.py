@@ -1,6 +1,7 @@
 """A loop under the script's watcher, in this process, which saves an import of torch."""
 
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 from torch import nn
 
@@ -19,6 +20,7 @@ def watch(loop, device, **order):
         raise Stopped
 
     torch.manual_seed(0)
+    torch._dynamo.utils.counters.clear()  # as in a new process
     order = {"timed_steps": 1, "operators": False} | order
     watcher = watcher_for(Order("loop.py", [], device.name, **order), device, stop)
     outcome = Outcome()

@@ -8,11 +8,6 @@ from kit.selftest import kernels
 from tests.stack.script_support import batch, network, plain_loss, train, watch
 
 
-@pytest.fixture(autouse=True)
-def nothing_compiled_so_far():
-    torch._dynamo.utils.counters.clear()
-
-
 def test_the_step_after_the_checked_ones_is_surveyed_and_not_timed(cpu):
     outcome = watch(train(), cpu, operators=None)
     survey = outcome.survey

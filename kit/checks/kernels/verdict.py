@@ -82,6 +82,8 @@ def _describe(worst: Worst) -> str:
 def _coverage(survey: Survey) -> str:
     first, last = survey.steps[0], survey.steps[-1]
     steps = f"step {first}" if first == last else f"steps {first} to {last}"
+    if last - first >= len(set(survey.steps)):  # a script's phases
+        steps = f"steps {', '.join(map(str, survey.steps))}"
     return (
         f"{survey.compared:,} of {survey.calls:,} calls of {steps} were compared, "
         f"and {survey.repeats:,} repeats in other layouts."

@@ -46,7 +46,7 @@ class Departures:
     def _count(self) -> dict[str, int]:
         from torch.distributed.distributed_c10d import _world
 
-        groups: dict[Any, str] = _world.pg_names
+        groups: dict[Any, Any] = _world.pg_names
         for group, name in list(groups.items()):
             with suppress(AttributeError, RuntimeError):  # a back end that does not count
                 self._counts[name] = group._get_sequence_number_for_group()
