@@ -45,6 +45,7 @@ class Isolation:
             return list(argv), variables
         own = [variables.get(name) for name in (FILES_VARIABLE, KEPT_VARIABLE, PRIVATE_VARIABLE)]
         own.append(os.path.dirname(variables.get(RECORDS_VARIABLE, "")))
+        own.append(str(_HERE.parent))  # for the kit's bytecode
         wanted = [self.folder, *self.writable, *filter(None, own), *caches.folders(variables)]
         order = vars(self) | {"folder": None, "writable": self._prepared(wanted)}
         (self.folder / "order.json").write_text(json.dumps(order))

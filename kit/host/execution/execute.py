@@ -55,7 +55,7 @@ def execute(
 ) -> Execution:
     node = _parameterized(job)
     with private_folder() as scratch:
-        isolation = Isolation(scratch)
+        isolation = Isolation(scratch, writable=[cache_dir() / "references"])
         records, dump = scratch / "records.jsonl", scratch / "stacks.txt"
 
         def poll() -> bool:

@@ -53,7 +53,7 @@ def test_a_terminal_that_hangs_up_leaves_a_report_of_what_finished(project):
     project.add("waits", WAIT, PASS, CLOSE)
     window, terminal = pty.openpty()
     prefix = [sys.executable, "-c", IN_A_TERMINAL, os.ttyname(terminal)]
-    process = project.start("first/cpu", "waits/cpu", "-j", "1", prefix=prefix)
+    process = project.start("first/cpu", "waits/cpu", "-j", "1", "--in-place", prefix=prefix)
     os.set_blocking(window, False)
     with open(window, "rb", buffering=0) as screen, process.stdout:
         wait_for(lambda: not screen.read(2**16) and (project.root / "pid").exists())
@@ -65,7 +65,7 @@ def test_a_terminal_that_hangs_up_leaves_a_report_of_what_finished(project):
 @pytest.mark.e2e
 def test_under_nohup_a_run_goes_on(project):
     project.add("waits", WAIT, PASS, CLOSE)
-    process = project.start("waits/cpu", prefix=["nohup"])
+    process = project.start("waits/cpu", "--in-place", prefix=["nohup"])
     try:
         wait_for((project.root / "pid").exists)
         process.send_signal(signal.SIGHUP)

@@ -40,7 +40,7 @@ def test_what_the_kernel_started_is_ended_and_nothing_else(tmp_path, cell):
     write_notebook(tmp_path / "my.ipynb", DIE, cell)
     with psutil.Popen(["sleep", "900"]) as stranger:
         try:
-            command = [sys.executable, "-m", "kit", "run", "my.ipynb", "--out", "run"]
+            command = [sys.executable, "-m", "kit", "run", "my.ipynb", "--out", "run", "--in-place"]
             assert subprocess.run(command, cwd=tmp_path).returncode == 3
             assert stranger.poll() is None
         finally:
