@@ -1,7 +1,9 @@
 """`kit run SCRIPT.py` on real scripts and real libraries."""
 
 import json
+import select
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -340,6 +342,22 @@ def test_resume_notices_the_files_that_a_script_opens_by_itself():
         Path(changed).write_text("2")
         taken.append(run("train.py --resume")[1]["seconds"])
     assert taken[0] == taken[1] and len(set(taken)) == 4
+
+
+def test_a_tracker_stays_offline_though_the_script_names_its_server(monkeypatch):
+    tracking = """
+import mlflow, wandb
+assert wandb.init(mode="online").offline
+mlflow.set_tracking_uri(address)
+mlflow.log_metric("loss", 1)
+mlflow.MlflowClient(address).create_experiment("mine")
+"""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"http://127.0.0.1:{server.getsockname()[1]}"
+        monkeypatch.setenv("WANDB_BASE_URL", address)
+        Path("train.py").write_text(f"address = {address!r}{tracking}{STEPS}")
+        assert run("train.py --with wandb --with mlflow --timeout 200")[0] == 0
+        assert not select.select([server], [], [], 0)[0]
 
 
 def test_inline_metadata_chooses_the_environment():

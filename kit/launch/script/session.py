@@ -18,6 +18,7 @@ from kit.devices import Device
 from kit.errors import KitError, ScriptError
 from kit.imports import report_files_read, report_local_imports
 from kit.isolation import listing
+from kit.launch.script import trackers
 from kit.launch.script.host_ranks import accelerate_joining
 from kit.launch.script.messages import Opened, Order, Outcome
 from kit.launch.script.purposes import Checking, watcher_for
@@ -85,7 +86,8 @@ def run_watched(
     report_files_read()
     leftovers = Leftovers()
     watcher, process = watcher_for(order, device, stop, team), os.getpid()
-    with accelerate_joining(order, device) if team else nullcontext(), watcher:
+    joining = accelerate_joining(order, device) if team else nullcontext()
+    with joining, trackers.overruled(), watcher:
         error = run_as_main(order)
         if os.getpid() != process:  # a fork of the script's
             return
