@@ -24,6 +24,7 @@ import psutil
 
 sys.path.append(str(Path(__file__).parents[2]))  # it is run by its path
 from kit.isolation.journal import remove_made
+from kit.supervision.cleaners import is_cleaner
 
 MARK = "KIT_WARDEN"  # the command's scratch folder
 # A forkserver, a resource tracker or Ray's agents notice their parent's end and leave unasked.
@@ -81,11 +82,12 @@ def describe(process: psutil.Process) -> str:
 
 def end_all(mark: str) -> None:
     """Again and again, since a process may fork while we look. One stuck in a driver never ends."""
-    give_up = time.monotonic() + 2
-    while (living := descendants(mark)) and time.monotonic() < give_up:
+    began = time.monotonic()
+    while (living := descendants(mark)) and (waited := time.monotonic() - began) < 2:
         for process in living:
             with suppress(psutil.Error):
-                process.kill()
+                if waited > 1 or not is_cleaner(process):
+                    process.kill()
         time.sleep(0.01)
 
 

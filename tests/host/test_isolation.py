@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kit.launch.process import run_supervised
 from tests.host.isolating import contents, system
 from tests.host.runner.project import wait_for
 
@@ -170,6 +171,17 @@ def test_a_mount_inside_the_working_folder_is_covered_too(world):
         capture_output=True,
     )  # fmt: skip
     assert json.loads(done.stdout)["output"] == "ok\n" and contents(world) == before
+
+
+def test_a_command_that_is_ended_in_place_leaves_no_semaphore():
+    code = """
+import multiprocessing, time
+lock = multiprocessing.get_context("spawn").Lock()
+print(lock._semlock.name, flush=True)
+time.sleep(99)"""
+    ended = run_supervised([sys.executable, "-c", code], seconds=5)
+    name = ended.output.split()[0]
+    assert name.startswith("/mp-") and not Path(f"/dev/shm/sem.{name[1:]}").exists()
 
 
 def test_with_no_way_to_protect_files_nothing_starts_unless_that_is_allowed(world):

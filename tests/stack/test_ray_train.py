@@ -264,7 +264,7 @@ def test_a_device_that_the_workers_lack_is_unavailable(device, words, tmp_path, 
 def test_eight_ranks_on_one_node(capsys):
     names = notebook("llama-ray", stop=None, ranks=8, steps=2, batch_size=2)
     assert [report.world_size for report in names["reports"]] == [8] * 8
-    assert "Passed: 4 checks" in capsys.readouterr().out
+    assert "Passed: 5 checks" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,10 @@ class Rows:
         if not self.has_text:
             return 0
         media = torch.tensor([*traits.media_tokens(self.model)], dtype=torch.long)
-        places = torch.isin(self.whole["input_ids"], media).any(0).nonzero()
+        is_media = torch.isin(self.whole["input_ids"], media)
+        for key in (key for key in self.token_keys if key.endswith("_position_mask")):
+            is_media |= self.whole[key].bool()  # it marks the places, and no token does
+        places = is_media.any(0).nonzero()
         return int(places.max()) + 1 if len(places) else 0
 
     @cached_property

@@ -13,9 +13,7 @@ from typing import Any
 import psutil
 
 from kit.isolation import journal
-
-# They unlink semaphores and shared memory once the script's processes have gone.
-_CLEANERS = ("resource_tracker", "torch_shm_manager")
+from kit.supervision.cleaners import is_cleaner
 
 
 class Leftovers:
@@ -29,7 +27,7 @@ class Leftovers:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a loader would raise for each
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                if not any(name in " ".join(child.cmdline()) for name in _CLEANERS):
+                if not is_cleaner(child):
                     # multiprocessing keeps a worker's socket in a folder of its own.
                     folders = (os.path.dirname(str(c.laddr)) for c in child.net_connections("unix"))
                     self._temporary += [folder for folder in folders if "/pymp-" in folder]

@@ -144,7 +144,7 @@ def test_no_culprit_is_named_without_steady_evidence(shop):
         ("not-reproduced", "other==2.0"),
     ):
         sides = ("--good", "stock", "--bad", shop.pins("bad.txt", pin))
-        result = shop.bisect(*sides, "--check", "sum", out=outcome)
+        result = shop.bisect(*sides, "--check", "sum", "--in-place", out=outcome)
         assert (result["outcome"], result["culprits"]) == (outcome, [])
     with pytest.raises(InputError, match="Did you mean 'sum'"):
         shop.bisect(*sides, "--check", "sun")
