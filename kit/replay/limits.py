@@ -30,9 +30,6 @@ LIMITS = {
     "fp16": Limits(torch.float16, 4, 2.5e-3, 0.0125, 1.25e-4, 1.25e-3, gradients_noise=2.5e-3),
     "bf16": Limits(torch.bfloat16, 4, 0.02, 0.1, 1e-3, values_noise=0.01, gradients_noise=0.02),
 }
-WEIGHT_ROUNDING = 2.0**-23
-UPDATE = 1e-4
-OPTIMIZER_STATE = 1e-5
 # If the CPU's float32 is further off than this at every step, the model proves nothing.
 FLOAT32_NOISE = 1e-3
 # Logits are masked with a type's least value, or with -1e9. fp16 holds nothing below its own.
@@ -152,7 +149,7 @@ class Values:
     ) -> TensorError:
         capped = not noise <= ceiling
         limit = self.limits.noise * (ceiling if capped else noise) + floor
-        found = _relative(name, error, limit, noise, size)
+        found = relative(name, error, limit, noise, size)
         found.capped, found.blind = capped, 0 < size <= limit
         return found
 
@@ -206,58 +203,19 @@ def branch_errors(
         gap = theirs - truth.input if theirs.shape == inputs.shape else torch.zeros(())
         noise = float(gap.nan_to_num(0, 0, 0).masked_fill(_masked(truth.input), 0).abs().max())
         limit = limits.noise * noise + limits.values * rms
-        errors.append(_relative(f"{place} branch", truth.distance, limit, 0, rms))
+        errors.append(relative(f"{place} branch", truth.distance, limit, 0, rms))
     return errors
-
-
-def update_error(
-    name: str, before: torch.Tensor, after: torch.Tensor, truth: torch.Tensor, dtype: torch.dtype
-) -> TensorError:
-    """`dtype` is the one that the host's model keeps the weight in."""
-    update, weight, unit = distance(before, truth), norm(truth), _unit(dtype)
-    limit = unit * weight + max(UPDATE, 4 * unit) * update
-    error = _relative(name, distance(after, truth), limit, 0, update or weight)
-    error.blind = update <= limit
-    return error
-
-
-def copy_error(name: str, copy: torch.Tensor, master: torch.Tensor) -> TensorError:
-    """A model's weight, against the float32 one that its optimizer keeps, rounded to nearest."""
-    nearest = master.detach().to(copy.dtype)
-    size = norm(nearest)
-    limit = WEIGHT_ROUNDING * size
-    return _relative(f"{name}: the model's copy", distance(copy, nearest), limit, 0, size)
 
 
 def size_error(found: float, true: float, noise: float, limits: Limits) -> TensorError:
     """Of all gradients together, in which a factor shows that one tensor's rounding would hide."""
     limit = limits.values * true + min(noise, limits.gradients * true)
-    error = _relative(WHOLE_GRADIENT, abs(found - true), limit, noise, true)
+    error = relative(WHOLE_GRADIENT, abs(found - true), limit, noise, true)
     error.evidence["scale"] = scale = found / (true or 1)
     error.remark = f"it is {scale:.3g} times as long"
     return error
 
 
-def optimizer_state_error(
-    name: str,
-    prior: torch.Tensor | None,
-    after: torch.Tensor | None,
-    truth: torch.Tensor,
-    dtype: torch.dtype,
-) -> TensorError:
-    # A new gradient can cancel the momentum, and the rounding of both terms remains.
-    size = max(norm(truth), 0 if prior is None else norm(prior))
-    # Most accelerators flush what is below the type's normal range to zero.
-    smallest = max(torch.finfo(dtype).tiny, torch.finfo(torch.float32).tiny)
-    limit = max(OPTIMIZER_STATE, 2 * _unit(dtype)) * size + smallest * math.sqrt(truth.numel())
-    return _relative(name, distance(after, truth), limit, 0, size)
-
-
-def _unit(dtype: torch.dtype) -> float:
-    exact = not (dtype.is_floating_point or dtype.is_complex)
-    return 0.0 if exact else max(torch.finfo(dtype).eps, WEIGHT_ROUNDING)
-
-
-def _relative(name: str, error: float, limit: float, noise: float, size: float) -> TensorError:
+def relative(name: str, error: float, limit: float, noise: float, size: float) -> TensorError:
     size = size or 1.0
     return TensorError(name, error / size, limit / size, noise / size, size)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kit.replay import limits, optimizers, state
+from kit.replay import optimizers, state, update_limits
 from kit.replay.parity import Parity
 from kit.replay.recording import Recording
 from kit.replay.state import State, Tensors
@@ -32,7 +32,7 @@ def compare_update(twin: Twin, recording: Recording) -> Parity:
     truths = true_updates(twin, before, gradients, recording.groups, recording.counters)
     for name, weight, moments in truths:
         dtype = twin.dtypes[name]
-        error = limits.update_error(
+        error = update_limits.update_error(
             name, before.weights[name], after.weights.pop(name), weight, dtype
         )
         if name in gradients:
@@ -42,7 +42,7 @@ def compare_update(twin: Twin, recording: Recording) -> Parity:
             parity.state.append(error)
         prior, now = (_numbers(side.optimizer.pop(name, {})) for side in (before, after))
         parity.state += [
-            limits.optimizer_state_error(
+            update_limits.optimizer_state_error(
                 f"{name}: {key}", prior.get(key), now.get(key), true, dtype
             )
             for key, true in _numbers(moments).items()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kit.checks.judge import count_problems, judge, non_finite
 from kit.checks.ranks.training import RankReport, in_order
-from kit.replay import limits
+from kit.replay import limits, update_limits
 from kit.results import Check, Finding
 
 
@@ -52,7 +52,7 @@ def weight_finding(
     """Against the `first` rank's, which has `moved` so far in as many `steps`."""
     size = limits.norm(first) or 1.0
     # Hosts with different processors may round each update differently.
-    limit = steps * limits.WEIGHT_ROUNDING + limits.UPDATE * moved / size
+    limit = steps * update_limits.WEIGHT_ROUNDING + update_limits.UPDATE * moved / size
     error = limits.distance(weight, first) / size
     detail = f"Rank {rank} ends {error:.2g} from rank 0."
     return Finding(f"rank {rank}: {name}", error, limit, detail=detail)

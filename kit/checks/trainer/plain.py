@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 
 from kit.checks.trainer.rows import Batch
 from kit.errors import KitError
-from kit.replay import limits, state
+from kit.replay import limits, state, update_limits
 from kit.replay.choices import Noting
 from kit.replay.limits import Gradients, TensorError, distance, norm
 from kit.replay.recording import RETURNED_LOSS, Seen
@@ -118,7 +118,7 @@ class Truth:
         self.largest_rms, weights = truths.largest_rms, loop.start.weights
         self.limits = {
             error.where: error.limit * error.size
-            + limits.WEIGHT_ROUNDING * norm(weights[error.where])
+            + update_limits.WEIGHT_ROUNDING * norm(weights[error.where])
             for error in errors
         }
 

@@ -18,7 +18,7 @@ from kit.checks.trainer.rates import SHARES
 from kit.checks.trainer.rows import FULL_WINDOW, InOrder
 from kit.checks.trainer.watching import CheckpointWatcher, Run
 from kit.errors import KitError
-from kit.replay import limits, state
+from kit.replay import limits, state, update_limits
 from kit.replay.state import Tensors
 from kit.results import Check, Finding
 
@@ -151,6 +151,6 @@ def _weights(unbroken: _Unbroken, resumed: Run) -> list[Finding]:
     for name, weight in final.items():
         unit = max(limits.norm(moved[name]), typical * math.sqrt(weight.numel() or 1))
         error = limits.distance(resumed.final_weights[name], weight) / unit
-        limit = limits.UPDATE + limits.WEIGHT_ROUNDING * limits.norm(weight) / unit
+        limit = update_limits.UPDATE + update_limits.WEIGHT_ROUNDING * limits.norm(weight) / unit
         findings.append(Finding(name, error, limit, detail=detail))
     return findings

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kit.replay import limits, optimizers, state
+from kit.replay import optimizers, state, update_limits
 from kit.replay.loop.hollowing import hollow
 from kit.replay.loop.names import Names
 from kit.replay.loop.stage import Cast
@@ -89,7 +89,9 @@ class Update:
         """Once the device has finished the step. It uses up `before`."""
         parity = self._compare(step, self.before, self._own, self._source, self.groups)
         for name, master in self._own.items() if self._has_masters else ():
-            parity.state.append(limits.copy_error(name, self._whole(self.weights[name]), master))
+            parity.state.append(
+                update_limits.copy_error(name, self._whole(self.weights[name]), master)
+            )
         return parity.at(step)
 
     def compare_larger(self, step: int, finish: Callable[[], None]) -> Parity | None:
