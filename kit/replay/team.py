@@ -28,6 +28,8 @@ class Team:
         self._group = group
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
+        # The ranks that compute one model together under tensor parallelism, this one included.
+        self.peers: tuple[int, ...] = (self.rank,)
         self._told: BaseException | None = None  # which all ranks know of
 
     def gather(self, value: Any, subject: str = "") -> list[Any]:
@@ -38,6 +40,13 @@ class Team:
             self._told = TeamError(next(iter(causes), "The ranks take steps of different kinds."))
             raise self._told
         return [value for _, value in messages]
+
+    def of_peers(self, value: Any) -> list[Any]:
+        """Each peer's value, in the order of their shards."""
+        if len(self.peers) == 1:
+            return [value]
+        values = self.gather(value, "the peers' parts")
+        return [values[rank] for rank in self.peers]
 
     def any(self, holds: bool) -> bool:
         return any(self.gather(holds, "any"))

@@ -19,12 +19,16 @@ class Sharding:
     # Modules that share the gradients of their `module`. A twin calls that directly.
     wrappers: tuple[type[nn.Module], ...] = (nn.parallel.DistributedDataParallel,)
     # Whose hooks and attributes a twin does without.
-    libraries: tuple[str, ...] = ("torch.distributed.",)
+    libraries: tuple[str, ...] = (
+        "torch.distributed.", "transformers.distributed.",
+        "transformers.integrations.tensor_parallel",
+    )  # fmt: skip
 
     def __init__(self, team: Team | None = None) -> None:
         self.team = team or Team()
         self.called: set[type[nn.Module]] = set()  # of the wrappers, in recorded steps
         self._fsdp = WeakIdKeyDictionary()  # modules, with FSDP2's records of their weights
+        self.undivided = WeakIdKeyDictionary()  # modules, with the counts that a script cut down
 
     def is_wrapper(self, module: nn.Module) -> bool:
         return isinstance(module, self.wrappers)
@@ -59,6 +63,12 @@ class Sharding:
         """To one of the libraries, as a hook or an attribute."""
         value = value.func if isinstance(value, partial) else value
         return str(getattr(value, "__module__", "")).startswith(self.libraries)
+
+    def unsplit(self, module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Return its attributes for a twin: with all its heads, and no library's `forward`."""
+        kept = {key: value for key, value in attributes.items() if not self.belongs(value)}
+        counts, parts = self.undivided.get(module, {}), len(self.team.peers)
+        return kept | {key: n for key, n in counts.items() if kept.get(key) == n / parts}
 
     def meet(self, model: nn.Module) -> None:
         for module in model.modules():
