@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kit.replay.anchors import NORMS, Anchor
+
 _POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.max_pool3d: 3}  # with their pooled dimensions
 
 
@@ -147,7 +149,7 @@ class ArgMax(TopK):
         return pair[1] if only_index else torch.return_types.max(tuple(pair)), gap
 
 
-Branch = Kinked | Pool | TopK
+Branch = Kinked | Pool | TopK | Anchor
 _BRANCHES: dict[Any, Branch] = {
     **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], Kinked("ReLU")),
     **dict.fromkeys([F.leaky_relu, F.leaky_relu_, F.prelu, F.selu], Kinked("leaky ReLU")),
@@ -159,6 +161,7 @@ _BRANCHES: dict[Any, Branch] = {
     ),
     F.l1_loss: Kinked("L1 loss", lambda call: [call.argument(1, "target")]),
     **dict.fromkeys(_POOLS, Pool()),
+    **dict.fromkeys(NORMS, Anchor()),
     **dict.fromkeys([torch.topk, Tensor.topk], TopK()),
     **dict.fromkeys([torch.argmax, Tensor.argmax, torch.max, Tensor.max], ArgMax()),
 }

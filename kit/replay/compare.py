@@ -6,12 +6,14 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, cast
 
 import torch
 
 from kit.errors import InputError
 from kit.replay import limits, masks
+from kit.replay.anchors import is_anchor
 from kit.replay.choices import Following
 from kit.replay.limits import Distances, Gradients, Values
 from kit.replay.parity import Parity
@@ -27,6 +29,7 @@ KINDS = ("outputs", "gradients", "buffers")
 _OVERFLOW_MARGIN = 4
 # Several grids, since the roundings of one may happen to cancel in a small tensor.
 _SHIFTS = (1.0, 1.3, 1.7)
+_PAST_LUCK = 30  # times its limit: no other grid will explain that
 
 Under = Callable[[], AbstractContextManager[Any]]
 
@@ -63,12 +66,12 @@ class Comparison:
         self.traces: dict[Arithmetic, dict[str, Traced]] = {}
         self.truths: dict[str, Values] = {}
         self._compiled = any(recording.seen.compiled for recording in recordings)
+        self._noted = [part for r in recordings for part in self.team.of_peers(r.seen.choices)]
         self._gradient_size = 0.0  # on the device
         self._compare()
 
     def replay(self, arithmetic: Arithmetic, *under: Under, **changes: Any) -> Replayed:
         return_freed_memory()
-        noted = [recording.seen.choices for recording in self.recordings]
         settings = {
             "host_random": self.recording.seen.host_random,
             "loss_scale": self.recording.loss_scale,
@@ -77,7 +80,7 @@ class Comparison:
         }
         start = self.recording.before
         replayed = self.twin.run(
-            self.program, start, lambda: Following(noted), arithmetic, **settings | changes
+            self.program, start, lambda: Following(self._noted), arithmetic, **settings | changes
         )
         self.traces.setdefault(arithmetic, replayed.traces)
         return replayed
@@ -99,7 +102,8 @@ class Comparison:
         noise = self.distances(working)
         self._allow_for_short_weights(noise)
         branches = cast(Following, working.choices).branches
-        ties = limits.branch_errors(branches, followed.branches, self.limits)
+        kinks = {place: f for place, f in followed.branches.items() if not is_anchor(place)}
+        ties = limits.branch_errors(branches, kinks, self.limits)
         parity.rewritten, linear_dtypes = working.rewritten, working.seen.linear_dtypes
         del working, branches
         self._judge(found, noise)
@@ -142,11 +146,15 @@ class Comparison:
 
     def _device_outputs(self, truths: Tensors) -> Tensors:
         """Of all ranks together. A mean over one rank's rows is no part of the whole batch's."""
-        outputs = {}
+        outputs, of_peers = {}, self.team.of_peers(self.recording.seen.outputs)
         for name, truth in truths.items():
             parts = [recording.seen.outputs.get(name) for recording in self.recordings]
             several = len(parts) > 1
             whole = joined(parts, truth.shape) if several else parts[0]
+            if is_anchor(name):
+                whole = joined([choices.get(name) for choices in self._noted], truth.shape)
+            elif len(of_peers) > 1 and whole is not None and whole.shape != truth.shape:
+                whole = joined([shards.get(name) for shards in of_peers], truth.shape)
             if whole is not None and (truth.dim() or not several):
                 outputs[name] = whole
             elif several or self._compiled:
@@ -162,16 +170,28 @@ class Comparison:
                 truths.limits = self.limits
 
     def _judge(self, found: dict[str, Distances], noise: dict[str, Distances]) -> None:
-        """Rounding is simulated only while a tensor fails for the ceiling on its noise."""
+        """Set each tensor's limit. Rounding is simulated only while one fails."""
         rounding: dict[str, dict[str, float]] = {kind: {} for kind in KINDS}
+        level, within = 0.0, math.inf
         for shift in (*_SHIFTS, None):
-            errors = {k: self.truths[k].errors(found[k], noise[k], rounding[k]) for k in KINDS}
-            doubtful = any(e.capped and 1 < e.share < math.inf for k in KINDS for e in errors[k])
-            if shift is None or not self.team.any(doubtful):
+            errors = [self.truths[k].errors(found[k], noise[k], rounding[k], level) for k in KINDS]
+            doubtful = [e for e in chain(*errors) if 1 < e.share < within]
+            if shift is None or not self.team.any(bool(doubtful)):
                 break
-            for kind, now in self.distances(self.replay(Arithmetic.ROUNDED, shift=shift)).items():
+            try:
+                moves = self.distances(self.replay(Arithmetic.ROUNDED, shift=shift))
+            except Exception:
+                # A model may insist that its probabilities add up. The CPU's noise must then do.
+                if self.team.size > 1 or any(error.capped for error in doubtful):
+                    raise
+                break
+            for kind, now in moves.items():
                 rounding[kind] = {n: max(rounding[kind].get(n, 0), now[n]) for n in now}
-        self.parity.outputs, self.parity.gradients, self.parity.buffers = errors.values()
+            # Not of buffers, which a kernel changes where the simulation does not round them.
+            kinds = ("outputs", "gradients")
+            both = ((noise[k].get(n, 0), moved) for k in kinds for n, moved in rounding[k].items())
+            level, within = limits.noise_level(both, self.limits), _PAST_LUCK
+        self.parity.outputs, self.parity.gradients, self.parity.buffers = errors
 
     def _doubt_skip(self, gradients: Tensors) -> str:
         if _finite(gradients):
@@ -193,7 +213,8 @@ class Comparison:
         parity = self.parity
         parity.narrowed, parity.trusted_draws = truth.narrowed, set(followed.draws)
         parity.fused_dropouts, parity.unheld = set(followed.fused), truth.unheld
-        parity.unseen_branches = set(followed.missing_branches) if self._compiled else set()
+        hidden = followed.missing_branches if self._compiled else []
+        parity.unseen_branches = {place for place in hidden if not is_anchor(place)}
         for rank, recording in enumerate(self.recordings, self.team.rank):
             seen = recording.seen
             parity.masks += [
@@ -220,8 +241,9 @@ class Comparison:
 
 
 def _results(replayed: Replayed) -> dict[str, Tensors]:
-    seen = replayed.seen
-    return {"outputs": seen.outputs, "gradients": seen.gradients, "buffers": replayed.buffers}
+    seen, followed = replayed.seen, cast(Following, replayed.choices).branches
+    outputs = {place: f.input for place, f in followed.items() if is_anchor(place)} | seen.outputs
+    return {"outputs": outputs, "gradients": seen.gradients, "buffers": replayed.buffers}
 
 
 def _finite(tensors: Tensors) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -23,15 +24,16 @@ class Limits:
     # Ceilings: the CPU's own error counts above these only as far as rounding explains it.
     values_noise: float
     gradients_noise: float
+    # How much more a real kernel may err than one that rounds only its result. It also rounds each
+    # partial sum, and 200 such errors add up to ten. 16-bit kernels keep their sums in float32.
+    sums: float = 1
 
 
 LIMITS = {
-    "float32": Limits(torch.float32, 10, 1e-4, 1e-4, 1e-6, values_noise=1e-4, gradients_noise=1e-4),
+    "float32": Limits(torch.float32, 10, 1e-4, 1e-4, 1e-6, 5e-5, gradients_noise=5e-5, sums=10),
     "fp16": Limits(torch.float16, 4, 2.5e-3, 0.0125, 1.25e-4, 1.25e-3, gradients_noise=2.5e-3),
     "bf16": Limits(torch.bfloat16, 4, 0.02, 0.1, 1e-3, values_noise=0.01, gradients_noise=0.02),
 }
-# If the CPU's float32 is further off than this at every step, the model proves nothing.
-FLOAT32_NOISE = 1e-3
 # Logits are masked with a type's least value, or with -1e9. fp16 holds nothing below its own.
 _MASKED, _MASKED_IN_FP16 = -1e8, torch.finfo(torch.float16).min
 _CHUNK = 2**20  # values that are widened to float64 at a time
@@ -116,18 +118,25 @@ class Values:
         return {name: _unmasked_distance(results.get(name), t) for name, t in self.truths.items()}
 
     def errors(
-        self, found: Distances, noise: Distances | None, rounding: Distances | None = None
+        self,
+        found: Distances,
+        noise: Distances | None,
+        rounding: Distances | None = None,
+        level: float = 0,
     ) -> list[TensorError]:
-        """With no `noise`, the results are float64 too. With no `rounding`, there is no ceiling."""
-        return [
-            self._error(
-                name,
-                error,
-                None if noise is None else noise.get(name, 0),
-                math.inf if rounding is None else rounding.get(name, 0),
-            )
-            for name, error in found.items()
-        ]
+        """Give each distance from the truth its limit.
+
+        `noise` is the CPU's own error; without it, the results are float64 too. `rounding` is how
+        far simulated rounding moves each tensor. It caps the noise, and `level` times it is the
+        least noise that counts: the CPU may be exact by luck where a device is not.
+        """
+        errors = []
+        for name, error in found.items():
+            moved = math.inf if rounding is None else rounding.get(name, 0)
+            least = level * moved if math.isfinite(moved) else 0
+            own = None if noise is None else noise.get(name, 0)
+            errors.append(self._error(name, error, own, least, self.limits.sums * moved))
+        return errors
 
     def compare(
         self, results: Tensors, working: Tensors | None, rounded: Tensors | None = None
@@ -138,17 +147,27 @@ class Values:
     def _size(self, truth: torch.Tensor) -> float:
         return norm(truth.nan_to_num(0, 0, 0).masked_fill_(_masked(truth), 0))
 
-    def _error(self, name: str, error: float, noise: float | None, rounding: float) -> TensorError:
+    def _error(
+        self, name: str, error: float, noise: float | None, least: float, most: float
+    ) -> TensorError:
         size, allowed = self.sizes[name], self.limits
         # Around a true zero, errors are absolute.
-        ceiling = max(allowed.values_noise * (size or 1), rounding)
-        return self._beside(name, error, noise or 0, ceiling, allowed.values * size, size)
+        between = least, max(allowed.values_noise * (size or 1), most)
+        return self._beside(name, error, noise or 0, between, allowed.values * size, size)
 
     def _beside(
-        self, name: str, error: float, noise: float, ceiling: float, floor: float, size: float
+        self,
+        name: str,
+        error: float,
+        noise: float,
+        between: tuple[float, float],
+        floor: float,
+        size: float,
     ) -> TensorError:
+        """The noise counts only `between` these two."""
+        least, ceiling = between
         capped = not noise <= ceiling
-        limit = self.limits.noise * (ceiling if capped else noise) + floor
+        limit = self.limits.noise * max(ceiling if capped else noise, least) + floor
         found = relative(name, error, limit, noise, size)
         found.capped, found.blind = capped, 0 < size <= limit
         return found
@@ -174,7 +193,9 @@ class Gradients(Values):
     def _size(self, truth: torch.Tensor) -> float:
         return norm(truth)
 
-    def _error(self, name: str, error: float, noise: float | None, rounding: float) -> TensorError:
+    def _error(
+        self, name: str, error: float, noise: float | None, least: float, most: float
+    ) -> TensorError:
         size, allowed = self.sizes.get(name, 0), self.limits
         largest = self.largest_rms * math.sqrt(self.counts[name])
         floor = allowed.zero_gradient * largest
@@ -182,12 +203,22 @@ class Gradients(Values):
         # Or what is left behind a mask of -100, below the numbers that float32 holds well.
         is_normal = size > torch.finfo(torch.float32).tiny * math.sqrt(self.counts[name])
         if size > floor or (noise is not None and is_normal and size > allowed.noise * noise):
-            ceiling = max(allowed.gradients_noise * size, rounding)
-            return self._beside(name, error, noise or 0, ceiling, allowed.gradients * size, size)
-        found = self._beside(name, error, noise or 0, max(floor, rounding), 0, largest)
+            between = least, max(allowed.gradients_noise * size, most)
+            return self._beside(name, error, noise or 0, between, allowed.gradients * size, size)
+        found = self._beside(name, error, noise or 0, (least, max(floor, most)), 0, largest)
         found.limit = max(found.limit, floor / (largest or 1))
         found.truly_zero, found.blind = True, size > 1e-12 * largest
         return found
+
+
+def noise_level(pairs: Iterable[tuple[float, float]], limits: Limits) -> float:
+    """The CPU's error as a multiple of simulated rounding, from both for each tensor.
+
+    The simulation shows which tensors are sensitive, but not by how much: it rounds to 16 bits
+    even what autocast keeps in float32. Scaled by this, it leaves the usual tensor's limit alone.
+    """
+    ratios = [noise / moved for noise, moved in pairs if 0 < moved < math.inf and noise < math.inf]
+    return min(statistics.median(ratios or [0]), limits.sums)
 
 
 def branch_errors(

@@ -22,7 +22,7 @@ class Grid:
     shift: float = 1.0
 
     def round(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype is not torch.float64:
+        if tensor.dtype is not torch.float64 or tensor.layout is not torch.strided:
             return tensor
         fraction, exponent = torch.frexp(tensor * self.shift)
         unit = torch.finfo(self.dtype).eps / 2
@@ -41,8 +41,10 @@ class Rounding(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        # Views and in-place results keep their memory, and are rounded by the next operator.
-        if any(returned.alias_info for returned in func._schema.returns):
-            return result
+        aliases = [returned.alias_info for returned in func._schema.returns if returned.alias_info]
         with torch._C.DisableTorchFunction():
-            return tree_map_only(Tensor, self.grid.round, result)
+            if not aliases:
+                return tree_map_only(Tensor, self.grid.round, result)
+            if aliases[0].is_write and torch.Tag.pointwise in func.tags:
+                tree_map_only(Tensor, lambda made: made.copy_(self.grid.round(made)), result)
+        return result

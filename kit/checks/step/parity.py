@@ -7,7 +7,6 @@ from collections.abc import Collection
 from typing import Protocol
 
 from kit.checks.judge import judge, not_applicable
-from kit.replay import limits
 from kit.replay.limits import TensorError
 from kit.replay.parity import Parity, by_tensor
 from kit.results import Check, Finding, Status
@@ -69,8 +68,6 @@ def measurements(kind: str, parity: Parity) -> list[Finding]:
             # The largest of all steps, so that a known fault at one hides no new one at another.
             finding.evidence = {key: _largest(steps, key) for key in error.evidence}
             findings.append(finding)
-            if parity.precision == "float32":
-                findings += _always_noisy(steps)
     if kind == "gradients":
         findings += [
             Finding(f"step {step}", 1, 0, detail=f"The loss scaler skipped it, though {doubt}.")
@@ -131,17 +128,6 @@ def caveats(kind: str, parity: Parity) -> list[str]:
 def some(places: Collection[str]) -> str:
     more = f" and {len(places) - 2} more" if len(places) > 2 else ""
     return ", ".join(sorted(places)[:2]) + more
-
-
-def _always_noisy(steps: list[TensorError]) -> list[Finding]:
-    noise = min(step.noise for step in steps)
-    if not noise > limits.FLOAT32_NOISE:
-        return []
-    detail = (
-        f"The CPU's own float32 result is {noise:.2g} or more from float64 at every checked step: "
-        "the fault is in the model's code or in torch, whatever the device."
-    )
-    return [Finding(steps[0].where, noise, limits.FLOAT32_NOISE, detail=detail)]
 
 
 def _describe(error: TensorError, precision: str) -> str:

@@ -27,6 +27,8 @@ LEARNING_RATE = 0.3
 # In fp16. From the usual 65,536, a loss scaler may skip all of a short run's steps.
 LOSS_SCALE = 1024
 
+_FLOAT32_NOISE = 1e-3  # of a whole update. With more, the comparisons below would be blunt.
+
 
 @dataclass
 class PlainStep:
@@ -104,7 +106,7 @@ class Truth:
         self.loss_noise = min(abs(working.loss - self.loss), allowed.values_noise * abs(self.loss))
         noise = truths.distances(working.update)
         self.size, self.noise = size(self.update), math.hypot(*noise.values())
-        most = allowed.gradients if self.is_coarse else limits.FLOAT32_NOISE
+        most = allowed.gradients if self.is_coarse else _FLOAT32_NOISE
         if not self.noise < most * self.size:
             raise KitError(
                 f"The plain loop's own update (loss {self.loss:.3g}, size {self.size:.3g}) is "

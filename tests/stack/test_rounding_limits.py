@@ -1,0 +1,108 @@
+"""A limit follows from how far rounding can move that tensor, and from nothing else."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from kit.replay.limits import LIMITS, Values, noise_level
+from tests.stack.script_support import check, watch, wrong
+
+
+class Scaled(torch.autograd.Function):
+    """Wrong in every type but float64, as a fault that the CPU shares with the device."""
+
+    @staticmethod
+    def forward(context, inputs, forward, backward):
+        is_true = inputs.dtype is torch.float64
+        context.factor = 1 if is_true else backward
+        return inputs * (1 if is_true else forward)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None, None
+
+
+class Off(nn.Module):
+    def __init__(self, forward=1.0, backward=1.0):
+        super().__init__()
+        self.factors = forward, backward
+
+    def forward(self, inputs):
+        return Scaled.apply(inputs, *self.factors)
+
+
+def images(*layers, bf16=False, offset=0.0):
+    def loop():
+        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 16, 3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(4):
+            with torch.autocast("cpu", enabled=bf16):
+                logits = model(torch.randn(6, 8, 4, 4) + offset)
+                F.cross_entropy(logits, torch.randint(3, (6,))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return loop
+
+
+def mix(**options):
+    return nn.Conv2d(8, 8, 1, bias=False, **options)
+
+
+def norm():
+    return nn.BatchNorm2d(8)
+
+
+CANCELLING = {
+    "a mean after a norm": lambda: [norm(), mix(), norm()],
+    "a scale that the next norm undoes": lambda: [mix(), norm(), nn.ReLU(), mix(groups=8), norm()],
+    "a bias that the next norm removes": lambda: [nn.Conv2d(8, 8, 1), nn.GroupNorm(8, 8)],
+}
+
+
+@pytest.mark.parametrize("layers", CANCELLING.values(), ids=CANCELLING)
+def test_terms_that_cancel_are_no_fault_and_hide_none(cpu, layers):
+    torch.manual_seed(0)
+    assert not wrong(watch(images(*layers()), cpu, checked_steps=2))
+    faulty = images(*layers(), Off(backward=1.001))
+    assert wrong(watch(faulty, cpu, checked_steps=2)) == {"gradients": "failed"}
+
+
+def test_inputs_far_from_zero_are_no_fault(cpu):
+    torch.manual_seed(0)
+    assert not wrong(watch(images(mix(), norm(), nn.Tanh(), offset=1e4), cpu, checked_steps=2))
+
+
+def deep(*inserted):
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(mix(), norm(), nn.SiLU()) for _ in range(30)]
+    return images(*blocks[:15], *inserted, *blocks[15:], bf16=True)
+
+
+def test_many_norms_in_bf16_do_not_drown_the_gradients(cpu):
+    outcome = watch(deep(), cpu, checked_steps=1)
+    assert not wrong(outcome)
+    assert not any(error.blind for error in outcome.parity.gradients)
+
+
+def test_a_norm_that_the_reference_restarts_from_hides_no_fault(cpu):
+    outputs = check(watch(deep(Off(forward=1.1)), cpu, checked_steps=1), "outputs")
+    assert [finding.where for finding in outputs.findings] == ["16.1 (norm's input)"]
+    assert wrong(watch(deep(Off(backward=1.3)), cpu, checked_steps=1)) == {"gradients": "failed"}
+
+
+def test_a_cpu_that_is_exact_by_luck_convicts_no_device():
+    truths = Values({"loss": torch.tensor(1e-9)}, LIMITS["float32"])
+    noise, rounding = {"loss": 0.0}, {"loss": 1e-7}
+    level = noise_level([(0.0, 1e-7), (2e-7, 1e-7), (3e-6, 1e-6)], truths.limits)
+    assert truths.errors({"loss": 3e-7}, noise, rounding, level)[0].share < 1
+    assert truths.errors({"loss": 1e-5}, noise, rounding, level)[0].share > 1
+
+
+def test_a_simulation_that_rounds_too_much_widens_no_limit():
+    truths = Values({"logits": torch.ones(1)}, LIMITS["bf16"])
+    noise, rounding = {"logits": 0.005}, {"logits": 0.5}
+    level = noise_level([(0.005, 0.5)], truths.limits)
+    (simulated,), (plain,) = (truths.errors(noise, noise, r, level) for r in (rounding, {}))
+    assert simulated.limit == pytest.approx(plain.limit)
