@@ -9,10 +9,15 @@ unexport PYTHONDONTWRITEBYTECODE
 stack_python = "$$($(KIT) build $(1))"
 
 # What `make test-all` runs. tests/conftest.py reads this line, and sorts the tests by it.
-PARTS := quick e2e xla-2.5 released ray ranks gaudi offline nightly selftest scripts compile releases architectures bisect models weights rest
+PARTS := quick e2e xla-2.5 released ray ranks gaudi offline nightly selftest scripts compile releases architectures bisect models weights score rest
 TIER := quick
 WORKERS := 3
 STOCK := stock
+# The corpus's libraries. docs/score.md gives its figures for these versions.
+SCORE_STACK := stock $(addprefix --with ,torch==2.11.0 torchvision==0.26.0 timm==1.0.32 trl==1.21.0 \
+	bitsandbytes==0.51.0 torchao==0.18.0 schedulefree==1.4.1 sentence-transformers==6.3.0 \
+	lightning==2.6.6 torch-geometric==2.8.1)
+SCORE := --jobs 2
 # A tier may have no test for one of the interpreters, which pytest reports with 5.
 in_tier = --tier $(TIER) || [ $$? = 5 ]
 # The stacks have no pytest-xdist, so they start first, and the host's workers fill what is left.
@@ -21,7 +26,7 @@ CODE := Makefile pyproject.toml README.md CHANGELOG.md benchmarks constraints do
 PASSED := outputs/passed/$(firstword $(shell \
 	find $(CODE) -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum))
 
-.PHONY: run test test-e2e test-all test-host test-stock test-xla lint pairs bench
+.PHONY: run test test-e2e test-all test-host test-stock test-xla lint pairs bench score
 
 run: .venv/ready
 	$(KIT) run
@@ -45,6 +50,8 @@ part-xla-2.5: .venv/ready
 	OMP_NUM_THREADS=1 $(call stack_python,xla-2.5) -m pytest tests/stack -m xla --tier quick,e2e
 part-ranks: .venv/ready
 	$(MAKE) --keep-going TIER=ranks WORKERS=0 STOCK="stock --with deepspeed" test-host test-stock
+part-score: .venv/ready
+	HF_HUB_OFFLINE=1 $(MAKE) TIER=score STOCK="$(SCORE_STACK)" test-stock
 
 # One test at a time: a suite takes every core by itself, and real weights most of the memory.
 part-%:
@@ -75,6 +82,9 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python benchmarks/speed.py
 	$(call stack_python,stock) -m benchmarks.loader_restart
+
+score: .venv/ready
+	$(call stack_python,$(SCORE_STACK)) -m benchmarks.score --download $(SCORE)
 
 pairs: .venv/ready
 	$(BIN)/python -m kit.host.execution.pairs

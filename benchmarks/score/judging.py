@@ -1,0 +1,211 @@
+"""One run's verdict, from the notebook that `kit run SCRIPT.py` executes.
+
+The kit is imported late, since --kit chooses which copy.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from benchmarks.score import forking, totals
+from benchmarks.score.corpus import Program, Run
+
+NOTEBOOK = "notebooks/script.ipynb"
+# These cells only draw, or look for the module after a failure. Neither changes a verdict.
+_LEFT_OUT = ("plot_errors(experiment)", "experiment.explain()")
+_ALWAYS_IMPORTED = (
+    "torch._dynamo", "kit.launch.script.session", "kit.checks.validation", "kit.checks.display",
+    "kit.checks.kernels.verdict", "kit.checks.equivalences.verdict",
+)  # fmt: skip
+_KEPT_CHARACTERS, _KEPT_FINDINGS = 4000, 12
+
+
+def environment(device: str) -> dict[str, str]:
+    """Return the variables that must be set before torch is imported."""
+    return {
+        "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # nor does CUDA, which is_available() would start
+        "TOKENIZERS_PARALLELISM": "false",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        **({"CUDA_VISIBLE_DEVICES": "", "USE_TORCH_XLA": "0"} if device == "cpu" else {}),
+    }
+
+
+def download(runs: Sequence[Run]) -> None:
+    from huggingface_hub import snapshot_download
+
+    for name in sorted({run.program.weights for run in runs} - {""}):
+        snapshot_download(name, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+
+
+def prepare(runs: Sequence[Run], options: Namespace) -> None:
+    """Import what the runs need, once, and see that a fork can still open the device."""
+    wanted = [name for run in runs if not lacking(run.program) for name in run.program.imports]
+    for name in () if options.cold else dict.fromkeys([*_ALWAYS_IMPORTED, *wanted]):
+        module, _, attribute = name.partition(":")
+        getattr(importlib.import_module(module), attribute or "__name__")
+    gc.freeze()
+    ended = forking.call(partial(_open, options.device), options.timeout)
+    if ended.returncode:
+        sys.exit(f"{ended.output}\n{options.device} does not open. If it is there, try --cold.")
+
+
+def _open(device: str) -> None:
+    from kit.devices import open_device
+
+    opened = open_device(device)
+    importlib.import_module("torch").zeros(1, device=opened.torch_device)
+
+
+def lacking(program: Program) -> list[str]:
+    packages = dict.fromkeys(re.split("[.:]", name)[0] for name in program.imports)
+    if (missing := [name for name in packages if not find_spec(name)]) or not program.weights:
+        return missing
+    from huggingface_hub import try_to_load_from_cache
+
+    is_here = isinstance(try_to_load_from_cache(program.weights, "model.safetensors"), str)
+    return [] if is_here else [f"{program.weights} (--download)"]
+
+
+def judge(run: Run, options: Namespace) -> dict[str, Any]:
+    """Call it in a fork: it changes the kit."""
+    if missing := lacking(run.program) or _lacking_cards(run.program, options.device):
+        return {"verdict": totals.ABSENT, "reason": f"It needs {', '.join(missing)}."}
+    if options.mode == "plain":
+        return _run_plainly(run, options)
+    if options.mode == "plant":
+        from benchmarks.score import planting
+
+        return planting.judge(run, partial(_check, run, options))
+    return _check(run, options)
+
+
+def _lacking_cards(program: Program, device: str) -> list[str]:
+    if not program.ranks or device != "cuda":
+        return []
+    import torch
+
+    return [f"{program.ranks} GPUs"] * (torch.cuda.device_count() < program.ranks)
+
+
+def row(run: Run, ended: forking.Ended, options: Namespace) -> dict[str, Any]:
+    program = run.program
+    ending = "timed out" if ended.timed_out else f"ended with status {ended.returncode}"
+    verdict = totals.BROKEN if options.mode == "plain" else totals.NOT_WHOLE
+    return {
+        "name": program.name, "precision": run.precision, "half": program.half,
+        "field": program.field, "family": program.family, "command": run.command,
+        "device": options.device,
+        **(ended.value or {"verdict": verdict, "reason": f"Its process {ending}.", "cut": True}),
+        "seconds": round(ended.processor_seconds, 1), "output": ended.output[-_KEPT_CHARACTERS:],
+    }  # fmt: skip
+
+
+def _run_plainly(run: Run, options: Namespace) -> dict[str, Any]:
+    command = [str(run.program.path), *run.arguments]
+    if ranks := run.program.ranks:
+        torchrun = f"-m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node {ranks}"
+        start = partial(subprocess.run, [sys.executable, *torchrun.split(), *command], check=True)
+    else:
+        start = partial(run_file, command)
+    ended = forking.call(start, options.timeout)
+    print(ended.output)
+    losses = re.findall(r"loss (-?(?:nan|inf|\d+(?:\.\d+)?(?:e[-+]\d+)?))", ended.output)
+    if ended.returncode:
+        return {"verdict": totals.BROKEN, "reason": ended.output.strip().rpartition("\n")[2]}
+    if not losses or not all(math.isfinite(float(loss)) for loss in losses):
+        return {"verdict": totals.BROKEN, "reason": f"Its losses are {losses}."}
+    return {"verdict": totals.RUNS, "reason": f"Its loss goes from {losses[0]} to {losses[-1]}."}
+
+
+def run_file(argv: Sequence[object]) -> None:
+    """Run a script as Python would."""
+    sys.argv = list(map(str, argv))
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+
+def _check(run: Run, options: Namespace, around: Context = nullcontext) -> dict[str, Any]:
+    """`around` is entered in each process of the script."""
+    from kit.launch.script import starting
+    from kit.records import RECORDS_VARIABLE, read_evidence
+    from kit.results import to_json
+
+    if not options.cold:
+        starting.run_supervised = partial(_start_by_fork, around)
+    records = Path("records.jsonl").resolve()
+    records.unlink(missing_ok=True)
+    os.environ[RECORDS_VARIABLE] = str(records)
+    values = {"script": str(run.program.path), "arguments": run.arguments}
+    values |= {"device": options.device, "ranks": run.program.ranks}
+    problem = _run_notebook(options.kit / NOTEBOOK, values)
+    evidence = read_evidence(records)
+    checks = [to_json(check) | {"label": check.label} for check in evidence.checks]
+    problem = problem or "".join(evidence.unreadable[:1])
+    verdict, reason = totals.verdict(checks, problem, run.program.has_equivalences)
+    return {
+        "verdict": verdict,
+        "reason": reason,
+        "checks": {check["name"]: check["label"] for check in checks},
+        "problems": [
+            check | {"findings": check["findings"][:_KEPT_FINDINGS]}
+            for check in checks
+            if check["label"] not in totals.WHOLE
+        ],
+        "wrong_operators": [w.where for w in getattr(evidence.operators, "wrong", [])],
+        "warnings": evidence.warnings,
+    }
+
+
+def _run_notebook(path: Path, values: dict[str, Any]) -> str:
+    """Return what ended it, unless that was its own verdict."""
+    from kit.errors import KitError, ValidationFailedError
+
+    names: dict[str, Any] = {"__name__": "__main__"}
+    try:
+        for cell in json.loads(path.read_text())["cells"]:
+            source = "".join(cell["source"])
+            if cell["cell_type"] == "code" and source.strip() not in _LEFT_OUT:
+                exec(source, names)
+            if "parameters" in cell["metadata"].get("tags", []):
+                names |= values
+    except ValidationFailedError as error:
+        return str(error) if "never ran" in str(error) else ""
+    except Exception as error:
+        if not isinstance(error, KitError):
+            traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def _start_by_fork(around: Context, command: Sequence[object], seconds: float, **_: Any) -> Any:
+    """Stand in for the kit's start of a new interpreter. The corpus needs no isolation."""
+    from kit.supervision import Exit
+
+    def start() -> None:
+        with around():
+            run_file(command[1:])
+
+    ended = forking.call(start, seconds)
+    return Exit(ended.returncode, ended.timed_out, output=ended.output)
