@@ -6,6 +6,7 @@ import os
 import platform
 from typing import TYPE_CHECKING, Any
 
+from kit.devices import float32
 from kit.devices.base import SIXTEEN_BITS, Coarseness, Device
 from kit.devices.vendor import require_program
 from kit.errors import DeviceUnavailableError
@@ -51,13 +52,11 @@ class Cpu(Device):
         return super().describe() | {
             "hardware": f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}",
             "threads": str(torch.get_num_threads()),
-            "matmul precision": torch.get_float32_matmul_precision(),
+            "matmul precision": "reduced" if float32.is_shortened("mkldnn.matmul") else "highest",
         }
 
     def use_full_precision(self) -> None:
-        import torch
-
-        torch.set_float32_matmul_precision("highest")
+        float32.use_all_bits()
 
     def require_compiler(self, backend: str) -> None:
         if backend != "inductor":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from kit.devices import nvidia
+from kit.devices import float32, nvidia
 from kit.devices.accelerator import Accelerator
 from kit.devices.base import SIXTEEN_BITS, Coarseness
 from kit.devices.vendor import require_program
@@ -65,11 +65,8 @@ class Cuda(Accelerator):
             raise
 
     def use_full_precision(self) -> None:
-        import torch
-
         # TF32 keeps 10 bits of each factor, and cuDNN's convolutions use it by default.
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
+        float32.use_all_bits()
 
     def require_compiler(self, backend: str) -> None:
         if backend == "inductor":  # Triton builds each kernel's launcher from C
@@ -85,8 +82,8 @@ class Cuda(Accelerator):
             super().describe()
             | ({"ROCm": hip} if hip else {"CUDA": str(torch.version.cuda)})
             | {
-                "matmul TF32": "on" if torch.backends.cuda.matmul.allow_tf32 else "off",
-                "cuDNN TF32": "on" if torch.backends.cudnn.allow_tf32 else "off",
+                "matmul TF32": "on" if float32.is_shortened("cuda.matmul") else "off",
+                "cuDNN TF32": "on" if float32.is_shortened("cudnn.conv") else "off",
             }
             | {name: os.environ[name] for name in overrides if name in os.environ}
         )

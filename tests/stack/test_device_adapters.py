@@ -84,6 +84,14 @@ def set_cuda_up():
     cuda.use_full_precision()
     assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
 
+    # As transformers does for tf32=True and torch_compile=True.
+    torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
+    cuda.torch_device, cuda.hardware_name = torch.device("cuda"), lambda: "absent"
+    assert cuda.describe()["matmul TF32"] == "on"
+    cuda.use_full_precision()
+    assert cuda.describe()["matmul TF32"] == cuda.describe()["cuDNN TF32"] == "off"
+    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
+
 
 def test_the_accelerator_base_keeps_the_contract_on_the_standin():
     needs_standin()
