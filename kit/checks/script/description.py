@@ -119,9 +119,8 @@ def timing(watched: Watched, rows: int = 0) -> Timing | None:
         rows = _rows(step) * len(backward_passes(step)) if len(step.updates) == 1 else _rows(step)
     seconds, rows_by_rank = zip(*watched.team.gather((timed.seconds, rows), "timing"), strict=True)
     slowest = [max(times) for times in zip(*seconds, strict=False)]
-    return summarize_timing(
-        slowest, sum(rows_by_rank), timed.compile_seconds, None, watched.warmup_steps
-    )
+    rows = sum(rows_by_rank) // len(watched.team.peers)  # tensor-parallel ranks share theirs
+    return summarize_timing(slowest, rows, timed.compile_seconds, None, watched.warmup_steps)
 
 
 def _weights(watched: Watched) -> Tensors:

@@ -121,7 +121,8 @@ class LoopRecorder(ExitStack):
             self.wrap(nn.utils, name, functools.partial(self._clip, plain))
         if self.sharding.team.size > 1:
             self.wrap(torch.distributed, "all_reduce", self._all_reduce)
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        apply = vars(torch.autograd.Function)["apply"]
+        apply = getattr(apply, "__func__", apply)  # from torch 2.14 on it is written in C++
         applying = classmethod(wrapper(apply, self._apply))
         self.enter_context(mock.patch.object(torch.autograd.Function, "apply", applying))
         self.enter_context(self.compiler.listening())

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.replay.branches import Operation
 from kit.replay.loop import operations, settings, tape
+from kit.replay.loop.guard import guarded
 from kit.replay.loop.stage import Stage
 from kit.replay.loop.tape import Constant, Named, Op, Packed, UnreplayableError
 from kit.replay.recording import Seen, numbered
@@ -53,13 +54,13 @@ class Writer:
         """For the kit's own work."""
         was, self.is_aside = self.is_aside, True
         try:
-            yield
-        except UnreplayableError as error:
-            self.problem = self.problem or str(error)
-        except Exception as error:
-            self.problem = self.problem or f"The step cannot be recorded: {error!r}."
+            with guarded("record the step", self.give_up):
+                yield
         finally:
             self.is_aside = was
+
+    def give_up(self, cause: str) -> None:
+        self.problem = self.problem or cause
 
     def add(self, call: Operation) -> Op:
         op = Op(call.func, Packed((call.args, call.kwargs), self._refer), torch.is_grad_enabled())
@@ -84,7 +85,8 @@ class Writer:
 
     def settle(self) -> None:
         live = self.stage.live
-        attributes = {name: settings.attributes(module) for name, module in live.members.items()}
+        unsplit = self.stage.sharding.unsplit
+        attributes = {name: unsplit(m, settings.attributes(m)) for name, m in live.members.items()}
         packed = Packed(attributes, partial(self._refer, is_used=False))
         self._precede(tape.Settings(packed, settings.shared_values(live)))
 
