@@ -54,7 +54,7 @@ def is_final(row: Row | None) -> bool:
 
 
 def describe(row: Row, is_verbose: bool = False) -> str:
-    head = f"{row['verdict']:10}{row['name']:32}{row['precision']:8}{row['seconds']:5.1f} s  "
+    head = f"{row['verdict']:10}{row['name']:33}{row['precision']:8}{row['seconds']:5.1f} s  "
     if not is_verbose:
         return (head + textwrap.shorten(row["reason"], 200)).rstrip()
     lines = [head + row["reason"], *(f"  warning: {text}" for text in row.get("warnings", []))]

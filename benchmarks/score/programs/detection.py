@@ -11,6 +11,7 @@ from torchvision.models.detection import (
     faster_rcnn,
     keypoint_rcnn,
     mask_rcnn,
+    ssd,
     ssdlite,
 )
 from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign
@@ -78,7 +79,7 @@ elif args.model == "fcos":
 else:
     stages.out_channels = [32]
     head = ssdlite.SSDLiteHead([32], [4], 3, nn.BatchNorm2d) if args.model == "ssdlite" else None
-    model = detection.SSD(stages, anchor_utils.DefaultBoxGenerator([[2]]), (64, 64), 3, head=head)
+    model = ssd.SSD(stages, anchor_utils.DefaultBoxGenerator([[2]]), (64, 64), 3, head=head)
 model.to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.002, momentum=0.9, weight_decay=1e-4)
 

@@ -34,9 +34,20 @@ class Pooled(nn.Module):
         )
 
 
+class Propagated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.spread = nn.Linear(8, 3), gnn.APPNP(2, 0.1)
+
+    def forward(self, nodes, adjacency):
+        nodes = self.first(nodes).float()
+        with torch.autocast(device, enabled=False):  # sparse products take float32 only
+            return self.spread(nodes, adjacency)
+
+
 model = {
     "gcn": lambda: gnn.GCN(8, 16, 2, 3, dropout=0.5, cached=True),
-    "sparse": lambda: gnn.GraphSAGE(8, 16, 2, 3),
+    "sparse": Propagated,
     "gat": lambda: gnn.GAT(8, 16, 2, 3, heads=2, dropout=0.3),
     "sage": lambda: gnn.GraphSAGE(-1, 16, 2, 3, aggr="max"),
     "edge": lambda: gnn.EdgeCNN(8, 16, 2, 3, norm="graph_norm"),

@@ -19,26 +19,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 random.seed(0)
 
-words = [
-    "the",
-    "a",
-    "cat",
-    "dog",
-    "bird",
-    "sat",
-    "ran",
-    "flew",
-    "on",
-    "under",
-    "over",
-    "mat",
-    "tree",
-    "house",
-    "red",
-    "small",
-    "old",
-    "quick",
-]
+words = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "red", "old"]
 if not args.pretrained:
     vocabulary = {
         w: i for i, w in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])

@@ -111,7 +111,7 @@ def lookahead():
 def schedule_free():
     from schedulefree import ScheduleFreeWrapper
 
-    optimizer = ScheduleFreeWrapper(torch.optim.RMSprop(weights, 1e-3), momentum=0.9)
+    optimizer = ScheduleFreeWrapper(torch.optim.SGD(weights, 0.1), momentum=0.9)
     optimizer.train()
     train(optimizer)
 

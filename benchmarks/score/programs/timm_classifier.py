@@ -1,4 +1,4 @@
-"""Trains one of timm's models. Words such as depth=2 go to its constructor."""
+"""Trains a model of timm, by name or class. Words such as depth=2 go to its constructor."""
 
 import argparse
 
@@ -18,8 +18,12 @@ args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 
-name = f"hf-hub:{args.pretrained}" if args.pretrained else args.model
-model = timm.create_model(name, bool(args.pretrained), num_classes=10, **args.options).to(device)
+if args.model[0].isupper():
+    model = getattr(timm.models, args.model)(num_classes=10, **args.options)
+else:
+    name = f"hf-hub:{args.pretrained}" if args.pretrained else args.model
+    model = timm.create_model(name, bool(args.pretrained), num_classes=10, **args.options)
+model.to(device)
 optimizer = create_optimizer_v2(model, args.opt, lr=1e-3, weight_decay=0.01)
 
 for _ in range(12):

@@ -9,6 +9,7 @@ from torchvision.models.video import mvit, resnet
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model")
+parser.add_argument("--frames", type=int, default=4)
 parser.add_argument("--bf16", action="store_true")
 args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -33,7 +34,7 @@ def small_mvit(is_v2):
         mvit.MSBlockConfig(1, 16, 32, [3, 3, 3], [3, 3, 3], [1, 1, 1], [1, 2, 2]),
         mvit.MSBlockConfig(2, 32, 32, [3, 3, 3], [3, 3, 3], [1, 2, 2], [1, 1, 1]),
     ]
-    return video.MViT((16, 16), 4, blocks, is_v2, not is_v2, is_v2, is_v2, num_classes=5)
+    return video.MViT((16, 16), args.frames, blocks, is_v2, not is_v2, is_v2, is_v2, num_classes=5)
 
 
 model = {
@@ -58,7 +59,7 @@ for _ in range(12):
             loss = (flow - torch.randn(1, 2, 128, 128).to(device)).abs().mean()
         else:
             clips, labels = (
-                torch.randn(2, 3, 4, 16, 16).to(device),
+                torch.randn(2, 3, args.frames, 16, 16).to(device),
                 torch.randint(5, (2,)).to(device),
             )
             loss = nn.functional.cross_entropy(model(clips), labels)
