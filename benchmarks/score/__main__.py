@@ -44,6 +44,8 @@ def parse() -> argparse.Namespace:
     index, _, parts = options.shard.partition("/")
     if not (index.isdigit() and parts.isdigit() and 1 <= int(index) <= int(parts)):
         parser.error("--shard takes a part and the number of parts, as 1/4.")
+    if options.cold and options.mode == "plant":
+        parser.error("A fault is planted in a fork, so --plant cannot be --cold.")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1.")
     if not (runs := select(options)):

@@ -94,7 +94,8 @@ def judge(run: Run, options: Namespace) -> dict[str, Any]:
     if options.mode == "plant":
         from benchmarks.score import planting
 
-        return planting.judge(run, partial(_check, run, options))
+        train = partial(run_file, [run.program.path, *run.arguments])
+        return planting.judge(run, train, partial(_check, run, options), options.timeout)
     return _check(run, options)
 
 
