@@ -153,7 +153,8 @@ class Values:
         size, allowed = self.sizes[name], self.limits
         # Around a true zero, errors are absolute.
         between = least, max(allowed.values_noise * (size or 1), most)
-        return self._beside(name, error, noise or 0, between, allowed.values * size, size)
+        floor = allowed.values * size + _underflow(self.truths[name].numel())
+        return self._beside(name, error, noise or 0, between, floor, size)
 
     def _beside(
         self,
@@ -201,7 +202,7 @@ class Gradients(Values):
         floor = allowed.zero_gradient * largest
         # Such as an attention key's bias: all that arrives is rounding, on any device.
         # Or what is left behind a mask of -100, below the numbers that float32 holds well.
-        is_normal = size > torch.finfo(torch.float32).tiny * math.sqrt(self.counts[name])
+        is_normal = size > _underflow(self.counts[name])
         if size > floor or (noise is not None and is_normal and size > allowed.noise * noise):
             between = least, max(allowed.gradients_noise * size, most)
             return self._beside(name, error, noise or 0, between, allowed.gradients * size, size)
@@ -245,6 +246,11 @@ def size_error(found: float, true: float, noise: float, limits: Limits) -> Tenso
     error.evidence["scale"] = scale = found / (true or 1)
     error.remark = f"it is {scale:.3g} times as long"
     return error
+
+
+def _underflow(count: int) -> float:
+    """The norm of so many values that float32 may flush to zero."""
+    return torch.finfo(torch.float32).tiny * math.sqrt(count)
 
 
 def relative(name: str, error: float, limit: float, noise: float, size: float) -> TensorError:

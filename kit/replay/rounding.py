@@ -10,8 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+
+_aten = torch.ops.aten
+# These add something tiny to something large, and take the large part away again. The loss of a
+# model that is sure of its answer is log(1 + 1e-6), whose rounding the result alone does not show.
+_CANCELLING = {
+    _aten._log_softmax, _aten._log_softmax_backward_data, _aten.binary_cross_entropy_with_logits,
+    _aten.log_sigmoid_backward, _aten.gelu, _aten.gelu_backward, _aten.softplus_backward,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,10 @@ class Rounding(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         aliases = [returned.alias_info for returned in func._schema.returns if returned.alias_info]
         with torch._C.DisableTorchFunction():
+            if not aliases and func.overloadpacket in _CANCELLING:
+                with Rounding(Grid(torch.float32, self.grid.shift)):  # as in a 16-bit kernel too
+                    in_steps = decomposition_table[func](*args, **(kwargs or {}))
+                result.copy_(in_steps)
             if not aliases:
                 return tree_map_only(Tensor, self.grid.round, result)
             if aliases[0].is_write and torch.Tag.pointwise in func.tags:

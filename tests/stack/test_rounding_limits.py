@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from kit.replay.limits import LIMITS, Values, noise_level
-from tests.stack.script_support import check, watch, wrong
+from tests.stack.script_support import check, train, watch, wrong
 
 
 class Scaled(torch.autograd.Function):
@@ -72,6 +72,32 @@ def test_terms_that_cancel_are_no_fault_and_hide_none(cpu, layers):
 def test_inputs_far_from_zero_are_no_fault(cpu):
     torch.manual_seed(0)
     assert not wrong(watch(images(mix(), norm(), nn.Tanh(), offset=1e4), cpu, checked_steps=2))
+
+
+def sure(logits, labels):
+    return F.cross_entropy(logits + 13 * F.one_hot(labels, 3), labels)
+
+
+def sure_of_each(logits, labels):
+    truths = F.one_hot(labels, 3).float()
+    return F.binary_cross_entropy_with_logits(logits + 12 * (2 * truths - 1), truths)
+
+
+def far_down_gelu(logits, _labels):
+    return F.gelu(logits - 5).sum()
+
+
+@pytest.mark.parametrize("loss", [sure, sure_of_each, far_down_gelu])
+def test_what_cancels_inside_a_kernel_is_no_fault(cpu, loss):
+    loop = train(loss=lambda model, inputs, labels: loss(model(inputs), labels))
+    assert not wrong(watch(loop, cpu, checked_steps=2))
+
+
+def test_an_output_below_float32s_range_may_be_zero():
+    truths = Values({"density": torch.tensor([1e-50], dtype=torch.float64)}, LIMITS["float32"])
+    flushed, wrong_size = {"density": torch.zeros(1)}, {"density": torch.tensor([1e-30])}
+    assert truths.compare(flushed, flushed, truths.truths)[0].share < 1
+    assert truths.compare(wrong_size, flushed, truths.truths)[0].share > 1
 
 
 def deep(*inserted):
