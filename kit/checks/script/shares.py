@@ -76,8 +76,9 @@ def trainer_counts_over_ranks() -> bool:
 
 
 def rank_share(step: LoopStep) -> float:
-    """The factor on each rank's gradient."""
-    return 1 if step.writer.sums_gradients else 1 / step.stage.sharding.team.size
+    """The factor on each rank's gradient. Tensor-parallel peers count as one rank."""
+    team = step.stage.sharding.team
+    return 1 if step.writer.sums_gradients else len(team.peers) / team.size
 
 
 def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
@@ -87,7 +88,9 @@ def micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
         own = _own_micro_batches(step, playback)
     return [
         replace(b, share=b.share * factor, library_share=b.library_share * factor, rank=rank)
-        for rank, batches in enumerate(team.gather(own, "micro-batches"))
+        for rank, batches in enumerate(
+            team.gather(own if team.rank == team.peers[0] else [], "micro-batches")
+        )
         for b in batches
     ]
 

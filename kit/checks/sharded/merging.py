@@ -19,7 +19,9 @@ def merged_parity(own: Parity, team: Team) -> Parity:
     """For each tensor and step the worst rank counts, so that one cannot hide among many."""
     if team.size == 1:
         return own
-    parts: list[Parity] = team.gather(replace(own, output_devices={}), "parity")
+    # Tensor-parallel peers must draw the same masks, so the first one's stand for all.
+    masks = own.masks if team.rank == team.peers[0] else []
+    parts: list[Parity] = team.gather(replace(own, output_devices={}, masks=masks), "parity")
     whole = Parity(own.precision)
     for part in parts:
         whole.add(part)

@@ -56,11 +56,13 @@ def _digest(row: Tensor) -> bytes:
     return hashlib.blake2b(plain.view(torch.uint8).numpy().data, digest_size=8).digest()
 
 
-def shared_rows(steps: Sequence[Sequence[Batch]]) -> str:
-    """Return a sentence on the rows that ranks share, or nothing. Each step is by rank."""
-    for one, other in combinations(range(len(steps[0])), 2):
+def shared_rows(steps: Sequence[Sequence[Batch]], ranks: Sequence[int] = ()) -> str:
+    """Return a sentence on the rows that `ranks`, or all, share. Each step is by rank."""
+    ranks = ranks or range(len(steps[0]))
+    for one, other in combinations(ranks, 2):
         if all(_are_alike(step[one], step[other]) for step in steps):
             return f"Ranks {one} and {other} train on the same rows at every checked step."
+    steps = [[step[rank] for rank in ranks] for step in steps]
     column = _telling([batch.rows for step in steps for batch in step], len(steps[0]))
     by_step = [[batch.rows.get(column, []) for batch in step] for step in steps]
     # A new epoch honestly brings rows again, so the steps before it are also taken alone.

@@ -36,6 +36,9 @@ class ZeroSharding(Sharding):
         self.stage: int | None = None  # of the engine that stepped last
         self.updated_values = 0  # by this rank's optimizer, in that step
         self.keeps_gradients = False  # whole ones, after a backward pass
+        self.exchanges = False  # ranks have passed activations on, by other ways than DTensor's
+        self.takes_parts = False  # each tensor-parallel peer is given its own part of a batch
+        self.split_calls: list[tape.Op] = []  # of tensor-parallel models, since the last kept step
         self._managed = WeakIdKeyDictionary()
         self._passes = 0  # through the engine's `backward`, in this step
 

@@ -28,6 +28,7 @@ class Sharding:
         self.team = team or Team()
         self.called: set[type[nn.Module]] = set()  # of the wrappers, in recorded steps
         self._fsdp = WeakIdKeyDictionary()  # modules, with FSDP2's records of their weights
+        self.splits_experts = False
         self.undivided = WeakIdKeyDictionary()  # modules, with the counts that a script cut down
 
     def is_wrapper(self, module: nn.Module) -> bool:
@@ -63,6 +64,26 @@ class Sharding:
         """To one of the libraries, as a hook or an attribute."""
         value = value.func if isinstance(value, partial) else value
         return str(getattr(value, "__module__", "")).startswith(self.libraries)
+
+    def peers(self, model: nn.Module) -> tuple[int, ...]:
+        """Return the ranks that tensor parallelism splits it over, or none."""
+        self.meet(model)
+        meshes = {id(r.sharded_param): r.mesh_info.mesh for r in self._records()}
+        found: tuple[int, ...] = ()
+        weights: list[Any] = self.weights(model.parameters())
+        for weight in filter(is_distributed, weights):
+            # FSDP2's axes come first.
+            first = meshes[id(weight)].ndim if id(weight) in meshes else 0
+            ranks = weight.device_mesh.mesh[tuple(weight.device_mesh.get_coordinate()[:first])]
+            if ranks.numel() > 1:
+                found = max(found, tuple(ranks.flatten().tolist()), key=len)
+                # A stack of matrices that is dealt out whole is one of experts.
+                is_dealt = any(p.is_shard(0) for p in weight.placements[first:])
+                self.splits_experts |= weight.dim() == 3 and is_dealt
+        return found
+
+    def is_under_fsdp(self, weights: Iterable[Tensor]) -> bool:
+        return not {id(r.sharded_param) for r in self._records()}.isdisjoint(map(id, weights))
 
     def unsplit(self, module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
         """Return its attributes for a twin: with all its heads, and no library's `forward`."""
