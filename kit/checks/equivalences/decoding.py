@@ -125,6 +125,7 @@ class _Text:
             ids = inputs[_DECODER][:, :length]
             # The mask tells `generate` how many of them a cache holds already.
             takes_mask = traits.takes(self.subject.model, mask := "decoder_attention_mask")
+            takes_mask &= not traits.learns_a_prompt(self.subject.model)  # which peft's would lack
             return inputs | {_DECODER: ids} | ({mask: torch.ones_like(ids)} if takes_mask else {})
         return self.subject.rows.cut(inputs, length)
 

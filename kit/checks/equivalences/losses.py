@@ -45,14 +45,19 @@ def loss(subject: Subject) -> Iterator[Pair | LeftOut]:
         returned = ways.called(own.model_on(None, model).eval(), map_tensors(inputs, torch.clone))
         if any(returned.get(name) is None for name in ("loss", "logits")):
             raise DoesNotApplyError("Its own forward does not return both a loss and logits.")
-    if traits.is_decoder_half(model) or traits.is_users_own(model):
+    # Some of peft's methods add a term, as AdaLoRA does for orthogonality.
+    may_differ = traits.is_users_own(model) or any(
+        settings.peft_type != "LORA" for settings in traits.adapters(model)
+    )
+    if traits.is_decoder_half(model) or may_differ:
         value = float(subject.results(own)["loss"])
-        shifts = (0, 1, 2) if task == CROSS_ENTROPY and inputs["labels"].dim() == 2 else (0,)
+        shifts = [0, 1, 2] if task == CROSS_ENTROPY and inputs["labels"].dim() == 2 else [0]
+        shifts = [shift] if traits.learns_a_prompt(model) else shifts  # it has further logits
         losses = {n: float(subject.results(formula(n))["loss"]) for n in shifts}
         matching = [n for n in shifts if math.isclose(losses[n], value, rel_tol=1e-5)]
         if traits.is_decoder_half(model) and matching == [0]:
             shift = 0
-        elif traits.is_users_own(model) and not matching:
+        elif may_differ and not matching:
             raise DoesNotApplyError(
                 f"Its own forward gives a loss of {value:.4g}, by another formula than {task}, "
                 f"which gives {losses[shift]:.4g}."

@@ -30,38 +30,61 @@ def reload(subject: Subject) -> Iterator[Pair | LeftOut]:
             "save_pretrained asks for its weights' memory, which a lazy tensor does not have."
         )
     for what, prepare in forms.items():
-        plain = Way(ways.stored, {"inputs": inputs})
+        # Of a learned prompt, peft saves the tokens and not the network that made them.
+        plain = Way(
+            ways.forward if traits.learns_a_prompt(model) else ways.stored, {"inputs": inputs}
+        )
         if any(getattr(s, "trainable_token_indices", None) for s in traits.adapters(model)):
             yield LeftOut(f"{what}loaded", "Its trained tokens cannot be taken out of the model.")
+        elif traits.has_adapter(model) and not (
+            hasattr(model, "unload") or traits.learns_a_prompt(model)
+        ):
+            yield LeftOut(f"{what}loaded", "This kind of adapter cannot be taken out of the model.")
         elif prepare or _is_as_configured(model):
             options = {} if prepare else _loading_options(model)
             load = partial(ways.reloaded, options=options, from_host=from_host)
-            loaded = Way(ways.stored, plain.arguments, load)
+            loaded = Way(plain.function, plain.arguments, load)
             promised = not (prepare or traits.is_users_own(model))
-            yield Pair(
-                f"{what}loaded", "after saving and loading", plain, loaded, prepare, promised
-            )
+            claim = "after `save_pretrained` and `from_pretrained`"
+            yield Pair(f"{what}loaded", claim, plain, loaded, prepare, promised)
         else:
             yield LeftOut("loaded", "It has other modules than its configuration makes.")
         live = {"inputs": inputs, "with_trainability": True}
-        before, after = (
-            Way(ways.stored, live),
-            Way(ways.stored, live, partial(ways.saved, from_host=from_host)),
-        )
-        yield Pair(f"{what}saved", "in the live model after a save", before, after, prepare)
+        before, save = Way(ways.stored, live), partial(ways.saved, from_host=from_host)
+        claim = "in the live model after `save_pretrained`"
+        yield Pair(f"{what}saved", claim, before, Way(ways.stored, live, save), prepare)
+        if prepare and _may_convert(model):
+            claim += " with `path_initial_model_for_weight_conversion`, which makes a plain LoRA"
+            after = Way(ways.stored, live, partial(save, converted=True))
+            yield Pair(f"{what}converted", claim, before, after, prepare)
 
 
 def merge(subject: Subject) -> Iterator[Pair | LeftOut]:
     model = subject.model
     if not (traits.has_adapter(model) or _gets_adapter(subject)):
+        if traits.adapters(model):
+            raise DoesNotApplyError("Its adapter is in no PeftModel, which could merge it.")
         raise DoesNotApplyError("The model has no adapter.")
     if traits.has_adapter(model) and not hasattr(model, "merge_and_unload"):
         raise DoesNotApplyError("This kind of adapter cannot be merged.")
     arguments, prepare = {"inputs": subject.rows.whole}, _adapter(subject)
     plain = Way(ways.forward, arguments)
-    for name, change in {"merged": ways.merged, "unmerged again": ways.unmerged_again}.items():
+    for name, change, calls in (
+        ("merged", ways.merged, "`merge_and_unload`"),
+        ("unmerged again", ways.unmerged_again, "`merge_adapter` and `unmerge_adapter`"),
+    ):
         other = Way(ways.forward, arguments, partial(change))
-        yield Pair(name, f"once the adapter is {name}", plain, other, prepare)
+        yield Pair(name, f"after {calls}", plain, other, prepare)
+
+
+def _may_convert(model: Any) -> bool:
+    """Only a LoRA whose start was taken out of the model's weights has anything to convert."""
+    if not traits.has_adapter(model):  # the kit's own stands for those too
+        return True
+    settings, *others = traits.adapters(model)
+    start = str(getattr(settings, "init_lora_weights", "")).lower()
+    is_special = any(getattr(settings, n, None) for n in ("use_rslora", "target_parameters"))
+    return start.startswith(("pissa", "olora", "corda", "lora_ga")) and not (others or is_special)
 
 
 def _gets_adapter(subject: Subject) -> bool:
@@ -104,12 +127,10 @@ def _loading_options(model: Any) -> dict[str, Any]:
 
 def _is_as_configured(model: Any) -> bool:
     """A script may have swapped a head or a layer, which no file of weights can record."""
-    if traits.is_denoiser(model):
-        return True
-    if not traits.is_made_from_config(model):
+    if not (traits.is_denoiser(model) or traits.is_made_from_config(model)):
         return False
     with torch.device("meta"):
-        fresh = type(model)(model.config)
+        fresh = (model.from_config if traits.is_denoiser(model) else type(model))(model.config)
 
     def outline(whole: Any) -> list[Any]:
         kinds = [(name, type(module).__name__) for name, module in whole.named_modules()]

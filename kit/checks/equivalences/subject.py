@@ -1,27 +1,28 @@
-"""The model and batch that equivalences are about, and how they are found in a step."""
+"""The model and batch that equivalences are about."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from kit.checks.equivalences import traits
+from kit.checks.equivalences import finding, traits, ways
 from kit.checks.equivalences.pairs import Way
 from kit.checks.equivalences.rows import Inputs, Rows, without
+from kit.checks.equivalences.usage import unused_paths
 from kit.devices import Device
 from kit.replay import state
 from kit.replay.choices import Following
 from kit.replay.compare import Under
+from kit.replay.loop.playback import Playback
 from kit.replay.state import State, Tensors
-from kit.replay.twin import Arithmetic, Program, Reference, Twin
+from kit.replay.twin import Arithmetic, Program, Twin
 from kit.tensors import map_tensors, to_host
 
 
@@ -37,6 +38,8 @@ class Subject:
     is_as_built: bool = False  # from its configuration, and changed by no script
     tokens_per_second: float | None = None
     caveat: str = ""  # how `model` differs from the one that trains
+    of_script: bool = False
+    unused: dict[str, str] = field(default_factory=dict)  # why a script is not on these paths
 
     @cached_property
     def rows(self) -> Rows:
@@ -51,43 +54,37 @@ class Subject:
         return to_host(found)
 
 
-class _FoundError(Exception):
-    """Ends the step, whose rest is not needed."""
-
-
 def subject_of(
     twin: Twin, program: Program, start: State, device: Device, under: Sequence[Under] = ()
 ) -> Subject | None:
     """The first model of a Hugging Face library that the step trains, with what it was given."""
-    found: dict[str, Inputs] = {}
-
-    def note(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.is_grad_enabled() and any(w.requires_grad for w in module.parameters()):
-            names = inspect.signature(type(traits.bare(module)).forward).parameters
-            found[name] = dict(zip([*names][1:], args, strict=False)) | kwargs
-            raise _FoundError
-
-    def watched(reference: Reference) -> None:
-        with ExitStack() as hooks, suppress(_FoundError):
-            for name, module in state.modules(reference.model).items():
-                if traits.is_library_model(module):
-                    hook = partial(note, name)
-                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            program(reference)
-
+    if isinstance(program, Playback):
+        finding.admit_holders(program.stage)
     if not any(map(traits.is_library_model, twin.initial.modules())):
         return None
-    modes = [make() for make in under]
-    twin.run(watched, start, lambda: Following([{}]), Arithmetic.WORKING, under=modes)
-    for name, inputs in found.items():
+    search, modes = finding.Search(program), [make() for make in under]
+    twin.run(search, start, lambda: Following([{}]), Arithmetic.WORKING, under=modes)
+    for name, inputs in (search.called or search.guessed).items():
         with twin.loaded(start, exact=False) as whole:
-            return plain_subject(copy.deepcopy(state.modules(whole)[name]), inputs, device)
+            model = copy.deepcopy(state.modules(whole)[name])
+        subject = plain_subject(model, inputs, device, of_script=isinstance(program, Playback))
+        if search.called or _takes(subject):
+            return subject
     return None
 
 
-def plain_subject(model: Any, inputs: Inputs, device: Device) -> Subject:
+def _takes(subject: Subject) -> bool:
+    """Whether the whole model runs on what the step gave to a part of it."""
+    try:
+        Way(ways.forward, {"inputs": subject.inputs}).on_cpu(subject.model)
+    except Exception:
+        return False
+    return True
+
+
+def plain_subject(model: Any, inputs: Inputs, device: Device, of_script: bool = False) -> Subject:
     """Takes `model` over: in float32, and without what a loop has attached to it."""
-    patchers = set()
+    patchers, unused = set(), unused_paths(model, inputs) if of_script else {}
     for module in model.modules():
         for key, hook in [*module._forward_hooks.items()]:
             # transformers collects hidden states and routers' logits through hooks of its own.
@@ -101,6 +98,8 @@ def plain_subject(model: Any, inputs: Inputs, device: Device) -> Subject:
             patchers.add(patch.__globals__["__name__"])
             added = inspect.getfullargspec(patch).kwonlyargs if module is traits.bare(model) else ()
             inputs = without(inputs, *(name for name in added if not traits.takes(model, name)))
+            if of_script and "labels" in added:
+                unused["loss"] = "The script's trainer computes the loss in the model's place."
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False
 
@@ -109,6 +108,7 @@ def plain_subject(model: Any, inputs: Inputs, device: Device) -> Subject:
 
     label = f"{traits.model_type(model)}: {type(traits.bare(model)).__name__}"
     subject = Subject(nn.Module.float(model), map_tensors(inputs, plain), device, label)
+    subject.of_script, subject.unused = of_script, unused
     if patchers:
         subject.caveat = f"The `forward` that {', '.join(sorted(patchers))} set is left off."
     return subject

@@ -43,6 +43,10 @@ _NEED_LONG_ROWS = ("causal", "padding", "attention", "cache")
 _REMEDY = "-p equivalences=false leaves these checks out."
 
 
+class _RefusedError(NotComparedError):
+    """A library says that this model has no such path."""
+
+
 @dataclass
 class Failure:
     pair: Pair
@@ -60,14 +64,15 @@ class Outcome:
     not_compared: list[str] = field(default_factory=list)  # for a stated blind spot
     errors: list[Finding] = field(default_factory=list)  # where the kit could not judge
     notes: list[str] = field(default_factory=list)  # on what does not apply
+    warnings: list[str] = field(default_factory=list)  # of faults on paths that are not taken
 
     def add(self, other: Outcome) -> None:
-        for name in ("findings", "failing", "not_compared", "errors", "notes"):
+        for name in ("findings", "failing", "not_compared", "errors", "notes", "warnings"):
             getattr(self, name).extend(getattr(other, name))
 
     def check(self) -> Check:
         missed = [f"Not compared: {reason}" for reason in dict.fromkeys(self.not_compared)]
-        notes = " ".join([*missed, *dict.fromkeys(self.notes)])
+        notes = " ".join([*missed, *dict.fromkeys(self.notes), *self.warnings])
         if not (self.findings or missed or self.errors):
             return not_applicable(self.name, notes)
         if self.findings:
@@ -109,13 +114,15 @@ def equivalence_checks(experiment: HasSubject, *names: str) -> list[Check]:
         reason = f"The kit's copy of the step does not reach its model: {headline(error)}"
         return [unjudged(name, reason) for name in names]
     if subject is None:
-        reason = "The step trains no model of transformers or diffusers."
+        reason = "The step trains no whole model of transformers or diffusers."
         return [not_applicable(name, reason) for name in names]
     subject.tokens_per_second = None
-    checks = [examine(name, subject).check() for name in names]
+    outcomes = [examine(name, subject) for name in names]
+    for warning in (warning for outcome in outcomes for warning in outcome.warnings):
+        write_record("warning", warning)
     if subject.tokens_per_second:
         write_record("decoding", subject.tokens_per_second)
-    return checks
+    return [outcome.check() for outcome in outcomes]
 
 
 def equivalences_off(names: Sequence[str] = EQUIVALENCES) -> list[Check]:
@@ -155,12 +162,19 @@ def _add_pair(outcome: Outcome, runner: _Runner, pair: Pair | LeftOut) -> None:
     try:
         finding, tensor = runner.measured(pair)
     except NotComparedError as reason:
-        outcome.not_compared.append(f"{pair.name}. {reason}")
+        if runner.subject.of_script and isinstance(reason, _RefusedError):
+            outcome.notes.append(f"Without {pair.name}: {reason}")
+        else:
+            outcome.not_compared.append(f"{pair.name}. {reason}")
         return
     except Exception as error:
         outcome.errors.append(_error(where, error))
         return
-    finding.where = where
+    finding.where, unused = where, runner.subject.unused
+    if share_of_limit(finding) > 1 and (why := unused.get(outcome.name) or unused.get(pair.name)):
+        fault = f"`{outcome.name}` finds a fault at {where}. {finding.detail.rstrip('.')}."
+        outcome.warnings.append(f"{fault} {why} So it fails nothing.")
+        return
     outcome.findings.append(finding)
     if share_of_limit(finding) > 1:
         outcome.failing.append(Failure(pair, tensor, finding.limit or 0))
@@ -176,13 +190,14 @@ def _error(where: str, error: Exception) -> Finding:
 
 
 def _reraise(error: Exception) -> NoReturn:
-    """Raise it again, or NotComparedError if a library says in so many words that it cannot."""
+    """Raise it again, or a refusal if a library says in so many words that it cannot."""
     frame, line = [*traceback.walk_tb(error.__traceback__)][-1]
     library = frame.f_globals.get("__name__", "").partition(".")[0]
     statement = linecache.getline(frame.f_code.co_filename, line).strip()
     is_meant = statement.startswith(("raise NotImplementedError", "raise ValueError"))
+    is_meant |= library == "peft" and statement.startswith("raise RuntimeError")
     if is_meant and library in ("transformers", "diffusers", "peft"):
-        raise NotComparedError(f"{library} refuses it: {headline(error)}") from error
+        raise _RefusedError(f"{library} refuses it: {headline(error)}") from error
     raise error
 
 

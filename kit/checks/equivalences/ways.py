@@ -186,13 +186,21 @@ def checkpointed(model: Any, options: Any = None, function: Any = None) -> Any:
         if owed[module] < 0:
             raise RecursionError("The backward pass runs a layer again and again.")
 
+    def with_gradient(_module: Any, _inputs: Any, output: Any) -> Any:
+        """As peft asks for what frozen layers hand on, or a reentrant one gets no gradient."""
+        is_cut_off = torch.is_tensor(output) and not output.requires_grad
+        if is_cut_off and output.is_floating_point():
+            return output + output.new_zeros((), requires_grad=True)
+        return output
+
     for module in model.modules():
         module.register_forward_pre_hook(count)
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
     if function:
         model._set_gradient_checkpointing(True, function)
-    if hasattr(model, "peft_config") and model.main_input_name == "input_ids":
-        model.enable_input_require_grads()  # as peft asks, since the embeddings are frozen
+    for module in model.modules():
+        if (own := [*module.parameters(recurse=False)]) and not any(w.requires_grad for w in own):
+            module.register_forward_hook(with_gradient)
     return model
 
 
@@ -208,15 +216,12 @@ def moved(model: Any, device: Any, dtype: Any = None) -> Any:
     return model
 
 
-def saved(model: Any, from_host: bool = False) -> Any:
-    """The same model, after it was saved in each form that it has."""
+def saved(model: Any, from_host: bool = False, converted: bool = False) -> Any:
+    """The same model, after it was saved; or also `converted` to a plain LoRA, as PiSSA's is."""
     model = moved(model, "cpu") if from_host else model
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(first := f"{folder}/first")
-        settings = list(getattr(model, "peft_config", {}).values())
-        special = ("use_rslora", "target_parameters")  # peft converts neither
-        is_plain = not any(getattr(s, name, None) for s in settings for name in special)
-        if is_plain and [s.peft_type for s in settings] == ["LORA"]:
+        if converted:
             model.save_pretrained(folder, path_initial_model_for_weight_conversion=first)
     return model
 
@@ -233,8 +238,13 @@ def reloaded(model: Any, options: Any, from_host: bool = False) -> Any:
         for head in (m for m in model.modules() if hasattr(m, "original_module")):
             head.modules_to_save[model.active_adapter] = head.original_module  # as it was at first
         is_prompt = moved(model, "cpu").active_peft_config.is_prompt_learning
+        active, kind, names = model.active_adapter, type(model), [*model.peft_config]
         base = model.get_base_model() if is_prompt else model.unload()
-        return type(model).from_pretrained(base, folder, torch_device="cpu")
+        paths = {name: folder if name == "default" else f"{folder}/{name}" for name in names}
+        loaded = kind.from_pretrained(base, paths.pop(active), active, torch_device="cpu")
+        for name, path in paths.items():
+            loaded.load_adapter(path, name, torch_device="cpu")
+        return loaded
 
 
 def merged(model: Any) -> Any:
@@ -256,9 +266,11 @@ def adapted(model: Any, targets: Any = None, **options: Any) -> Any:
         if targets:
             lora = LoraConfig(r=4, lora_alpha=6, target_modules=targets, **options)
             model = get_peft_model(model, lora)
-        for name, weight in model.named_parameters():
-            if "lora_B" in name or "lora_embedding_A" in name:
-                weight.data += 0.05 * torch.randn_like(weight)
+        named = model.named_parameters()
+        seconds = [w for name, w in named if "lora_B" in name or "lora_embedding_A" in name]
+        # One that training has left at zero gets no gradient, and stays there.
+        for weight in (not targets and [w for w in seconds if w.any()]) or seconds:
+            weight.data += 0.05 * torch.randn_like(weight)
     for settings in model.peft_config.values():
         if isinstance(getattr(settings, "init_lora_weights", None), str):
             settings.init_lora_weights = True  # or loading would take PiSSA's part out twice
