@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -45,6 +46,16 @@ class ValidationFailedError(KitError):
 def headline(error: BaseException) -> str:
     """Its type, and as much of its message as fits a line of a report."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def passes_on(function: str, code: str | None) -> bool:
+    """Return whether a frame of the kit's only makes the call that it watches.
+
+    What is raised below such a frame is the caller's. A fatal signal's frames have no code.
+    """
+    if code:
+        return bool(re.search(r"\*(self\.)?(args|kwargs|options)\b", code))
+    return function in ("__torch_function__", "__torch_dispatch__", "run")
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> InputError:

@@ -65,6 +65,7 @@ class Finding:
     exception: str | None = None  # "TypeName: message"
     detail: str = ""
     known: str | None = None  # the id of the entry that explains it; set by the runner
+    unjudged: bool = False  # the kit could not judge this place, so it accuses nobody
 
 
 def share_of_limit(finding: Finding) -> float:

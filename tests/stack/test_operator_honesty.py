@@ -31,7 +31,54 @@ def groups_around(mean):
     return nn.GroupNorm(32, 32)((weights(4, 32, 32, 32) + mean).to(**LAST))
 
 
+def badly_conditioned(side=24):
+    basis = torch.randn(side, side).double().svd()[0]
+    return (basis * torch.logspace(0, -5, side) @ basis.T).float()
+
+
+def ctc():
+    labels, logs = torch.randint(1, 30, (2, 40)), weights(300, 2, 30).log_softmax(-1)
+    F.ctc_loss(logs, labels, [300, 200], [40, 3]).backward()
+
+
+def bags():
+    for mode in ("sum", "mean", "max"):
+        for dtype in (torch.float32, torch.bfloat16):
+            bag = nn.EmbeddingBag(20, 8, mode=mode, dtype=dtype)
+            both_ways(bag(torch.randint(20, (3000,)), torch.tensor([0, 5, 5, 2000])))
+
+
+def pooled():
+    result = nn.ConvTranspose3d(2, 4, 3)(torch.randn(2, 2, 6, 16, 16)).mean((2, 3, 4))
+    result.backward(torch.tensor([[0.7], [-0.7]]).expand(2, 4))
+
+
+LINEAR_ALGEBRA = {
+    aten._linalg_svd.default: torch.linalg.svd,
+    aten._linalg_eigh.default: torch.linalg.eigh,
+    aten.linalg_qr.default: torch.linalg.qr,
+    aten.linalg_cholesky_ex.default: torch.linalg.cholesky,
+    aten.linalg_inv_ex.default: torch.linalg.inv,
+    aten._linalg_solve_ex.default: lambda matrix: torch.linalg.solve(matrix, matrix[0] + 1),
+}
 HONEST = {
+    "a norm of few large terms": lambda: torch._foreach_norm(
+        [torch.cat([torch.ones(1, 200), torch.randn(400, 200) * 2e-3])]
+    ),
+    "a norm of equal terms": lambda: torch._foreach_norm([torch.full((300, 300), 0.013)]),
+    "CTC": ctc,
+    "bags": bags,
+    "equal weights in bins": lambda: torch.randint(2, (30000,)).bincount(torch.full((30000,), 0.1)),
+    "images that cancel": pooled,
+    "a pixel's border": lambda: F.interpolate(torch.randn(1, 1, 14, 14), 46),
+    "logits": lambda: (torch.rand(999).bfloat16().logit(), torch.ones(9).logit(1e-6)),
+    "beyond float8": lambda: (torch.randn(99) * 400).to(torch.float8_e4m3fn),
+    "large scores": lambda: both_ways(
+        F.scaled_dot_product_attention(*(weights(1, 2, 40, 16) + 100 for _ in "qkv"))
+    ),
+    "badly conditioned": lambda: [
+        solve(badly_conditioned()) for solve in (*LINEAR_ALGEBRA.values(), torch.linalg.pinv)
+    ],
     "a long norm": lambda: torch._foreach_norm([torch.randn(768, 3072), torch.randn(3)]),
     "channels last": lambda: both_ways(nn.BatchNorm2d(8)(weights(4, 8, 64, 64).relu().to(**LAST))),
     "resizing": lambda: both_ways(F.interpolate(weights(1, 2, 100, 100), 173, mode="bilinear")),
@@ -86,6 +133,19 @@ def test_an_honest_call_is_compared_and_passes(cpu, name):
 )
 def test_a_fault_that_hides_easily_is_named(cpu, work, change):
     assert {f.operator for f in surveyed(cpu, work, change).faults.values()} == {change.operator}
+
+
+@pytest.mark.parametrize("op", LINEAR_ALGEBRA, ids=str)
+def test_a_wrong_factorization_is_named(cpu, op):
+    def scaled(op, *args, **kwargs):
+        first, *rest = op(*args, **kwargs)
+        return first * 1.001, *rest
+
+    def work():
+        LINEAR_ALGEBRA[op](torch.eye(8) + torch.randn(8, 64).cov())
+
+    faults = surveyed(cpu, work, wrong(op, scaled)).faults
+    assert {fault.operator for fault in faults.values()} == {str(op.overloadpacket)}
 
 
 def test_a_variance_that_is_lost_in_a_difference_of_squares_is_named(cpu):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kit.checks.display import Table
@@ -35,10 +35,7 @@ def judge_survey(survey: Survey | None, failing: Sequence[str] = ()) -> Check:
     if not survey.faults and survey.compared < _FEWEST_COMPARED * survey.calls:
         check = Check(NAME, Status.ERROR, detail="Too few calls can be judged.")
     found = Operators([_wrong(survey, finding) for finding in check.findings[:5]])
-    broken = [
-        Finding(name, exception=problem, detail=f"On {name}, the kit's judge raises {problem}")
-        for name, problem in survey.unjudged
-    ]
+    broken = list(_unjudged(survey))
     if broken and not survey.faults:
         check = unjudged(NAME, broken[0].detail)
     check.findings += broken  # so that no known fault beside them hides them
@@ -50,6 +47,19 @@ def judge_survey(survey: Survey | None, failing: Sequence[str] = ()) -> Check:
     check.detail = " ".join(filter(None, sentences))
     check.evidence = {"calls": survey.calls, "compared": survey.compared}
     return check
+
+
+def _unjudged(survey: Survey) -> Iterator[Finding]:
+    for name, problem in survey.unjudged:
+        detail = f"On {name}, the kit's judge raises {problem}"
+        yield Finding(name, exception=problem, detail=detail, unjudged=True)
+    for name, count in survey.unsteady.items():
+        detail = (
+            f"{count} call(s) of {name} differ from the kit's reference in the step, and are right "
+            "when made alone. Another thread may have changed their tensors, or the device is "
+            "unsteady: run it again."
+        )
+        yield Finding(name, detail=detail, unjudged=True)
 
 
 def survey_table(survey: Survey | None) -> Table | str:

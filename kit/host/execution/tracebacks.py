@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from kit.errors import passes_on
 from kit.records import Traceback
 from kit.results import Frame
 
@@ -40,10 +41,7 @@ def dumped(log: str) -> list[Frame]:
 
 def last_frames(frames: list[Frame], packages: Mapping[str, str]) -> list[Frame]:
     """With the last of the user's own, however far up that is."""
-    placed = [_placed(frame, packages) for frame in frames]
-    # Where the kit watches an operator that raises, the caller is the place to look at.
-    watching = [n for n, frame in enumerate(placed) if frame.function in _MODES]
-    placed = placed[: next((n for n in watching if placed[n].package == KIT), None)]
+    placed = _up_to_its_cause([_placed(frame, packages) for frame in frames])
     telling = [
         frame
         for frame in placed[:-1]
@@ -51,6 +49,20 @@ def last_frames(frames: list[Frame], packages: Mapping[str, str]) -> list[Frame]
     ] + placed[-1:]
     own = [frame for frame in telling if frame.package in (OWN, NOTEBOOK)][-1:]
     return [frame for frame in own if frame not in telling[-SHOWN:]] + telling[-SHOWN:]
+
+
+def _up_to_its_cause(frames: list[Frame]) -> list[Frame]:
+    """Where the kit watches an operator that raises, the caller is the place to look at.
+
+    Where the watching itself raises, the kit is.
+    """
+    own = max((n for n, f in enumerate(frames) if f.package in (OWN, NOTEBOOK)), default=-1)
+    kits = [n for n, frame in enumerate(frames) if frame.package == KIT and n > own]
+    watching = next((n for n in kits if frames[n].function in _MODES), None)
+    if watching is None:
+        return frames
+    last = frames[kits[-1]]
+    return frames[: watching if passes_on(last.function, last.code) else kits[-1] + 1]
 
 
 def _placed(frame: Frame, packages: Mapping[str, str]) -> Frame:

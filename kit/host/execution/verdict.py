@@ -197,9 +197,16 @@ def _without_allowed(check: Check, allow: Sequence[Allowance]) -> Check:
     check = replace(check, findings=rest, allowed=allowed)
     if not rest:
         return replace(check, status=Status.PASSED)
+    if all(finding.unjudged for finding in rest):
+        return _unjudged(check, rest[0])
     if any(finding.where == check.where for finding in rest):
         return check
     return _headed_by(max(rest, key=share_of_limit), check, "A fault beyond what is allowed.")
+
+
+def _unjudged(check: Check, finding: Finding) -> Check:
+    """Return the error that is left when all but the kit's own failures are excused."""
+    return replace(_headed_by(finding, check, "The kit could not judge it."), status=Status.ERROR)
 
 
 def _headed_by(finding: Finding, check: Check, otherwise: str) -> Check:
@@ -217,14 +224,17 @@ def _judge_check(check: Check, entries: Sequence[KnownEntry], strictness: Strict
         return replace(check, status=Status.ERROR, detail=detail)
     candidates = [entry for entry in entries if check.name in entry.check and status in _WRONG]
     findings = [
-        replace(finding, known=next((e.id for e in candidates if e.explains(finding)), None))
-        for finding in check.findings
+        replace(f, known=next((e.id for e in candidates if e.explains(f) and not f.unjudged), None))
+        for f in check.findings
     ]
     check = replace(check, findings=findings)
     unexplained = [finding for finding in findings if finding.known is None]
     if findings and not unexplained:
         excused = strictness is not Strictness.STRICT
         return replace(check, status=Status.KNOWN if excused else Status.FAILED)
+    is_excused = status is Status.FAILED and strictness is not Strictness.STRICT
+    if is_excused and unexplained and all(finding.unjudged for finding in unexplained):
+        return _unjudged(check, unexplained[0])
     if any(finding.known and finding.where == check.where for finding in findings):
         # The headline must point at the new fault, and not at the known one beside it.
         return _headed_by(unexplained[0], check, "A fault beyond the known one.")

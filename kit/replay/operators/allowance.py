@@ -23,13 +23,16 @@ from kit.replay.operators.reference import Results, true_results
 
 # No library rounds float32's functions correctly, so its unit here is four roundings.
 FINE_UNIT = 4 * numbers.unit(torch.float32)
-_ACCUMULATOR = numbers.unit(torch.float32)
+ACCUMULATOR = numbers.unit(torch.float32)
 _MASKED = -1e4  # and below: it stands for minus infinity, and is not moved
 # These take a small result as the difference of numbers near their first input, or near 1.
 _CANCEL_INPUT = r"gelu|silu|mish|hardswish|.*_backward"
-_CANCEL_ONE = r"[cs]?elu|softplus|(hard|log_)?sigmoid(_forward)?|_log_softmax|logsumexp|.*entropy.*"
-# These work out a position in float32, whose rounding grows with the side.
-_SAMPLE = r"_?upsample_(linear|bi|tri).*|grid_sampler.*"
+_CANCEL_ONE = (
+    r"[cs]?elu|softplus|(hard|log_)?sigmoid(_forward)?|_log_softmax|logsumexp|.*entropy.*"
+    r"|logit|mvlgamma"
+)
+# One direction, the worst conditioned, carries all of their error.
+OF_MATRICES = r"linalg_(pinv|matrix_exp|householder_product)|cholesky(_inverse)?|triangular_solve"
 _lengths: dict[str, dict[str, float]] = {}
 _squared: WeakKeyDictionary[Call, Results] = WeakKeyDictionary()
 
@@ -44,7 +47,7 @@ def spreads(call: Call, true: Results, stated: Coarseness | None) -> Results:
     if kind in (Kind.SUM, Kind.SCATTER):
         found = _of_sums(call, real, in_own_type=kind is Kind.SCATTER)
     elif kind is Kind.COMPOUND:
-        found = _of_compound(call, real)
+        found = of_compound(call, real)
     else:
         found = _of_elementwise(call, real, is_coarse=bool(stated))
     for name, result in real.items():
@@ -71,7 +74,7 @@ def _growth(call: Call, name: str, stated: Coarseness) -> float:
         sides = [shape[axis] for axis in axes] if axes and shape else shape
         return math.sqrt(math.prod(min(side, stated.in_runs_of) for side in sides))
     if kind_of(call) is Kind.SUM:
-        return math.sqrt(max(_lengths_of(call)[name], 1))
+        return math.sqrt(max(lengths_of(call)[name], 1))
     return math.sqrt(max(tensor.numel() for tensor in call.tensors) / call.results[name].numel())
 
 
@@ -96,11 +99,11 @@ def _of_elementwise(call: Call, true: Results, is_coarse: bool) -> Results:
 
 def _of_sums(call: Call, true: Results, in_own_type: bool) -> Results:
     """Partial sums are about as large as the root of the terms' squares."""
-    squares, lengths, found = _squares(call), _lengths_of(call), {}
+    squares, lengths, found = squares_of(call), lengths_of(call), {}
     for name, result in true.items():
         length = lengths[name]
         root = (squares[name].abs() / (length if plain_name(call.op) == "mean" else 1)).sqrt()
-        in_float32 = _ACCUMULATOR * (length / 4 + math.sqrt(length)) * root
+        in_float32 = ACCUMULATOR * (length / 4 + math.sqrt(length)) * root
         short = unit_of(call.results[name].dtype)
         if in_own_type:
             root = root.maximum(result.abs()) * (2 + math.sqrt(length))
@@ -108,7 +111,7 @@ def _of_sums(call: Call, true: Results, in_own_type: bool) -> Results:
     return found
 
 
-def _squares(call: Call) -> Results:
+def squares_of(call: Call) -> Results:
     """The same call on the squares of its terms."""
     if call not in _squared:
         factors = {n: call.arguments[n] ** 2 for n in ("alpha", "beta") if n in call.arguments}
@@ -117,13 +120,20 @@ def _squares(call: Call) -> Results:
     return _squared[call]
 
 
-def _lengths_of(call: Call) -> dict[str, float]:
+def lengths_of(call: Call) -> dict[str, float]:
     """The most terms that an element of each result has."""
     if plain_name(call.op) == "mean":
         return {n: call.tensors[0].numel() / max(t.numel(), 1) for n, t in call.results.items()}
+    if call.argument("reduce") == "mean":
+        most = int(call.argument("index").flatten().bincount(minlength=1).max())
+        return dict.fromkeys(call.results, most + 1)
     key = call.signature()
     if key not in _lengths or kind_of(call) is Kind.SCATTER:
         plain = {n: v for n, v in call.arguments.items() if n not in ("alpha", "beta")}
+        if plain.get("mode") == 1:  # a bag's mean has the terms of its sum
+            plain["mode"] = 0
+        if plain.get("scale_grad_by_freq"):
+            plain["scale_grad_by_freq"] = False
         counts = true_results(
             replace(call, arguments=plain),
             lambda _, wide, __: _if_real(wide, wide.new_ones(()).expand_as(wide).contiguous()),
@@ -132,7 +142,7 @@ def _lengths_of(call: Call) -> dict[str, float]:
     return _lengths[key]
 
 
-def _of_compound(call: Call, true: Results) -> Results:
+def of_compound(call: Call, true: Results) -> Results:
     """As far as the result moves when every input moves by one rounding, up or down."""
     step, generator = unit_of(call.dtype), np.random.default_rng(0)
     least = numbers.underflow(call.dtype) if call.dtype is torch.float16 else 0
@@ -145,9 +155,8 @@ def _of_compound(call: Call, true: Results) -> Results:
         return moved.where((wide.real > _MASKED) & (wide != 0), wide)
 
     # A few draws could all leave a lone number where it was.
-    draws = (
-        8 if min((t.numel() for t in true.values()), default=0) < 64 and call.elements < 4096 else 2
-    )
+    is_small = min((t.numel() for t in true.values()), default=0) < 64 and call.elements < 4096
+    draws = 8 if is_small or re.fullmatch(OF_MATRICES, plain_name(call.op)) else 2
     others, found = [true_results(call, change) for _ in range(draws)], {}
     largest = max((tensor.numel() for tensor in call.tensors), default=1)
     widest = max((side for tensor in call.tensors for side in tensor.shape), default=1)
@@ -156,41 +165,12 @@ def _of_compound(call: Call, true: Results) -> Results:
         spread = _beside_neighbours(moved).maximum(_cancelled(call, result) * step)
         if plain_name(call.op) == "_log_softmax_backward_data":  # it is g - g * p, with p near 1
             spread = spread.maximum(numbers.widened(call.tensors[0]).abs() * FINE_UNIT)
-        growth = math.sqrt(max(largest / result.numel(), widest)) * _ACCUMULATOR / 4
+        growth = math.sqrt(max(largest / result.numel(), widest)) * ACCUMULATOR / 4
         if is_attention(call.op) and (sums := call.argument("logsumexp")) is not None:
-            sizes = numbers.widened(sums).abs()  # its rounding moves all weights of a row
-            growth += _ACCUMULATOR * float(sizes.where(sizes < -_MASKED, 0).nan_to_num(0).max())
+            sums = numbers.widened(sums).nan_to_num(0, 0, 0)  # its rounding moves a row's weights
+            growth += ACCUMULATOR * float(sums.where(sums > _MASKED, 0).abs().max())
         found[name] = spread + growth * (spread / step + result.abs())
     return found
-
-
-def drift(call: Call, name: str, true: Results) -> Tensor | None:
-    """Roundings in float32 that lean one way, and so do not cancel over many elements."""
-    result, plain = true[name], plain_name(call.op)
-    if kind_of(call) is Kind.SUM:
-        # Terms that are alike round alike. Where their signs differ, likeness is near zero.
-        length, squares = max(_lengths_of(call)[name], 1), _squares(call)[name].abs()
-        size = result.abs()
-        likeness = size.square().div_(squares).div_(1 if plain == "mean" else length).nan_to_num_()
-        return likeness.clamp_(max=1).mul_(length * _ACCUMULATOR / 4).mul_(size)
-    if kind_of(call) is not Kind.COMPOUND and not re.fullmatch(_SAMPLE, plain):
-        return None
-    size = result.abs().maximum(result.abs().square().nanmean().sqrt())
-    if re.fullmatch(_SAMPLE, plain):
-        sides = (side for t in (*call.tensors, result) for side in t.shape[2:])
-        return 2 * max(sides) * _ACCUMULATOR * size.max().expand_as(size)
-    largest = max((tensor.numel() for tensor in call.tensors), default=1)
-    length = largest / min(tensor.numel() for tensor in true.values() if tensor.numel())
-    if re.search("(batch|group)_norm", plain) and call.tensors[0].stride(1) == 1:
-        # With channels last, each has one running sum, and group norm one of squares too.
-        lost = math.sqrt(length) * _squared_offset(true) if plain == "native_group_norm" else 0
-        return (length / 4 + lost) * _ACCUMULATOR * size
-    return (length * _ACCUMULATOR) ** 1.5 / 8 * size  # a long sum drops its smallest terms
-
-
-def _squared_offset(true: Results) -> float:
-    """By this factor a variance is less exact as a difference of squares. Past 100 that harms."""
-    return min(float((true["result 1"] * true["result 2"]).square().max()), 100)
 
 
 def _beside_neighbours(moved: Tensor) -> Tensor:
@@ -202,7 +182,9 @@ def _beside_neighbours(moved: Tensor) -> Tensor:
 
 def _cancelled(call: Call, result: Tensor) -> Tensor:
     name, size = plain_name(call.op), torch.zeros_like(result.real)
-    if not call.operands:  # a range or a window, whose numbers may cross zero
+    if name.endswith("_window"):  # a sum of cosines
+        return size + 1
+    if not call.operands.keys() - {"out"}:  # a range, whose numbers may cross zero
         return size + result.abs().max()
     if name == "gelu_backward":
         gradient, inputs = map(numbers.widened, call.tensors[:2])
@@ -216,6 +198,13 @@ def _cancelled(call: Call, result: Tensor) -> Tensor:
         gated = inputs.chunk(2, call.argument("dim"))[0]
         return (
             torch.cat([torch.zeros_like(gated), gradient * gated], call.argument("dim")).abs() / 4
+        )
+    if name == "logit" and (least := call.argument("eps")):  # 1 - eps is rounded in float32
+        return (
+            (numbers.widened(call.tensors[0]) > 1 - least)
+            * (ACCUMULATOR / unit_of(call.dtype) / least)
+            + size
+            + 1
         )
     if name == "_euclidean_dist":  # the root of a difference of squares
         squares = 8 * max(float(numbers.widened(t).square().sum(-1).max()) for t in call.tensors)

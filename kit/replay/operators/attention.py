@@ -58,7 +58,8 @@ def _scale(arguments: dict[str, Any]) -> float:
 def _scores(arguments: dict[str, Any]) -> Tensor:
     scores: Tensor = arguments["query"] @ _for_each_head(arguments, "key").mT * _scale(arguments)
     if arguments.get("is_causal"):
-        seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril()
+        ahead = scores.shape[-1] - scores.shape[-2] if arguments.get("to_last_key") else 0
+        seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril(ahead)
         scores = scores.masked_fill(~seen, -math.inf)
     if (mask := _mask(arguments)) is None:
         return scores

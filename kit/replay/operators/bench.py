@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kit.devices import Device
 from kit.replay.operators import calls, memory
-from kit.replay.operators.calls import Call, Caller, Operand
+from kit.replay.operators.calls import Call, Caller, NotComparedError, Operand
 from kit.replay.operators.kinds import Kind, kind_of
 from kit.replay.operators.layouts import laid_out
 
@@ -39,16 +39,39 @@ class Bench:
     def is_due(self) -> bool:
         return not self.device.is_lazy or self._bytes > BATCH_BYTES
 
+    @property
+    def is_capturing(self) -> bool:
+        """Whether calls go into a graph, as CUDA's. They do not run yet, and none may wait."""
+        module = getattr(torch, self.device.torch_device.type, None)
+        return bool(getattr(module, "is_current_stream_capturing", bool)())
+
     def is_here(self, place: Any) -> bool:
         return isinstance(place, torch.device) and place.type == self.device.torch_device.type
 
-    def make(self, op: Any, arguments: dict[str, Any], caller: Caller) -> Any:
-        """Returns what the operator does. The call waits for `collect`."""
+    def begin(self, op: Any, arguments: dict[str, Any], caller: Caller) -> Call:
+        """Read the inputs of a call that is about to be made."""
         with unobserved():
-            call = Call(op, calls.each(arguments, self._operand), caller)
-        return self._run(call, arguments, reads_inputs=True)
+            return Call(op, calls.each(arguments, self._operand), caller)
+
+    def end(self, call: Call, arguments: dict[str, Any], returned: Any) -> None:
+        """Read its results. The call then waits for `collect`."""
+        self._read_results(call, arguments, returned, reads_inputs=True)
+        self._waiting.append(call)
 
     def repeat(self, call: Call, layout: str = "") -> None:
+        self._waiting.append(self._again(call, layout))
+
+    def once(self, call: Call) -> Call:
+        """The call, made again by itself in its own layout."""
+        made = self._again(call, call.layout)
+        with unobserved():
+            return next(self._on_host([made]))
+
+    def collect(self) -> Iterator[Call]:
+        waiting, self._waiting, self._bytes = self._waiting[::-1], [], 0
+        return self._on_host(waiting)
+
+    def _again(self, call: Call, layout: str) -> Call:
         with unobserved():
             arguments = laid_out(call, layout, self.device.torch_device)
             # A lazy device would compile a kernel for each view that is read.
@@ -59,10 +82,11 @@ class Bench:
         again.layout = layout
         with torch.no_grad(), torch._C._DisableAutocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of layouts that are slow
-            self._run(again, arguments, reads_inputs=not self.device.is_lazy)
+            returned = calls.invoke(call.op, arguments)
+        self._read_results(again, arguments, returned, reads_inputs=not self.device.is_lazy)
+        return again
 
-    def collect(self) -> Iterator[Call]:
-        waiting, self._waiting, self._bytes = self._waiting[::-1], [], 0
+    def _on_host(self, waiting: list[Call]) -> Iterator[Call]:
         if self.device.is_lazy and waiting:
             self.device.run_pending()
         while waiting:
@@ -74,14 +98,9 @@ class Bench:
                 call.results = {name: tensor.cpu() for name, tensor in call.results.items()}
             yield call
 
-    def once(self, call: Call) -> Call:
-        """The call, made again by itself in its own layout."""
-        self.repeat(call, call.layout)
-        with unobserved():
-            (made,) = self.collect()
-        return made
-
     def _hold(self, tensor: Tensor) -> Tensor:
+        if not memory.is_plain(tensor):
+            raise NotComparedError(memory.NOT_PLAIN)
         if not self.device.is_lazy or tensor.is_cpu:
             return memory.read(tensor)
         self._bytes += tensor.numel() * tensor.element_size()
@@ -94,9 +113,12 @@ class Bench:
             self._hold(value), self.is_here(value.device), offset=int(value.storage_offset())
         )
 
-    def _run(self, call: Call, arguments: dict[str, Any], reads_inputs: bool) -> Any:
-        returned = calls.invoke(call.op, arguments)
+    def _read_results(
+        self, call: Call, arguments: dict[str, Any], returned: Any, reads_inputs: bool
+    ) -> None:
         with unobserved():
+            if arguments.get("non_blocking") and not self.device.is_lazy:
+                self.device.synchronize()  # a copy to the host may not have arrived
             outcome = calls.outcome(call.op, arguments, returned)
             call.results = {name: self._hold(tensor) for name, tensor in outcome.items()}
             changed = {self._memory(outcome[name]) for name in outcome if name in call.operands}
@@ -108,8 +130,14 @@ class Bench:
                     operand.after = call.results[name]
                 elif reads_inputs:
                     operand.after = self._hold(tensor)
-        self._waiting.append(call)
-        return returned
+            starts = [t.data_ptr() for t in self._written(call, outcome)]
+            if len(set(starts)) < len(starts):  # as a moving average of tied weights does
+                raise NotComparedError("It is given the same memory to write to twice.")
+
+    def _written(self, call: Call, outcome: dict[str, Tensor]) -> list[Tensor]:
+        if self.device.is_lazy or not calls.is_on_lists(call.op):
+            return []
+        return [t for name, t in outcome.items() if name in call.operands and t.numel()]
 
     def _memory(self, tensor: Tensor) -> int:
         return id(tensor) if self.device.is_lazy else tensor.untyped_storage()._cdata

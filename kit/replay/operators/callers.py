@@ -7,7 +7,7 @@ import traceback
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -23,9 +23,13 @@ _MOST_EVALUATED = 4  # calls of a model with no gradient, since a step may hold 
 class Callers(ExitStack):
     """Autograd numbers its nodes as they are made, so a node's number says who was running."""
 
-    def __init__(self, name_of: Callable[[nn.Module], str]) -> None:
+    def __init__(
+        self,
+        name_of: Callable[[nn.Module], str],
+        containing: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
         super().__init__()
-        self.name_of = name_of
+        self.name_of, self.containing = name_of, containing
         self.is_evaluating_on = False
         self._evaluated = Counter[int]()
         self._thread = threading.get_ident()
@@ -51,7 +55,9 @@ class Callers(ExitStack):
             if len(self._running) == 1 and not torch.is_grad_enabled():
                 self._evaluated[id(module)] += 1
                 self.is_evaluating_on = self._evaluated[id(module)] > _MOST_EVALUATED
-            self._running.append(self.name_of(module) or "model")
+            self._running.append(type(module).__name__)
+            with self.containing(self._running[-1]):
+                self._running[-1] = self.name_of(module) or "model"
             self._note()
 
     def _leave(self, *_: Any) -> None:

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # Batch norm moves these, and its schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
+NO_CPU_FORM = "It has no float64 form on the CPU, and is left to the step replay."
 
 
 class NotComparedError(Exception):
@@ -125,7 +127,7 @@ def parameters(op: Any) -> dict[str, Any]:
 
 @cache
 def written(op: Any) -> tuple[str, ...]:
-    moves = "batch_norm" in op.__name__ and "backward" not in op.__name__
+    moves = re.search("(batch|instance)_norm", op.__name__) and "backward" not in op.__name__
     return tuple(
         argument.name
         for argument in op._schema.arguments
@@ -139,6 +141,17 @@ def is_on_lists(op: Any) -> bool:
     """It does the same to each tensor of its lists, so it can be made in parts."""
     on_lists = re.match(r"_foreach_|_fused_(adam|sgd|adagrad)", op.__name__)
     return bool(on_lists) and len(op._schema.returns) < 2
+
+
+def first_list(arguments: dict[str, Any]) -> list[Any]:
+    """Return the tensors that a call on lists goes through. A number may come before them."""
+    return next(value for value in arguments.values() if isinstance(value, list))
+
+
+def asked_shape(arguments: dict[str, Any]) -> list[int] | None:
+    """Return the argument `size`, unless it is a single length, as that of `unfold`."""
+    size = arguments.get("size")
+    return size if isinstance(size, list) else None
 
 
 def part(arguments: dict[str, Any], which: slice) -> dict[str, Any]:
@@ -180,7 +193,6 @@ def outcome(op: Any, arguments: dict[str, Any], returned: Any) -> dict[str, Any]
 
 
 def _as_tensor(value: Any) -> Any:
-    if isinstance(value, int | float):
-        dtype = torch.float64 if isinstance(value, float) else torch.int64
-        return torch.tensor(value, dtype=dtype, device="cpu")
+    if isinstance(value, int | float | complex):
+        return torch.from_numpy(np.array(value))
     return value

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +25,7 @@ Explain = Callable[[Judge, Call, Reading], dict[str, float]]
 
 _MOST_REPEATED = 1 << 18  # elements of a call that waits to be repeated
 _LARGEST_KEPT = 1 << 22  # where it cannot be cut
+_TRIES = 3  # of a failing call by itself, since a race does not show each time
 
 
 class Examiner:
@@ -31,52 +34,91 @@ class Examiner:
         self.explain = explain
         self.examples: dict[str, Call] = {}  # for each fault's place
         self._distinct: dict[str, Call] = {}
-        # A lazy device's compiler may skip a rounding between two operators, so that a call's
-        # inputs were not quite those that are read. What fails there is made again by itself.
-        self._suspects: list[Call] | None = [] if device.is_lazy else None
+        self._suspects: list[tuple[Call, list[Reading]]] = []  # they failed in the step
+
+    @contextmanager
+    def containing(self, op: Any, layout: str = "") -> Iterator[None]:
+        """Keep an exception of the kit's out of the user's step, and note it for the verdict."""
+        operator = str(getattr(op, "overloadpacket", op))
+        try:
+            yield
+        except NotComparedError as error:
+            if not layout:  # else the kit cut its inputs, and the call that it repeats was counted
+                is_broken = isinstance(error, BrokenReferenceError)
+                counts = self.survey.unjudged if is_broken else self.survey.not_compared
+                counts[operator, str(error)] += 1
+        except Exception as error:
+            self.survey.unjudged[operator, headline(error)] += 1
 
     def judge_waiting(self) -> None:
-        for call in self.bench.collect():
-            try:
-                judged = self.judge.in_step(call)
-            except Exception as error:  # which must not end the user's step
-                self._leave_out(call, error)
-                continue
-            for subject, readings in judged:
-                if self._suspects is not None and worst(readings).share > 1 and subject is call:
-                    self._suspects.append(call)
-                else:
-                    self._keep(subject, readings, is_new=subject is call)
+        """Judge the calls that were made so far. It never raises."""
+        with self.containing("the device's results"), unobserved():
+            for call in self.bench.collect():
+                with self.containing(call.op, call.layout):
+                    self._judge(call)
+        if not self.bench.device.is_lazy:  # at once, under the settings that the call had
+            self._try_suspects()
 
     def finish(self) -> Survey:
-        with unobserved():
-            self.judge_waiting()
-        suspects, self._suspects = self._suspects or [], None
-        for call in suspects:
-            self._repeat(call, "")
-        with unobserved():
-            self.judge_waiting()
+        self.judge_waiting()
+        self._try_suspects()
         failing = {fault.operator for fault in self.survey.faults.values()}
         for call in list(self._distinct.values()):
             for layout in layouts_for(call) if call.operator not in failing else ():
                 self._repeat(call, layout)
-        with unobserved():
-            self.judge_waiting()
+        self.judge_waiting()
         self._distinct.clear()
         for place, call in list(self.examples.items()):
             if call.layout and place in self.survey.faults:
-                self._acquit_layout(place, call)
+                with self.containing(call.op, call.layout):
+                    self._acquit_layout(place, call)
         return self.survey
 
-    def _leave_out(self, call: Call, error: Exception) -> None:
-        if not isinstance(error, NotComparedError):
-            self.survey.unjudged[call.operator, headline(error)] += 1
-        elif call.layout:
-            pass  # the kit cut its inputs, and the call that it repeats was counted
-        elif isinstance(error, BrokenReferenceError):
-            self.survey.unjudged[call.operator, str(error)] += 1
-        else:
-            self.survey.not_compared[call.operator, str(error)] += 1
+    def _judge(self, call: Call) -> None:
+        for subject, readings in self.judge.in_step(call):
+            # A draw cannot be made again without moving the user's generator.
+            can_repeat = subject is call and not call.layout and kind_of(call) is not Kind.RANDOM
+            if can_repeat and worst(readings).share > 1:
+                self._suspects.append((call, readings))
+            else:
+                self._keep(subject, readings, is_new=subject is call)
+
+    def _try_suspects(self) -> None:
+        """Make each failing call again by itself. Only one that fails again accuses its kernel."""
+        suspects, self._suspects = self._suspects, []
+        if self.bench.device.is_lazy and suspects:
+            self._replace_by_repeats(suspects)
+            return
+        for call, readings in suspects:
+            with self.containing(call.op):
+                is_accused = any(f.operator == call.operator for f in self.survey.faults.values())
+                if is_accused or any(self._fails_alone(call) for _ in range(_TRIES)):
+                    with unobserved():
+                        self._keep(call, readings, is_new=True)
+                elif kind_of(call) is Kind.VIEW:
+                    raise NotComparedError("Something else wrote to the memory that it views.")
+                else:
+                    self.survey.unsteady[call.operator] += 1
+
+    def _fails_alone(self, call: Call) -> bool:
+        made = self.bench.once(call)
+        with unobserved():
+            return worst(self.judge.in_step(made)[0][1]).share > 1
+
+    def _replace_by_repeats(self, suspects: list[tuple[Call, list[Reading]]]) -> None:
+        """A compiler may skip a rounding between two operators, so that a call's inputs were not
+        quite those that were read. Its repeat is judged in its place.
+        """
+        for call, readings in suspects:
+            try:
+                self.bench.repeat(call)
+            except Exception:
+                self._suspects.append((call, readings))
+        self.judge_waiting()
+        failing, self._suspects = self._suspects, []
+        for call, readings in failing:
+            with self.containing(call.op), unobserved():
+                self._keep(call, readings, is_new=True)
 
     def _acquit_layout(self, place: str, call: Call) -> None:
         """A repeat may have failed for another reason, such as its smaller shapes."""
@@ -94,14 +136,10 @@ class Examiner:
     def _repeat(self, call: Call, layout: str) -> None:
         try:
             self.bench.repeat(call, layout)
-        except RuntimeError:
-            if layout:  # a refusal is loud, so it mis-trains nothing
-                self.survey.refused[call.operator] += 1
-            else:
-                self._keep(call, self.judge.alone(call), is_new=True)
+        except Exception:  # a refusal is loud, so it mis-trains nothing
+            self.survey.refused[call.operator] += 1
         if self.bench.is_due:
-            with unobserved():
-                self.judge_waiting()
+            self.judge_waiting()
 
     def _keep(self, call: Call, readings: list[Reading], is_new: bool) -> None:
         self.survey.add(call, worst(readings), is_new)

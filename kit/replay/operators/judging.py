@@ -11,10 +11,21 @@ import torch
 from torch import Tensor
 
 from kit.devices.base import Coarseness
-from kit.replay.operators import allowance, calls, measures, memory, numbers, saved
-from kit.replay.operators.calls import Call, Operand
+from kit.replay.operators import (
+    allowance,
+    calls,
+    factorizations,
+    foreign,
+    leaning,
+    measures,
+    memory,
+    numbers,
+    saved,
+    ties,
+)
+from kit.replay.operators.calls import Call, NotComparedError, Operand
 from kit.replay.operators.distributions import judge_draws
-from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
+from kit.replay.operators.kinds import Kind, is_attention, kind_of
 from kit.replay.operators.measures import RIGHT, Reading, Rule
 from kit.replay.operators.reference import Results, true_results
 
@@ -25,7 +36,7 @@ RULES = {
     Kind.COMPOUND: Rule(size=2, wild=10, bias=1.5),
 }
 _PLAINLY_RIGHT = 0.5  # of the limit for a single rounding, which spares working out the spread
-_PICKS = ("max", "min", "argmax", "argmin", "sort", "topk", "kthvalue", "median", "mode")
+_CLEARLY_RIGHT = 0.7  # of the limit, so that chance alone does not put another device over it
 
 
 def worst(readings: Sequence[Reading]) -> Reading:
@@ -68,17 +79,29 @@ class Judge:
             if kind is Kind.RANDOM:
                 drawn = replace(worst(judge_draws(call)), result=next(iter(call.results)))
                 return [drawn, *memory.trespasses(call)]
+            if factorizations.has_equation(call):
+                return [factorizations.residual(call), *memory.trespasses(call)]
             true = true_results(call)
             readings = self.against(call, true)
             if worst(readings).share > _PLAINLY_RIGHT and (short := _with_short_numbers(call)):
                 other = self.against(call, true_results(short))
                 readings = min(readings, other, key=lambda found: worst(found).share)
+            if call.op.namespace != "aten" and worst(readings).share > 1:
+                self._require_reference(call, true)
             private = [r for r in readings if r.result in saved.saved_results(call)]
             if with_saved:
                 private = []
             elif worst(private).share > 1:
                 self._saved.note(call, private, true)
             return [r for r in readings if r not in private] + memory.trespasses(call)
+
+    def _require_reference(self, call: Call, true: Results) -> None:
+        """Another library's float64 call may compute something else, or in fewer bits."""
+        if worst(self.against(foreign.on_cpu(call), true)).share > _CLEARLY_RIGHT:
+            raise NotComparedError(
+                "On the CPU too it gives another result in float64, so the kit has no reference "
+                "for it. It is left to the step replay."
+            )
 
     def against(self, call: Call, true: Results) -> list[Reading]:
         kind, stated = kind_of(call), self.stated(call)
@@ -91,8 +114,10 @@ class Judge:
             if problem := _wrong_form(call, name, got, wanted):
                 readings.append(problem)
                 continue
+            if kind is Kind.EXACT:
+                wanted = ties.as_chosen(call, got, wanted)
             if kind is Kind.EXACT or not numbers.is_real(got):
-                got, wanted = _picked(call, got), _picked(call, wanted)
+                got, wanted = ties.picked(call, got), ties.picked(call, wanted)
             pair = numbers.flat(got), numbers.flat(wanted)
             if rule is None or not numbers.is_real(call.results[name]):
                 readings.append(replace(measures.exactness(*pair, got.dtype), result=name))
@@ -103,10 +128,10 @@ class Judge:
             )
             if reading.share > _PLAINLY_RIGHT:
                 spreads = spreads or allowance.spreads(call, true, stated)
-                room, drift = _for_each_part(spreads[name], got), allowance.drift(call, name, true)
-                leaning = None if drift is None else _for_each_part(drift.nan_to_num_(0, 0), got)
+                room, drift = _for_each_part(spreads[name], got), leaning.drift(call, name, true)
+                leans = None if drift is None else _for_each_part(drift.nan_to_num(0, 0), got)
                 own = self.rule(call, name)
-                reading = worst(measures.closeness(*pair, room, got.dtype, unit, own, leaning))
+                reading = worst(measures.closeness(*pair, room, got.dtype, unit, own, leans))
             readings.append(replace(reading, result=name))
         return readings
 
@@ -123,7 +148,7 @@ def _is_asked_for(call: Call, name: str) -> bool:
 
 
 def _allocation(call: Call) -> Reading:
-    result, size = next(iter(call.results.values())), call.argument("size")
+    result, size = next(iter(call.results.values())), calls.asked_shape(call.arguments)
     right = size is None or list(result.shape) == list(size)
     right &= call.argument("dtype") in (None, result.dtype)
     return RIGHT if right else Reading("form", 1, 0, "It has the wrong shape or type.", "result")
@@ -145,38 +170,17 @@ def _wrong_form(call: Call, name: str, got: Tensor, true: Tensor) -> Reading | N
     return Reading("form", 1, 0, sentence, name) if sentence else None
 
 
-def _picked(call: Call, result: Tensor) -> Tensor:
-    """The values that indices point at, since any of several equal ones is right."""
-    name, source = plain_name(call.op), call.argument("self")
-    is_pool = "max_pool" in name and "backward" not in name
-    if not (is_pool or name in _PICKS) or not result.numel():
-        return result
-    axis = call.argument("dim")
-    is_index = result.dtype is torch.int64 and (source.dtype is not torch.int64 or "arg" in name)
-    if is_index and source.dim():
-        if is_pool:
-            sides = int(name.partition("max_pool")[2][0])
-            source, result, axis = source.flatten(-sides), result.flatten(-sides), -1
-        elif axis is None:
-            source, result, axis = source.flatten(), result.flatten(), 0
-        result = result if result.dim() == source.dim() else result.unsqueeze(axis)
-        inside = result.clamp(0, source.shape[axis] - 1)
-        values = numbers.widened(source).double().gather(axis, inside)
-        result = values.where(inside == result, torch.inf)
-    is_unordered = name == "topk" and not call.argument("sorted")
-    return result.sort(axis).values if is_unordered else result
-
-
 def _with_short_numbers(call: Call) -> Call | None:
     """A kernel may round its numbers to its tensors' type first. None if that changes nothing."""
-    dtype, changed = call.dtype, []
+    dtype, changed, is_elementwise = call.dtype, [], kind_of(call) is Kind.ELEMENTWISE
     if not dtype.is_floating_point or is_attention(call.op):
         return None
 
     def short(value: Any) -> Any:
         lone = value.before if isinstance(value, Operand) and not value.before.dim() else None
         number = float(lone) if lone is not None and lone.is_floating_point() else value
-        if not isinstance(number, float) or number != number:
+        is_number = isinstance(number, float) or (type(number) is int and is_elementwise)
+        if not is_number or number != number:
             return value
         near = float(numbers.rounded(np.array(number), dtype))
         if near == number or abs(near - number) > abs(number) * numbers.unit(dtype):

@@ -23,13 +23,14 @@ class Kind(enum.Enum):
     RANDOM = "random"
 
 
+_MAX = 2  # a bag's mode
 _PATTERNS = {
     Kind.UNSET: r"(new_)?empty.*|resize(_as)?|set",
     Kind.EXACT: r"""
         _to_copy|copy|_copy_from.*|clone|lift_fresh|_local_scalar_dense|_unsafe_view|unsafe_split.*
         |(new_)?(zeros|ones|full)(_like)?|zero|fill|eye|scalar_tensor|cat|stack|repeat|flip|roll
         |tri[lu]|(constant|reflection|replication)_pad(_nd|\dd)|pixel_(un)?shuffle|im2col
-        |embedding|gather|take|(_unsafe_)?index(_select|_copy|_fill|_put|_put_impl)?|where
+        |embedding|gather|take|put|(_unsafe_)?index(_select|_copy|_fill|_put|_put_impl)?|where
         |masked_(fill|select|scatter)|(slice|select|diagonal)_(backward|scatter)|scatter
         |neg|abs|sign|floor|ceil|trunc|relu|threshold(_backward)?|hardtanh(_backward)?
         |clamp(_min|_max)?|a?(max|min)(imum)?|sort|topk|kthvalue|nan_to_num|nextafter
@@ -38,11 +39,13 @@ _PATTERNS = {
         rsub|floor_divide|(gelu|silu|mish|elu|celu|softplus|leaky_relu|hardswish|hardsigmoid)
         (_backward)?|log_sigmoid_(forward|backward)|_prelu_kernel|native_dropout_backward
         |_fused_(adamw?|sgd|adagrad)|_amp_foreach_non_finite_check_and_unscale""",
+    Kind.COMPOUND: r"logit|mvlgamma|igammac?",  # tagged as pointwise, and made of several steps
     Kind.SUM: r"""
         (add|badd|addb)?b?mm|(add)?mv|dot|matmul|linear|_?convolution(_backward)?(_overrideable)?
         |conv\dd|sum|mean|cumsum|_grouped_mm""",
     Kind.SCATTER: r"""
-        embedding_dense_backward|index_add|scatter_add|col2im|unfold_backward
+        embedding_dense_backward|index_add|scatter_add|col2im|unfold_backward|bincount
+        |_embedding_bag(_dense)?_backward
         |(adaptive_)?max_pool\dd(_with_indices)?_backward|_?upsample_.*_backward
         |_?(adaptive_)?avg_pool\dd_backward|(reflection|replication)_pad\dd_backward""",
 }
@@ -60,14 +63,19 @@ def is_attention(op: Any) -> bool:
 
 
 def kind_of(call: Call) -> Kind:
-    kind = _kind(call.op)
+    kind = kind_of_operator(call.op)
     if kind is Kind.EXACT and (call.argument("accumulate") or call.argument("reduce")):
         return Kind.COMPOUND if call.argument("reduce") == "multiply" else Kind.SCATTER
+    name = plain_name(call.op)
+    if name in ("scatter_reduce", "index_reduce") and call.argument("reduce") in ("sum", "mean"):
+        return Kind.SCATTER
+    if name in ("_embedding_bag", "_embedding_bag_forward_only") and call.argument("mode") != _MAX:
+        return Kind.SCATTER
     return kind
 
 
 @cache
-def _kind(op: Any) -> Kind:
+def kind_of_operator(op: Any) -> Kind:
     name = plain_name(op)
     if torch.Tag.nondeterministic_seeded in op.tags and not is_attention(op):
         return Kind.RANDOM

@@ -23,6 +23,8 @@ def layouts_for(call: Call) -> list[str]:
         return []
     if reads_memory(call) or plain_name(call.op) == "_grouped_mm":  # which is promised alignment
         return []
+    if re.search("cudnn_|miopen_", plain_name(call.op)) and not is_attention(call.op):
+        return []  # PyTorch lays their inputs out for them
     tensors = [call.operands[name].before for name in free_arguments(call)]
     applies = {
         "transposed": any(tensor.dim() > 1 for tensor in tensors),

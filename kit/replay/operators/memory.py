@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 from torch import Tensor
 
 from kit.replay.operators import numbers
-from kit.replay.operators.calls import Call, Operand
+from kit.replay.operators.calls import Call, NotComparedError, Operand
 from kit.replay.operators.measures import Reading
+
+NOT_PLAIN = "Its tensors are not plain arrays in memory."
+_PLAIN_TYPES = r"torch\.(bool|u?int(8|16|32|64)|b?float\d+|float8_e[45].*|complex(64|128))"
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and bool(re.fullmatch(_PLAIN_TYPES, str(tensor.dtype)))
+        and not (tensor.is_nested or tensor.is_meta or tensor._is_zerotensor())
+    )
 
 
 def read(tensor: Tensor) -> Tensor:
     """A copy on the host with the same strides, and with all that lies between its elements."""
+    needed = (tensor.storage_offset() + _span(tensor)) * tensor.element_size()
+    if tensor.numel() and tensor.untyped_storage().nbytes() < needed:  # reading it would crash
+        raise NotComparedError("Its tensor's memory was freed, as that of a sharded weight is.")
     tensor = tensor.detach()
     if tensor.is_contiguous() or _span(tensor) == tensor.numel():
         return tensor.to("cpu", copy=True)

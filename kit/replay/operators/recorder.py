@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,27 +18,34 @@ from torch.utils._python_dispatch import (
 )
 
 from kit.replay import compiled
-from kit.replay.operators import calls
-from kit.replay.operators.bench import BATCH_BYTES, unobserved
+from kit.replay.operators import calls, memory
+from kit.replay.operators.bench import BATCH_BYTES
 from kit.replay.operators.callers import Callers
+from kit.replay.operators.calls import NotComparedError
 from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.kinds import is_attention
 
-FUSED_DROPOUT = "Fused attention hides its dropout's mask, so that dropout was off in this step."
+FUSED_DROPOUT = "Fused attention hides its dropout's mask, so it was judged in a call without."
 EVALUATION = "Of a model's many calls with no gradient, only the first few were looked at."
 _LARGEST_BUFFER = 2**27  # values. DeepSpeed's buckets have 5e8, however small the model.
 
 
 @contextmanager
 def recording(
-    examiner: Examiner, name_of: Callable[[nn.Module], str], lasting: Sequence[Any] | None = None
+    examiner: Examiner,
+    name_of: Callable[[nn.Module], str],
+    lasting: Sequence[Any] | None = None,
+    eager: bool = True,
 ) -> Iterator[None]:
     """Around one step. Call `examiner.finish()` afterwards.
 
     A loop's step begins and ends inside its own `with` blocks. Only the dispatch modes in `lasting`
-    outlive it, so the others stay on top.
+    outlive it, so the others stay on top. With `eager`, compiled code runs as it was written.
     """
-    with compiled.eagerly(), Callers(name_of) as callers:
+    with (
+        compiled.eagerly() if eager else nullcontext(),
+        Callers(name_of, examiner.containing) as callers,
+    ):
         mode = _Mode(examiner, callers)
         with _set_aside(lambda top: lasting is not None and top not in lasting):
             mode.__enter__()
@@ -47,8 +54,7 @@ def recording(
         finally:
             with _set_aside(lambda top: top is not mode):
                 mode.__exit__(None, None, None)
-    with unobserved():
-        examiner.judge_waiting()
+    examiner.judge_waiting()
 
 
 def active_modes() -> list[Any]:
@@ -88,33 +94,64 @@ class _Mode(TorchDispatchMode):
         if self.callers.is_evaluating_on:
             self.survey.notes.add(EVALUATION)
             return func(*args, **kwargs)
-        if not isinstance(func, torch._ops.OpOverload):
-            self.survey.not_compared[str(func), "It runs a function, and is no kernel."] += 1
-            return func(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if isinstance(func, torch._ops.OpOverload) and any(map(_has_own_dispatch, types)):
             return NotImplemented  # a subclass turns it into calls on plain tensors
-        arguments = calls.by_name(func, args, kwargs)
+        parts = []
+        with self.examiner.containing(func), torch._C.DisableTorchFunction():
+            parts = self._to_judge(func, args, kwargs)
+        with _lazy_signs():
+            if not parts:
+                return func(*args, **kwargs)
+            if len(parts) == 1:
+                return self.run(func, args, kwargs, parts[0])
+            returned = [self.run(func, *calls.split(func, part), part) for part in parts]
+        return [tensor for part in returned for tensor in part] if func._schema.returns else None
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: Any, arguments: dict[str, Any]) -> Any:
+        """Make the user's call, once and as it came. Only it may raise."""
+        call, hides_mask = None, is_attention(op) and arguments.get("dropout_p")
+        with self.examiner.containing(op):
+            call = self.bench.begin(op, arguments, self.callers.now())
+        returned = op(*args, **kwargs)
+        if call:
+            with self.examiner.containing(op):
+                if hides_mask:
+                    self.survey.notes.add(FUSED_DROPOUT)
+                    call.arguments["dropout_p"] = arguments["dropout_p"] = 0.0
+                self.bench.end(
+                    call, arguments, calls.invoke(op, arguments) if hides_mask else returned
+                )
+        del call  # so that it goes as soon as it is judged
+        if self.bench.is_due:
+            self.examiner.judge_waiting()
+        return returned
+
+    def _to_judge(self, op: Any, args: Any, kwargs: Any) -> list[dict[str, Any]]:
+        """Return the call's arguments by name, in parts. No part, if no kernel runs here."""
+        if not isinstance(op, torch._ops.OpOverload):
+            raise NotComparedError("It runs a function, and is no kernel.")
+        arguments = calls.by_name(op, args, kwargs)
         tensors = [tensor for _, tensor in calls.named(arguments, Tensor)]
         places = [arguments.get("device"), *(tensor.device for tensor in tensors)]
-        if not any(map(self.bench.is_here, places)) or not _computes(func):
-            return func(*args, **kwargs)
-        if reason := _unreadable(func, arguments, tensors):
-            self.survey.not_compared[str(func.overloadpacket), reason] += 1
-            return func(*args, **kwargs)
-        if is_attention(func) and arguments.get("dropout_p"):
-            arguments["dropout_p"] = 0.0
-            self.survey.notes.add(FUSED_DROPOUT)
-        if calls.is_on_lists(func):
-            parts = [self._make(func, part) for part in _parts(arguments)]
-            return [tensor for part in parts for tensor in part] if func._schema.returns else None
-        return self._make(func, arguments)
+        if not any(map(self.bench.is_here, places)) or not _computes(op):
+            return []
+        if self.bench.is_capturing:
+            raise NotComparedError("It is captured in a graph, where no result can be read.")
+        if reason := _unreadable(op, arguments, tensors):
+            raise NotComparedError(reason)
+        return list(_parts(arguments)) if calls.is_on_lists(op) else [arguments]
 
-    def _make(self, op: Any, arguments: dict[str, Any]) -> Any:
-        returned = self.bench.make(op, arguments, self.callers.now())
-        if self.bench.is_due:
-            with unobserved():
-                self.examiner.judge_waiting()
-        return returned
+
+@contextmanager
+def _lazy_signs() -> Iterator[None]:
+    """Under a mode, torch ignores the bits that mark a tensor as conjugated or negated."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
+        yield
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _computes(op: Any) -> bool:
@@ -127,26 +164,25 @@ def _computes(op: Any) -> bool:
 def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> str:
     if "c10d" in op.namespace or op.namespace == "fsdp":
         return "It is part of a collective, whose other inputs are on other ranks."
-    largest = max([math.prod(arguments.get("size") or ()), *map(Tensor.numel, tensors)])
+    is_plain = arguments.get("layout") in (None, torch.strided)
+    is_plain &= not re.search("sparse|nested|quantize|to_mkldnn|efficientzero", op.__name__)
+    if not (is_plain and all(map(memory.is_plain, tensors))):
+        return memory.NOT_PLAIN
+    largest = max([math.prod(calls.asked_shape(arguments) or ()), *map(Tensor.numel, tensors)])
     if largest > _LARGEST_BUFFER and (op.is_view or "empty" in op.__name__):
         return "It only makes or views a buffer that is too large to copy."
-    is_plain = arguments.get("layout") in (None, torch.strided) and all(
-        t.layout is torch.strided
-        and t.dtype is not torch.complex32
-        and not (t.is_nested or t.is_quantized or t.is_meta or t._is_zerotensor())
-        for t in tensors
-    )
-    is_plain &= not re.search("sparse|nested|quantize|to_mkldnn|efficientzero", op.__name__)
-    is_plain &= arguments.get("dtype") is not torch.complex32
-    is_plain &= arguments.get("device") != torch.device("meta")
-    return "" if is_plain else "Its tensors are not plain arrays in memory."
+    return ""
 
 
 def _parts(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A call on all of a model's weights, as several that each fit in the host's memory."""
-    tensors, start, size = arguments["self"], 0, 0
+    tensors, start, size = calls.first_list(arguments), 0, 0
+    if any(len(v) not in (0, len(tensors)) for v in arguments.values() if isinstance(v, list)):
+        yield arguments  # for torch to refuse, before it has changed any
+        return
     for end, tensor in enumerate(tensors, 1):
         size += 64 * tensor.numel()
         if size > BATCH_BYTES or end == len(tensors):
-            yield calls.part(arguments, slice(start, end))
+            is_whole = end - start == len(tensors)
+            yield arguments if is_whole else calls.part(arguments, slice(start, end))
             start, size = end, 0

@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-import random
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kit.errors import headline
-from kit.replay.operators import calls, memory, numbers
+from kit.replay.operators import calls, foreign, memory, numbers
 from kit.replay.operators.attention import attention
-from kit.replay.operators.calls import BrokenReferenceError, Call, NotComparedError, Operand
+from kit.replay.operators.calls import (
+    NO_CPU_FORM,
+    BrokenReferenceError,
+    Call,
+    NotComparedError,
+    Operand,
+)
 from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
 
 Results = dict[str, Tensor]
 # Changes an argument's float64 copy, given its name and the tensor that the device had.
 Change = Callable[[str, Tensor, Tensor], Tensor]
 
-NO_CPU_FORM = "It has no float64 form on the CPU, and is left to the step replay."
 # How torch says that it has no such kernel, and how a private one refuses float64.
 _NO_KERNEL = r"not (compiled|implemented|supported)|cuda|cudnn"
 _NO_FLOAT64 = r"double|float|dtype|scalar.?type"
 _BOOKKEEPING = ("found_inf", "inv_scale", "grad_scale", "state_steps")  # float32 in any kernel
 _FOLLOW_THEIR_TYPE = ("nan_to_num", "nextafter")
 _READ_MEMORY = r"as_strided.*|_reshape_alias.*"
-_SEVERAL_ANSWERS = r"_?linalg_(svd|eig.*|qr|lstsq|lu.*|ldl.*|det|slogdet|solve_ex)|geqrf|_unique.*"
+_SEVERAL_ANSWERS = r"_?linalg_(svd|eig.*|lstsq|lu.*|ldl.*|det|slogdet)|geqrf|_unique.*|histogram"
 
 
 def true_results(call: Call, change: Change | None = None) -> Results:
@@ -47,9 +49,9 @@ def true_results(call: Call, change: Change | None = None) -> Results:
         return {"result": _grouped_product(arguments)}
     if is_attention(call.op):
         return attention(arguments)
+    if call.op.namespace != "aten":
+        return foreign.true_results(call, arguments)
     try:
-        if call.op.namespace != "aten":
-            return _of_another_library(call, arguments)
         return calls.outcome(call.op, arguments, _on_cpu(call.op, arguments))
     except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
         if _has_no_cpu_form(call, error):
@@ -58,7 +60,7 @@ def true_results(call: Call, change: Change | None = None) -> Results:
 
 
 def _has_no_cpu_form(call: Call, error: Exception) -> bool:
-    if call.op.namespace != "aten" or isinstance(error, NotImplementedError):
+    if isinstance(error, NotImplementedError):
         return True
     is_private = call.op.__name__.startswith("_")
     pattern = f"{_NO_KERNEL}|{_NO_FLOAT64}" if is_private else _NO_KERNEL
@@ -87,6 +89,14 @@ def wide_settings(call: Call) -> dict[str, Any]:
         settings["storage_offset"] = call.argument("storage_offset") - offset
         if settings["storage_offset"] < 0:
             raise NotComparedError("It reads memory before its input, which is not kept.")
+    if re.fullmatch("_scaled_dot_product_flash_attention(_backward)?", plain_name(call.op)):
+        settings["to_last_key"] = True  # the other kernels begin a causal mask at the first
+    if "rms_norm" in plain_name(call.op) and "eps" in known and call.argument("eps") is None:
+        settings["eps"] = torch.finfo(torch.promote_types(call.dtype, torch.float32)).eps
+    if plain_name(call.op) == "linalg_pinv" and not {"atol", "rtol"} & call.operands.keys():
+        cutoff = torch.finfo(call.dtype).eps * max(call.tensors[0].shape[-2:])
+        if call.op._overloadname == "atol_rtol_tensor":  # its rank follows the working type
+            settings["rtol"] = torch.tensor(cutoff, dtype=torch.float64)
     if keeps_type(call):
         return settings
     for name, value in call.arguments.items():
@@ -101,6 +111,7 @@ def wide_settings(call: Call) -> dict[str, Any]:
 def wide_arguments(call: Call, change: Change | None = None) -> dict[str, Any]:
     """Contiguous, so that no fault of the CPU's with strides can pass for the truth."""
     names, keeps = {operand: name for name, operand in call.operands.items()}, keeps_type(call)
+    outs = [argument.name for argument in call.op._schema.arguments if argument.is_out]
 
     def wide(value: Any) -> Any:
         if not isinstance(value, Operand):
@@ -110,6 +121,8 @@ def wide_arguments(call: Call, change: Change | None = None) -> dict[str, Any]:
         if keeps or names[value].startswith(_BOOKKEEPING):
             return value.before.clone(memory_format=torch.contiguous_format)
         copy = numbers.widened(value.before)
+        if names[value].partition("[")[0] in outs:
+            return copy.clone()  # the operator may resize it, and NumPy's memory cannot be
         return change(names[value], copy, value.before) if change else copy
 
     return calls.each(call.arguments, wide) | wide_settings(call)
@@ -138,20 +151,3 @@ def _on_cpu(op: Any, arguments: dict[str, Any]) -> Any:
             raise
         args, kwargs = calls.split(op, arguments)
         return decomposition_table[op](*args, **kwargs)
-
-
-def _of_another_library(call: Call, arguments: dict[str, Any]) -> Results:
-    """Nothing says that it draws no numbers, or that it computes in the type that it is given."""
-    if calls.written(call.op) or call.op.namespace.endswith(("c10d", "c10d_functional")):
-        raise NotComparedError("It acts outside its results, and is left to the step replay.")
-    with torch.random.fork_rng(devices=[]), ExitStack() as afterwards:
-        afterwards.callback(random.setstate, random.getstate())
-        afterwards.callback(np.random.set_state, np.random.get_state())
-        first, again = (
-            calls.outcome(call.op, arguments, calls.invoke(call.op, arguments)) for _ in range(2)
-        )
-    for name, result in first.items():
-        is_short = result.is_floating_point() and result.dtype is not torch.float64
-        if is_short or not result.is_cpu or not numbers.same_bits(result, again[name]):
-            raise NotComparedError(NO_CPU_FORM)
-    return first

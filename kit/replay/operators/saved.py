@@ -30,6 +30,7 @@ _SAVED = {
     "embedding_bag": ("offset2bag", "bag_size", "maximum_indices"),
     "weight_norm": ("saved_norms",),
 }
+_SHARED = ("input", "self", "log_probs", "indices", "offsets", "v", "saved_v")
 _USUAL_EPSILON = 1e-5  # layer norm's backward operator is not told the real one
 
 
@@ -66,7 +67,13 @@ class Saved:
 
     def behind(self, call: Call) -> Unusual | None:
         """For a backward call."""
-        return self._unusual.get(_key(call)) if self._unusual and saved_inputs(call) else None
+        unusual = self._unusual.get(_key(call)) if self._unusual and saved_inputs(call) else None
+        if unusual is None:
+            return None
+        # Another call may have had the same input, and a kernel trusts what it is handed.
+        gave = {s: unusual.call.results.get(r) for r, s in saved_results(unusual.call).items()}
+        pairs = [(t, call.argument(s)) for s, t in gave.items() if s in call.operands]
+        return unusual if all(t is None or numbers.same_bits(t, u) for t, u in pairs) else None
 
 
 def with_true_inputs(call: Call, unusual: Unusual) -> Call:
@@ -122,6 +129,9 @@ def _would_save(call: Call) -> dict[str, Tensor]:
 
 
 def _key(call: Call) -> bytes:
-    """The two calls are known by the input that they share."""
-    shared = next((t for n in ("input", "self") if (t := call.argument(n)) is not None), None)
-    return hashlib.sha1(b"" if shared is None else numbers.flat(shared).tobytes()).digest()
+    """The two calls are known by their kind and the inputs that they share."""
+    digest = hashlib.sha1(next(part for part in _SAVED if part in plain_name(call.op)).encode())
+    for name in _SHARED:
+        if name in call.operands:
+            digest.update(numbers.flat(call.argument(name)).tobytes())
+    return digest.digest()

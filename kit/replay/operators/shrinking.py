@@ -27,7 +27,7 @@ def shrunk(call: Call, is_wanted: Callable[[Call], bool], down_to: int, tries: i
     """Halves one side after another, for as long as `is_wanted` holds for what is left."""
     kept: set[int] = set()
     if calls.is_on_lists(call.op) and not isinstance(call.arguments.get("scalars"), Operand):
-        tensors = [operand.before for operand in call.arguments["self"]]
+        tensors = [operand.before for operand in calls.first_list(call.arguments)]
         at = max(range(len(tensors)), key=lambda n: (tensors[n].dim(), tensors[n].numel()))
         one = replace(call, arguments=calls.part(call.arguments, slice(at, at + 1)), results={})
         call = one if call.elements > down_to and is_wanted(one) else call

@@ -45,6 +45,7 @@ class Survey:
     faults: dict[str, Worst] = field(default_factory=dict)  # by place
     not_compared: Counter[tuple[str, str]] = field(default_factory=Counter)  # with the reason
     unjudged: Counter[tuple[str, str]] = field(default_factory=Counter)  # with what the kit raised
+    unsteady: Counter[str] = field(default_factory=Counter)  # wrong in the step, and right alone
     compared: int = 0
     repeats: int = 0  # in other layouts
     refused: Counter[str] = field(default_factory=Counter)  # such repeats, by operator
@@ -63,6 +64,7 @@ class Survey:
             whole.steps = part.steps
             whole.not_compared += part.not_compared
             whole.unjudged += part.unjudged
+            whole.unsteady += part.unsteady
             whole.compared += part.compared
             whole.repeats += part.repeats
             whole.refused += part.refused
@@ -72,7 +74,8 @@ class Survey:
 
     @property
     def calls(self) -> int:
-        return self.compared + self.not_compared.total() + self.unjudged.total()
+        left_out = self.not_compared, self.unjudged, self.unsteady
+        return self.compared + sum(counts.total() for counts in left_out)
 
     def add(self, call: Call, reading: Reading, is_new: bool = True) -> None:
         found = Worst.of(call, reading)

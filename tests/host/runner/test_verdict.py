@@ -90,6 +90,17 @@ def test_a_known_fault_hides_no_other():
     assert "bias was expected" in verdict_of(Check("a", Status.PASSED)).warnings[0]
 
 
+def test_a_known_fault_beside_a_failure_of_the_kit_is_an_error():
+    slip = Finding("aten.mm", exception="TypeError: x", detail="The kit raises.", unjudged=True)
+
+    def status(finding, **options):
+        check = Check("a", Status.FAILED, where=finding.where, findings=[finding, slip])
+        return verdict_of(read_check(to_json(check)), **options).status
+
+    assert status(EXPLAINED) is Status.ERROR
+    assert status(BEYOND[0]) is status(EXPLAINED, strictness=STRICT) is Status.FAILED
+
+
 def test_skips():
     moot = Check("c", Status.SKIPPED, applicable=False)
     assert verdict_of(moot).status is Status.SKIPPED
