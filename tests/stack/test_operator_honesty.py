@@ -66,6 +66,14 @@ HONEST = {
         [torch.cat([torch.ones(1, 200), torch.randn(400, 200) * 2e-3])]
     ),
     "a norm of equal terms": lambda: torch._foreach_norm([torch.full((300, 300), 0.013)]),
+    "groups of one number": lambda: [
+        both_ways(nn.GroupNorm(32, 32)(weights(4, 32, 1, 1).to(dtype)))
+        for dtype in (torch.float32, torch.bfloat16)
+    ],
+    "a norm before a pool": lambda: [
+        both_ways(nn.LayerNorm(32)(weights(4, 512, 32).to(dtype)).mean(1))
+        for dtype in (torch.float32, torch.bfloat16)
+    ],
     "CTC": ctc,
     "bags": bags,
     "equal weights in bins": lambda: torch.randint(2, (30000,)).bincount(torch.full((30000,), 0.1)),

@@ -206,12 +206,22 @@ def _cancelled(call: Call, result: Tensor) -> Tensor:
             + size
             + 1
         )
+    if _normalizes_single_numbers(call):  # it takes x / sqrt(eps) from itself, in float32
+        weight = 1 if (w := call.argument("weight")) is None else float(w.abs().max())
+        terms = numbers.widened(call.tensors[0]).abs() * weight / math.sqrt(call.argument("eps"))
+        return terms * FINE_UNIT / unit_of(call.dtype) if terms.shape == result.shape else size
     if name == "_euclidean_dist":  # the root of a difference of squares
         squares = 8 * max(float(numbers.widened(t).square().sum(-1).max()) for t in call.tensors)
         return squares / (result + math.sqrt(squares * unit_of(call.dtype)))
     if re.fullmatch(_CANCEL_INPUT, name) and call.tensors[0].shape == result.shape:
         return numbers.widened(call.tensors[0]).abs() if kind_of(call) is Kind.ELEMENTWISE else size
     return size + 1 if re.fullmatch(_CANCEL_ONE, name) and "backward" not in name else size
+
+
+def _normalizes_single_numbers(call: Call) -> bool:
+    """No change of the inputs moves such a norm's result, so none shows its rounding."""
+    is_norm = plain_name(call.op) in ("native_group_norm", "native_layer_norm")
+    return is_norm and call.results["result 1"].numel() == call.tensors[0].numel()
 
 
 def _distance(other: Tensor, true: Tensor) -> Tensor:

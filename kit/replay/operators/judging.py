@@ -128,7 +128,8 @@ class Judge:
             )
             if reading.share > _PLAINLY_RIGHT:
                 spreads = spreads or allowance.spreads(call, true, stated)
-                room, drift = _for_each_part(spreads[name], got), leaning.drift(call, name, true)
+                room = _for_each_part(spreads[name], got)
+                drift = leaning.drift(call, name, true, stated)
                 leans = None if drift is None else _for_each_part(drift.nan_to_num(0, 0), got)
                 own = self.rule(call, name)
                 reading = worst(measures.closeness(*pair, room, got.dtype, unit, own, leans))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kit.devices.base import Coarseness
 from kit.replay.operators import allowance, numbers
 from kit.replay.operators.allowance import ACCUMULATOR
 from kit.replay.operators.calls import Call
@@ -20,7 +21,7 @@ _SAMPLE = r"_?upsample_(linear|bi|tri).*|grid_sampler.*"
 _NORMS = ("norm", "linalg_vector_norm", "powsum", "linalg__powsum")
 
 
-def drift(call: Call, name: str, true: Results) -> Tensor | None:
+def drift(call: Call, name: str, true: Results, stated: Coarseness | None) -> Tensor | None:
     """Return what is taken off each error of this result before it is judged."""
     result, plain, kind = true[name], plain_name(call.op), kind_of(call)
     if re.fullmatch(_SAMPLE, plain):
@@ -39,12 +40,52 @@ def drift(call: Call, name: str, true: Results) -> Tensor | None:
     size = result.abs().maximum(result.abs().square().nanmean().sqrt())
     largest = max((tensor.numel() for tensor in call.tensors), default=1)
     length = largest / min(tensor.numel() for tensor in true.values() if tensor.numel())
+    found: Tensor = (length * ACCUMULATOR) ** 1.5 / 8 * size  # a long sum drops its smallest terms
     if re.search("(batch|group)_norm", plain) and call.tensors[0].stride(1) == 1:
         # With channels last, each has one running sum, and group norm one of squares too.
         lost = math.sqrt(length) * _squared_offset(true) if plain == "native_group_norm" else 0
-        return (length / 4 + lost) * ACCUMULATOR * size
-    usual: Tensor = (length * ACCUMULATOR) ** 1.5 / 8 * size  # a long sum drops its smallest terms
-    return usual.maximum(_lost_in_norm(call, name, result)) if plain in _NORMS else usual
+        found = (length / 4 + lost) * ACCUMULATOR * size
+    if plain in _NORMS:
+        return found.maximum(_lost_in_norm(call, name, result))
+    if (terms := _terms_of_gradient(call, name)) is not None:
+        lost_here = _lost(terms, call.dtype if stated and stated.accumulates else torch.float32)
+        # A thread that begins in the middle meets other roundings, as another channel does.
+        usual = lost_here.square().mean().sqrt()
+        return found.maximum(lost_here.maximum(usual).view(result.shape))
+    return found
+
+
+def _terms_of_gradient(call: Call, name: str) -> Tensor | None:
+    """Return a row for each element of a norm layer's weight or bias: what its gradient adds up."""
+    kind = re.fullmatch("native_(layer|batch|group)_norm_backward", plain_name(call.op))
+    if not kind or name == "result 0":
+        return None
+    terms = numbers.widened(call.argument("grad_out"))
+    if kind[1] != "layer":
+        return terms.transpose(0, 1).flatten(1) if name == "result 2" else None
+    terms = terms.view(-1, math.prod(call.argument("normalized_shape")))
+    if name == "result 1":
+        inputs, mean, rstd = (
+            numbers.widened(call.argument(n)).view(len(terms), -1)
+            for n in ("input", "mean", "rstd")
+        )
+        terms = terms * (inputs - mean) * rstd
+    return terms.T
+
+
+def _lost(terms: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return how far a running sum in this type strays along each row, and half as much again.
+
+    Terms far below the sum are dropped, and equal ones, as after a pool, all round the same way.
+    """
+    exact = terms.numpy()
+    sums = exact.astype(np.float32)
+    if dtype.itemsize >= 4:
+        sums = sums.cumsum(1)
+    else:
+        for at in range(1, sums.shape[1]):
+            sums[:, at] = numbers.rounded(sums[:, at - 1] + sums[:, at], dtype)
+    return 1.5 * torch.from_numpy(np.abs(sums - exact.cumsum(1)).max(1))
 
 
 def _of_like_terms(call: Call, name: str, result: Tensor) -> Tensor:
@@ -85,21 +126,17 @@ def _of_alignments(call: Call, result: Tensor) -> Tensor:
 
 
 def _lost_in_norm(call: Call, name: str, result: Tensor) -> Tensor:
-    """What one running float32 sum of these very terms loses, if the largest come first.
-
-    Terms far below the sum are dropped, and equal ones all round the same way.
-    """
+    """Return what one running float32 sum of its terms loses, if the largest come first."""
     power = next((p for n in ("ord", "p") if (p := call.argument(n)) is not None), 2)
     inputs = numbers.widened(call.operands["self" + "".join(name.partition("[")[1:])].before)
     if not 0 < power < math.inf or inputs.numel() <= result.numel():
         return torch.zeros_like(result)
     axes = call.argument("dim") or list(range(inputs.dim()))
     rows = inputs.movedim(axes, list(range(-len(axes), 0))).reshape(result.numel(), -1)
-    terms = np.sort(rows.abs().pow(power).float().numpy())[:, ::-1]
-    exact = terms.cumsum(1, dtype=np.float64)
-    share = np.abs(terms.cumsum(1) - exact).max(1) / exact[:, -1]
+    terms = rows.abs().pow(power).sort(descending=True).values
+    share = _lost(terms, torch.float32) / terms.sum(1)
     root = 1 if "powsum" in plain_name(call.op) else power
-    return 1.5 * torch.from_numpy(share).view(result.shape).nan_to_num(0, 0) / root * result.abs()
+    return share.view(result.shape).nan_to_num(0, 0) / root * result.abs()
 
 
 def _squared_offset(true: Results) -> float:

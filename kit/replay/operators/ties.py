@@ -57,7 +57,7 @@ def _with_either_neighbour(call: Call, got: Tensor, true: Tensor) -> Tensor:
         places = centres * (1 / scale if scale else old / new)
         choices.append([(places * (1 + e)).long().clamp(max=old - 1) for e in (-(2**-22), 2**-22)])
     for indices in product(*choices) if choices else ():
-        other = source[(..., *torch.meshgrid(*indices, indexing="ij"))]
+        other = torch.ops.aten.index(source, [None, None, *torch.meshgrid(*indices, indexing="ij")])
         true = other.where(other == got, true)
     return true
 
