@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributed, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import parallel as tp
 
 from tests.stack.rank_support import start, watch
@@ -111,6 +112,18 @@ def joined_by_the_loop(model, tokens):
     return F.cross_entropy(shards.full_tensor().mT, tokens)
 
 
+def checkpointed(model, tokens):
+    if isinstance(model[1], Block):
+        model[1] = checkpoint_wrapper(model[1])
+    return tokens_loss(model, tokens)
+
+
+def against_sharded_targets(model, tokens):
+    logits = model(tokens)
+    targets = distribute_tensor(torch.randn(4, 6, 32), logits.device_mesh, [Shard(2)])
+    return (logits - targets).square().mean()
+
+
 def in_bf16(model, tokens):
     with torch.autocast("cpu", torch.bfloat16):
         return tokens_loss(model, tokens)
@@ -152,6 +165,8 @@ RIGHT = {
     "a mean of a DTensor": train(with_sharded_logits, lambda model, x: model(x).square().mean()),
     "rows of its own on each rank": on_parts_of_the_input(0),
     "tokens of its own on each rank": on_parts_of_the_input(1),
+    "sharded targets": train(with_sharded_logits, against_sharded_targets),
+    "checkpointing": train(loss=checkpointed),
     "under FSDP2 of one": train(shard=True),
 }
 

@@ -100,6 +100,8 @@ def plain_subject(model: Any, inputs: Inputs, device: Device, of_script: bool = 
             inputs = without(inputs, *(name for name in added if not traits.takes(model, name)))
             if of_script and "labels" in added:
                 unused["loss"] = "The script's trainer computes the loss in the model's place."
+        if getattr(module, "_tp_size", None):  # or transformers would gather it to save it
+            module._tp_size = None
         if getattr(module, "gradient_checkpointing", False):
             module.gradient_checkpointing = False
 

@@ -27,6 +27,7 @@ from kit.checks.judge import judge, not_applicable, switched_off, unjudged
 from kit.errors import headline, unknown_name
 from kit.records import record_traceback, write_record
 from kit.replay import compiled, draws
+from kit.replay.loop.tape import UnreplayableError
 from kit.replay.state import Tensors
 from kit.results import COMPARED, NOT_COMPARED, Check, Finding, Status, share_of_limit
 
@@ -111,7 +112,8 @@ def equivalence_checks(experiment: HasSubject, *names: str) -> list[Check]:
         subject = experiment.subject
     except Exception as error:
         traceback.print_exception(error)
-        reason = f"The kit's copy of the step does not reach its model: {headline(error)}"
+        cause = error if isinstance(error, UnreplayableError) else headline(error)
+        reason = f"The kit's copy of the step does not reach its model: {cause}"
         return [unjudged(name, reason) for name in names]
     if subject is None:
         reason = "The step trains no whole model of transformers or diffusers."

@@ -27,8 +27,8 @@ from kit.replay.team import Team
 from kit.tensors import is_distributed
 
 # By these, ranks that hold different parts of a model pass its activations on.
-_EXCHANGES = re.compile("send|recv|all_?to_?all")
-_SUMS = re.compile("all_?reduce|reduce_scatter")  # which count only within a model's call
+_GROUP_METHODS = "send|recv|all_?to_?all|all_?reduce|reduce_scatter"
+_FUNCTIONS = "all_to_all_single"
 
 
 class RankRecorder(LoopRecorder):
@@ -46,21 +46,22 @@ class RankRecorder(LoopRecorder):
         super().__enter__()
         self.enter_context(after_import("deepspeed", self._watch_deepspeed))
         if self.sharding.team.size > 1:
-            self._watch_exchanges(torch.distributed.ProcessGroup)
+            self._watch_exchanges(_GROUP_METHODS, torch.distributed.ProcessGroup)
             functional = "torch.distributed._functional_collectives"
-            self.enter_context(after_import(functional, self._watch_exchanges))
+            self.enter_context(after_import(functional, partial(self._watch_exchanges, _FUNCTIONS)))
             self.enter_context(self._setting_up)
             self._setting_up.enter_context(wrapped(nn.Module, "__setattr__", self._set_attribute))
         return self
 
-    def _watch_exchanges(self, owner: Any) -> None:
-        for name in dir(owner):
-            if _EXCHANGES.match(name) or _SUMS.match(name):
-                self.wrap(owner, name, partial(self._exchange, bool(_SUMS.match(name))))
+    def _watch_exchanges(self, names: str, owner: Any) -> None:
+        for name in (name for name in dir(owner) if re.match(names, name)):
+            self.wrap(owner, name, partial(self._exchange, "reduce" in name))
 
     def _exchange(self, is_sum: bool, call: Operation) -> Any:
-        if not is_sum or ((writer := self._writer()) and writer.open):
-            self.sharding.exchanges |= not is_sum or len(self.sharding.team.peers) == 1
+        """A sum counts only within the call of a model that DTensor has not split."""
+        is_within = (writer := self._writer()) and writer.open
+        if not is_sum or (is_within and len(self.sharding.team.peers) == 1):
+            self.sharding.exchanges = True
         return call.run()
 
     def _set_attribute(self, call: Operation) -> Any:

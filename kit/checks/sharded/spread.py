@@ -25,8 +25,8 @@ DDP, FSDP2, DEEPSPEED = "DDP", "FSDP2", "DeepSpeed"
 _MOST_OF_A_SHARD = 0.75
 _ASKED_BY = {"ACCELERATE_USE_FSDP": FSDP2, "ACCELERATE_USE_DEEPSPEED": DEEPSPEED}
 _OTHER_PARTS = (
-    "The ranks hold different parts of the model, as under pipeline or expert parallelism. The kit "
-    "can put together only what DTensor's tensor parallelism, FSDP2 or ZeRO has split."
+    "The ranks hold different parts of the model, as under pipeline or expert parallelism, or "
+    "tensor parallelism without DTensor. The kit cannot put those together."
 )
 
 

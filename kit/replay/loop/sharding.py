@@ -63,7 +63,9 @@ class Sharding:
     def belongs(self, value: Any) -> bool:
         """To one of the libraries, as a hook or an attribute."""
         value = value.func if isinstance(value, partial) else value
-        return str(getattr(value, "__module__", "")).startswith(self.libraries)
+        origin = str(getattr(value, "__module__", ""))
+        # Its wrapper for checkpointing works on one rank too, and a twin keeps it.
+        return origin.startswith(self.libraries) and not origin.endswith(".checkpoint_wrapper")
 
     def peers(self, model: nn.Module) -> tuple[int, ...]:
         """Return the ranks that tensor parallelism splits it over, or none."""
