@@ -173,6 +173,24 @@ def test_a_right_use_of_peft_is_judged_whole(cpu, name):
     assert not check.evidence.get(NOT_COMPARED)
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("reload", lambda model: model.register_buffer("seen", torch.ones(3))),
+        ("reload", lambda model: setattr(model.model.norm, "variance_epsilon", 0.1)),
+        ("cache", lambda model: setattr(model, "lm_head", nn.Linear(32, 1))),
+    ],
+)
+def test_what_a_script_changes_in_its_model_is_no_fault_of_the_library(cpu, name, change):
+    change(model := llama())
+    assert not of_script(name, model, cpu).check().findings
+
+
+def test_a_batch_of_one_token_still_gets_other_tokens(cpu):
+    subject = plain_subject(llama(), {"input_ids": (ids := torch.full((2, 12), 7))}, cpu)
+    assert (subject.rows.other_tokens(ids) != ids).all()
+
+
 def test_a_denoiser_with_an_adapter_inside_is_not_loaded_as_a_plain_one(cpu):
     from diffusers import UNet2DConditionModel
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -143,6 +144,9 @@ def _text_of(subject: Subject) -> _Text:
     ids = rows.whole.get(key, rows.whole.get("labels"))
     if ids is None or ids.dim() != 2 or ids.is_floating_point():
         raise DoesNotApplyError("Its decoder reads something else than one row of tokens.")
+    head = model.get_output_embeddings()
+    if isinstance(head, torch.nn.Identity) or getattr(head, "out_features", math.inf) <= ids.max():
+        raise DoesNotApplyError("Its head was swapped for one that predicts no tokens.")
     # No special token among those that are forced: it might end the row.
     pool = rows.ordinary(ids)
     if key == _DECODER:

@@ -40,7 +40,7 @@ class Search:
                 undo.enter_context(model.register_forward_pre_hook(self._note, with_kwargs=True))
                 for part in model.children():
                     undo.enter_context(part.register_forward_pre_hook(partial(self._guess, model)))
-            for kind in set(map(type, self._names)):
+            for kind in {type(model) for model in self._names}:
                 undo.enter_context(mock.patch.object(kind, "forward", self._noting(kind.forward)))
             self.program(reference)
 

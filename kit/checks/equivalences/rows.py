@@ -125,6 +125,8 @@ class Rows:
     def other_tokens(self, ids: Tensor) -> Tensor:
         """An ordinary token in place of each, and never the same one."""
         pool = self.ordinary(ids).unique()
+        if len(pool) < 2:  # as in a dummy batch
+            pool = self.ordinary(torch.cat([pool, torch.arange(8).to(ids)])).unique()
         return pool[torch.searchsorted(pool, ids.contiguous(), right=True) % len(pool)]
 
     def ordinary(self, ids: Tensor) -> Tensor:

@@ -126,7 +126,7 @@ def _loading_options(model: Any) -> dict[str, Any]:
 
 
 def _is_as_configured(model: Any) -> bool:
-    """A script may have swapped a head or a layer, which no file of weights can record."""
+    """A script may have swapped a layer or set its epsilon, which no file of weights can record."""
     if not (traits.is_denoiser(model) or traits.is_made_from_config(model)):
         return False
     with torch.device("meta"):
@@ -134,6 +134,12 @@ def _is_as_configured(model: Any) -> bool:
 
     def outline(whole: Any) -> list[Any]:
         kinds = [(name, type(module).__name__) for name, module in whole.named_modules()]
-        return kinds + [(name, weight.shape) for name, weight in whole.named_parameters()]
+        shapes = [(name, weight.shape) for name, weight in whole.named_parameters()]
+        return [kinds, shapes, {*whole.state_dict()}]
 
-    return outline(fresh) == outline(model)
+    return outline(fresh) == outline(model) and all(
+        getattr(own, key, value) == value
+        for made, own in zip(fresh.modules(), model.modules(), strict=True)
+        for key, value in vars(made).items()
+        if isinstance(value, float) and key != "p" and "drop" not in key
+    )

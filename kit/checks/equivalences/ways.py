@@ -221,7 +221,9 @@ def saved(model: Any, from_host: bool = False, converted: bool = False) -> Any:
     model = moved(model, "cpu") if from_host else model
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(first := f"{folder}/first")
-        if converted:
+        settings = getattr(model, "peft_config", {}).values()
+        # peft converts no adapter of a bare weight, as on fused experts.
+        if converted and not any(getattr(s, "target_parameters", None) for s in settings):
             model.save_pretrained(folder, path_initial_model_for_weight_conversion=first)
     return model
 

@@ -77,7 +77,8 @@ class RankRecorder(LoopRecorder):
         return taping.writer if taping and not (taping.writer.is_off or recomputing()) else None
 
     def _call_module(self, call: Operation) -> Any:
-        team, writer, peers = self.sharding.team, self._writer(), ()
+        team, writer = self.sharding.team, self._writer()
+        peers: tuple[int, ...] = ()
         if team.size > 1 and writer and not writer.open:
             self._setting_up.close()
             with writer.aside():

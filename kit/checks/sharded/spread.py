@@ -71,6 +71,7 @@ class Spread:
 
     def note(self, step: LoopStep, sharding: ZeroSharding) -> None:
         team = sharding.team
+        team.peers = sharding.peers(step.stage.live) or team.peers  # also if no call was heard
         groups = team.gather(team.peers, "peers")
         if len(set(map(len, groups))) > 1 or team.any(sharding.splits_experts):
             self.problem = step.writer.problem = _OTHER_PARTS
