@@ -17,7 +17,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -61,7 +61,8 @@ def prepare(runs: Sequence[Run], options: Namespace) -> None:
     wanted = [name for run in runs if not lacking(run.program) for name in run.program.imports]
     for name in () if options.cold else dict.fromkeys([*_ALWAYS_IMPORTED, *wanted]):
         module, _, attribute = name.partition(":")
-        getattr(importlib.import_module(module), attribute or "__name__")
+        with suppress(Exception):  # it raises again in the runs that need it, and costs only those
+            getattr(importlib.import_module(module), attribute or "__name__")
     gc.freeze()
     ended = forking.call(partial(_open, options.device), options.timeout)
     if ended.returncode:
@@ -111,12 +112,14 @@ def row(run: Run, ended: forking.Ended, options: Namespace) -> dict[str, Any]:
     program = run.program
     ending = "timed out" if ended.timed_out else f"ended with status {ended.returncode}"
     verdict = totals.BROKEN if options.mode == "plain" else totals.NOT_WHOLE
+    # Otherwise faulthandler's list of modules is all that is kept of a crash.
+    output = re.sub(r"(?m)^Extension modules: .*", "", ended.output)
     return {
         "name": program.name, "precision": run.precision, "half": program.half,
         "field": program.field, "family": program.family, "command": run.command,
         "device": options.device,
         **(ended.value or {"verdict": verdict, "reason": f"Its process {ending}.", "cut": True}),
-        "seconds": round(ended.processor_seconds, 1), "output": ended.output[-_KEPT_CHARACTERS:],
+        "seconds": round(ended.processor_seconds, 1), "output": output[-_KEPT_CHARACTERS:],
     }  # fmt: skip
 
 
