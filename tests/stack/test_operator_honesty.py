@@ -74,6 +74,23 @@ HONEST = {
         both_ways(nn.LayerNorm(32)(weights(4, 512, 32).to(dtype)).mean(1))
         for dtype in (torch.float32, torch.bfloat16)
     ],
+    "a constant channel": lambda: both_ways(
+        nn.BatchNorm2d(8)((weights(4, 8, 40, 40, spread=0) + 0.3).to(**LAST))
+    ),
+    "equal rows to attend to": lambda: F.scaled_dot_product_attention(
+        *torch.randn(3, 1, 2, 1, 8).repeat(1, 1, 1, 512, 1)
+    ),
+    "runs that cancel": lambda: (
+        torch.full((8, 4000), 0.1) @ (torch.arange(4000).repeat(8, 1).T // 2000 * 0.3 - 0.15),
+        both_ways(weights(3, 16).bfloat16()[torch.randint(3, (4, 200))].mean(1)),
+    ),
+    "a grid on the pixels": lambda: both_ways(
+        F.grid_sample(
+            weights(1, 2, 46, 46),
+            F.affine_grid(torch.eye(2, 3)[None].requires_grad_(), [1, 2, 46, 46], True),
+            align_corners=True,
+        )
+    ),
     "CTC": ctc,
     "bags": bags,
     "equal weights in bins": lambda: torch.randint(2, (30000,)).bincount(torch.full((30000,), 0.1)),
@@ -129,6 +146,13 @@ def test_an_honest_call_is_compared_and_passes(cpu, name):
             wrong(aten.native_layer_norm_backward.default, lambda op, *a: (op(*a)[0], None, None)),
         ),
         (
+            lambda: nn.LayerNorm(64)(weights(8, 128, 64)).mean(1).square().sum().backward(),
+            wrong(
+                aten.native_layer_norm_backward.default,
+                lambda op, *a: (*op(*a)[:2], op(*a)[2] * 1.001),
+            ),
+        ),
+        (
             lambda: torch.full((8,), torch.nan) * 2,
             wrong(aten.mul.Tensor, lambda op, *args: op(*args).nan_to_num(0)),
         ),
@@ -137,7 +161,7 @@ def test_an_honest_call_is_compared_and_passes(cpu, name):
             wrong(aten.linalg_vector_norm.default, lambda op, *args: op(*args) * 1.001),
         ),
     ],
-    ids=["a missing gradient", "a NaN that is lost", "a long norm"],
+    ids=["a missing gradient", "a bias before a pool", "a NaN that is lost", "a long norm"],
 )
 def test_a_fault_that_hides_easily_is_named(cpu, work, change):
     assert {f.operator for f in surveyed(cpu, work, change).faults.values()} == {change.operator}

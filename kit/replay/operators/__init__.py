@@ -3,5 +3,7 @@
     recorder ──► calls ──► reference ──► allowance, measures ──► survey
     (a mode)     (host)    (float64)     (judging, by kind)      (plain data)
 
+Only the user's own call may raise. `Examiner.containing` keeps all else out of their step.
+
 docs/operators.md gives the limits and their reasons.
 """

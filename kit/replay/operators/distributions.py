@@ -38,7 +38,7 @@ def judge_draws(call: Call) -> list[Reading]:
         case "bernoulli":
             is_rate = call.op._overloadname in ("default", "out")
             return _coins(draws, given("self" if is_rate else "p", default=0.5), grain)
-        case "native_dropout":
+        case "native_dropout" if result.is_floating_point():
             return _dropout(call)
         case "rand" | "uniform":
             low, high = given("from", default=0), given("to", default=1)

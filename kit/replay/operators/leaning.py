@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from kit.devices.base import Coarseness
-from kit.replay.operators import allowance, numbers
+from kit.replay.operators import allowance, norms, numbers
 from kit.replay.operators.allowance import ACCUMULATOR
 from kit.replay.operators.calls import Call
-from kit.replay.operators.kinds import Kind, kind_of, plain_name
+from kit.replay.operators.kinds import Kind, is_attention, kind_of, plain_name
 from kit.replay.operators.reference import Results, true_results
 
 # These work out a position in float32, whose rounding grows with the side.
 _SAMPLE = r"_?upsample_(linear|bi|tri).*|grid_sampler.*"
 _NORMS = ("norm", "linalg_vector_norm", "powsum", "linalg__powsum")
+_BY_CHANCE = 0.05  # the share of neighbours that are equal in any tensor of few digits
 
 
 def drift(call: Call, name: str, true: Results, stated: Coarseness | None) -> Tensor | None:
     """Return what is taken off each error of this result before it is judged."""
     result, plain, kind = true[name], plain_name(call.op), kind_of(call)
     if re.fullmatch(_SAMPLE, plain):
-        sides = (side for t in (*call.tensors, result) for side in t.shape[2:])
-        return 2 * max(sides) * ACCUMULATOR * result.abs().max().expand(result.shape)
+        return _of_positions(call, name, result)
     if kind in (Kind.SUM, Kind.SCATTER):
         return _of_like_terms(call, name, result)
     if plain.startswith("_fused_adam") and name in call.operands:
@@ -46,67 +46,80 @@ def drift(call: Call, name: str, true: Results, stated: Coarseness | None) -> Te
         lost = math.sqrt(length) * _squared_offset(true) if plain == "native_group_norm" else 0
         found = (length / 4 + lost) * ACCUMULATOR * size
     if plain in _NORMS:
-        return found.maximum(_lost_in_norm(call, name, result))
-    if (terms := _terms_of_gradient(call, name)) is not None:
-        lost_here = _lost(terms, call.dtype if stated and stated.accumulates else torch.float32)
-        # A thread that begins in the middle meets other roundings, as another channel does.
-        usual = lost_here.square().mean().sqrt()
-        return found.maximum(lost_here.maximum(usual).view(result.shape))
+        return found.maximum(norms.of_vector(call, name, result))
+    if re.fullmatch(norms.LAYERS, plain):
+        sums_in = call.dtype if stated and stated.accumulates else torch.float32
+        return found.maximum(norms.of_layer(call, name, true, sums_in))
+    if is_attention(call.op):  # padding gives it equal rows to average
+        values = call.argument("value")
+        return found + _repetition(values) * values.shape[-2] * ACCUMULATOR / 4 * size
+    if "avg_pool" in plain:
+        window = max(length, math.prod(call.argument("kernel_size") or ()))
+        return found + _repetition(call.tensors[0]) * window * ACCUMULATOR / 4 * size
     return found
 
 
-def _terms_of_gradient(call: Call, name: str) -> Tensor | None:
-    """Return a row for each element of a norm layer's weight or bias: what its gradient adds up."""
-    kind = re.fullmatch("native_(layer|batch|group)_norm_backward", plain_name(call.op))
-    if not kind or name == "result 0":
-        return None
-    terms = numbers.widened(call.argument("grad_out"))
-    if kind[1] != "layer":
-        return terms.transpose(0, 1).flatten(1) if name == "result 2" else None
-    terms = terms.view(-1, math.prod(call.argument("normalized_shape")))
-    if name == "result 1":
-        inputs, mean, rstd = (
-            numbers.widened(call.argument(n)).view(len(terms), -1)
-            for n in ("input", "mean", "rstd")
-        )
-        terms = terms * (inputs - mean) * rstd
-    return terms.T
+def _of_positions(call: Call, name: str, result: Tensor) -> Tensor:
+    """A grid's point on the border of two pixels falls in either, and its gradient jumps there."""
+    sides = (side for t in (*call.tensors, result) for side in t.shape[2:])
+    found: Tensor = 2 * max(sides) * ACCUMULATOR * result.abs().max().expand(result.shape)
+    for step in (-allowance.FINE_UNIT, allowance.FINE_UNIT) if "grid" in call.operands else ():
 
+        def change(argument: str, wide: Tensor, _: Tensor, by: float = step) -> Tensor:
+            return wide + by if argument == "grid" else wide
 
-def _lost(terms: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return how far a running sum in this type strays along each row, and half as much again.
-
-    Terms far below the sum are dropped, and equal ones, as after a pool, all round the same way.
-    """
-    exact = terms.numpy()
-    sums = exact.astype(np.float32)
-    if dtype.itemsize >= 4:
-        sums = sums.cumsum(1)
-    else:
-        for at in range(1, sums.shape[1]):
-            sums[:, at] = numbers.rounded(sums[:, at - 1] + sums[:, at], dtype)
-    return 1.5 * torch.from_numpy(np.abs(sums - exact.cumsum(1)).max(1))
+        found = found.maximum((true_results(call, change)[name] - result).abs())
+    return found
 
 
 def _of_like_terms(call: Call, name: str, result: Tensor) -> Tensor:
-    """Terms that are alike round alike. Where their signs differ, few count as alike."""
-    if re.fullmatch("_embedding_bag.*backward", plain_name(call.op)):
-        # A bag repeats its gradient for each of its words, though the bags may cancel each other.
-        result = true_results(
-            call, lambda _, wide, __: wide.abs() if numbers.is_real(wide) else wide
-        )[name]
-    length, size = max(allowance.lengths_of(call)[name], 1), result.abs()
+    """Terms that are alike round alike. Where their signs differ, few count as alike.
+
+    But runs of equal terms, as a pool or padding makes them, may cancel only after each has leant.
+    """
+    found = _if_alike(call, name, result.abs())
+    repeated = 1 if _is_bags_gradient(call) else math.prod(map(_repetition, _factors(call, name)))
+    if repeated < _BY_CHANCE:
+        return found
+    sizes = true_results(call, lambda _, t, __: t.abs().to(t.dtype) if numbers.is_real(t) else t)
+    return found.maximum(repeated * _if_alike(call, name, sizes[name].abs()))
+
+
+def _if_alike(call: Call, name: str, size: Tensor) -> Tensor:
+    length = max(allowance.lengths_of(call)[name], 1)
     alike = size.square().div_(allowance.squares_of(call)[name].abs()).nan_to_num_()
     is_mean = plain_name(call.op) == "mean" or call.argument("reduce") == "mean"
+    if _is_bags_gradient(call):
+        alike.fill_(length)
     alike = alike.mul_(length if is_mean else 1).clamp_(max=length)
     if kind_of(call) is Kind.SCATTER:  # in the result's own type, where the first term is exact
         return (alike - 1).clamp(min=0) * numbers.unit(call.results[name].dtype) / 4 * size
-    found = alike.mul_(ACCUMULATOR / 4).mul_(size)
-    if plain_name(call.op).startswith("convolution_backward") and name == "result 2":
-        # After a pool each image's terms are alike, though the images may cancel each other.
-        terms = numbers.widened(call.tensors[0]).transpose(0, 1).flatten(1)
-        return found.maximum(terms.cumsum(1).abs().sum(1) * ACCUMULATOR / 2)
-    return found
+    return alike.mul_(ACCUMULATOR / 4).mul_(size)
+
+
+def _is_bags_gradient(call: Call) -> bool:
+    """All words of a bag get the same term."""
+    return bool(re.fullmatch("_embedding_bag.*backward", plain_name(call.op)))
+
+
+def _factors(call: Call, name: str) -> list[Tensor]:
+    """Return the tensors whose products are the terms of this result."""
+    given = {n: o.before for n, o in call.operands.items() if numbers.is_real(o.before)}
+    if "convolution_backward" in plain_name(call.op):
+        others = {"result 0": ["weight"], "result 1": ["input"]}.get(name, [])
+        return [given[n] for n in ("grad_output", *others)]
+    is_product = plain_name(call.op) in ("mm", "bmm", "mv", "dot", "matmul")
+    added = ("bias", "out") if is_product else ("self", "bias", "out")
+    return [t for n, t in given.items() if n not in added] or list(given.values())
+
+
+def _repetition(tensor: Tensor) -> float:
+    """Return the largest share, along any axis, of nonzero elements that equal the one before."""
+    values, most = numbers.array(tensor), 0
+    for axis in range(values.ndim):
+        line = np.moveaxis(values, axis, 0)
+        most = max(most, int(np.count_nonzero((line[1:] == line[:-1]) & (line[1:] != 0))))
+    return most / max(int(np.count_nonzero(values)), 1)
 
 
 def _of_betas(call: Call, name: str, true: Results) -> Tensor:
@@ -123,20 +136,6 @@ def _of_alignments(call: Call, result: Tensor) -> Tensor:
     )
     chances = (logs.exp() * gradient[:, None] - result).abs()
     return chances * loss.abs()[:, None] * math.sqrt(len(logs)) * ACCUMULATOR
-
-
-def _lost_in_norm(call: Call, name: str, result: Tensor) -> Tensor:
-    """Return what one running float32 sum of its terms loses, if the largest come first."""
-    power = next((p for n in ("ord", "p") if (p := call.argument(n)) is not None), 2)
-    inputs = numbers.widened(call.operands["self" + "".join(name.partition("[")[1:])].before)
-    if not 0 < power < math.inf or inputs.numel() <= result.numel():
-        return torch.zeros_like(result)
-    axes = call.argument("dim") or list(range(inputs.dim()))
-    rows = inputs.movedim(axes, list(range(-len(axes), 0))).reshape(result.numel(), -1)
-    terms = rows.abs().pow(power).sort(descending=True).values
-    share = _lost(terms, torch.float32) / terms.sum(1)
-    root = 1 if "powsum" in plain_name(call.op) else power
-    return share.view(result.shape).nan_to_num(0, 0) / root * result.abs()
 
 
 def _squared_offset(true: Results) -> float:

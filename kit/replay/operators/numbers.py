@@ -34,7 +34,8 @@ def flat(tensor: Tensor) -> Array:
 def widened(tensor: Tensor) -> Tensor:
     """A contiguous copy, whose real numbers have 64 bits."""
     dtype = None if not is_real(tensor) else np.complex128 if tensor.is_complex() else np.float64
-    return torch.from_numpy(np.array(array(tensor), dtype=dtype, order="C"))
+    with np.errstate(invalid="ignore"):  # memory that nothing wrote may hold any NaN
+        return torch.from_numpy(np.array(array(tensor), dtype=dtype, order="C"))
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

@@ -162,10 +162,12 @@ def _computes(op: Any) -> bool:
 
 
 def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> str:
-    if "c10d" in op.namespace or op.namespace == "fsdp":
+    if "c10d" in op.namespace or op.namespace == "fsdp" or "group_name" in arguments:
         return "It is part of a collective, whose other inputs are on other ranks."
+    if "quantize" in op.__name__:
+        return "It quantizes or dequantizes, which has no float64 form."
     is_plain = arguments.get("layout") in (None, torch.strided)
-    is_plain &= not re.search("sparse|nested|quantize|to_mkldnn|efficientzero", op.__name__)
+    is_plain &= not re.search("sparse|nested|to_mkldnn|efficientzero", op.__name__)
     if not (is_plain and all(map(memory.is_plain, tensors))):
         return memory.NOT_PLAIN
     largest = max([math.prod(calls.asked_shape(arguments) or ()), *map(Tensor.numel, tensors)])

@@ -42,6 +42,8 @@ def true_results(call: Call, change: Change | None = None) -> Results:
         raise NotComparedError(
             "Its positions are lost in 16 bits, so it is left to the step replay."
         )
+    if plain_name(call.op) in ("_dirichlet_grad", "_standard_gamma_grad"):
+        raise NotComparedError("It is an approximation, by series whose terms cancel in float32.")
     if plain_name(call.op).startswith("mkldnn"):
         raise NotComparedError(NO_CPU_FORM)
     arguments = wide_arguments(call, change)

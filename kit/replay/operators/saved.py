@@ -31,7 +31,7 @@ _SAVED = {
     "weight_norm": ("saved_norms",),
 }
 _SHARED = ("input", "self", "log_probs", "indices", "offsets", "v", "saved_v")
-_USUAL_EPSILON = 1e-5  # layer norm's backward operator is not told the real one
+USUAL_EPSILON = 1e-5  # layer norm's backward operator is not told the real one
 
 
 @dataclass
@@ -124,7 +124,7 @@ def _would_save(call: Call) -> dict[str, Tensor]:
     else:
         return {}
     variance, mean = torch.var_mean(numbers.widened(rows), -1, correction=0)
-    statistics = mean, (variance + (call.argument("eps") or _USUAL_EPSILON)).rsqrt()
+    statistics = mean, (variance + (call.argument("eps") or USUAL_EPSILON)).rsqrt()
     return dict(zip(saved_inputs(call), statistics, strict=False))
 
 
