@@ -8,11 +8,11 @@ from torch import Tensor
 
 SHAPES = [(), (0,), (1,), (4,), (3, 3), (3, 3), (2, 4), (0, 3), (2, 3, 3)]
 REALS = [torch.float32, torch.float32, torch.bfloat16, torch.float64]
-# These trust their arguments, and can bring the process down with or without the kit.
+# These trust their arguments: with or without the kit, they can crash or write a file.
 UNCHECKED = r"""
     .*(conv|pool|rnn|lstm|gru|_norm|loss|sampler|quantiz|sparse|_bag|fbgemm|cudnn|miopen|mkldnn).*
     |.*(as_strided|resize|empty|unsafe|lu_|ldl_|ormqr|orgqr|householder|segment).*|set_?.*
-    |slice_inverse"""
+    |slice_inverse|from_file"""
 
 
 def operators():
