@@ -1,16 +1,19 @@
-"""An optimizer's settings, and who changed them."""
+"""An optimizer's settings and state, and who changed them."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 from torch.utils.hooks import RemovableHandle
 
-from kit.tensors import map_tensors
+from kit.replay.state import State, Tensors
+from kit.tensors import host_copy, is_distributed, map_tensors
 
 # How an optimizer computes, not what.
 KERNELS = ("foreach", "fused", "capturable")
@@ -18,10 +21,69 @@ KERNELS = ("foreach", "fused", "capturable")
 Groups = list[dict[str, Any]]
 
 
+class _InTensor(float):
+    """A number that a step has added to its group as a tensor, and that a new optimizer lacks."""
+
+
 def settings(optimizer: Optimizer) -> Groups:
     groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-    copied: Groups = copy.deepcopy(map_tensors(groups, torch.Tensor.tolist))
-    return copied
+    defaults = getattr(optimizer, "defaults", {})
+    plain: Groups = copy.deepcopy(map_tensors(groups, torch.Tensor.tolist))
+    for group, values in zip(groups, plain, strict=True):
+        added = (key for key in group.keys() - defaults if isinstance(group[key], Tensor))
+        values |= {key: _InTensor(values[key]) for key in added if isinstance(values[key], float)}
+    return plain
+
+
+def impose(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> None:
+    """Give it these settings, and plain kernels. What it keeps as a tensor stays one."""
+    for group, asked in zip(optimizer.param_groups, groups, strict=False):
+        for key, value in asked.items():
+            if isinstance(own := group.get(key), Tensor):
+                group[key] = own.new_tensor(value)
+            elif isinstance(value, _InTensor):
+                group[key] = torch.tensor(value)
+            elif map_tensors(own, Tensor.tolist) != value or key not in group:
+                group[key] = copy.deepcopy(value)
+    for group in optimizer.param_groups:
+        group |= {key: False for key in KERNELS if key in group}
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether it is a subclass that keeps its values in other tensors, as codes and scales."""
+    return is_traceable_wrapper_subclass(tensor) and not is_distributed(tensor)
+
+
+def copied(tensor: Tensor, copy: Callable[[Tensor], Tensor] = host_copy) -> Tensor:
+    """A quantized tensor's own `to` and `clone` may share its codes, so those are copied."""
+    if not is_quantized(tensor):
+        return copy(tensor)
+    whole: Tensor = transform_subclass(tensor, lambda _, inner: copied(inner))  # type: ignore[no-untyped-call]
+    return whole
+
+
+def numbers(name: str, states: Mapping[str, Mapping[str, Any]]) -> Tensors:
+    """Return the state of this weight as plain tensors, by place."""
+    entries = states.get(name, {}).items()
+    return dict(found for key, value in entries for found in _numbers(f"{name}: {key}", value))
+
+
+def all_numbers(state: State) -> Tensors:
+    """Return the weights and their state as plain tensors, by place."""
+    found = dict(pair for item in state.weights.items() for pair in _numbers(*item))
+    return found | {k: v for n in state.weights for k, v in numbers(n, state.optimizer).items()}
+
+
+def _numbers(place: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor) and is_quantized(value):
+        value = {key: getattr(value, key) for key in value.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
+    if isinstance(value, Tensor):
+        yield place, value
+    elif isinstance(value, int | float):
+        yield place, torch.tensor(value, dtype=torch.float64)
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _numbers(f"{place}.{key}", item)
 
 
 def counters(optimizer: Optimizer) -> dict[str, float]:

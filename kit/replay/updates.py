@@ -1,4 +1,4 @@
-"""The optimizer's step in float64, from the device's own gradients and prior state.
+"""The optimizer's step on the CPU, from the device's own gradients and prior state.
 
 Adam turns rounding in a tiny gradient into a whole step, so the reference's own would not do.
 """
@@ -6,11 +6,20 @@ Adam turns rounding in a tiny gradient into a whole step, so the reference's own
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any
+from unittest import mock
 
 import torch
+from torch import Tensor
 
-from kit.replay import optimizers, state, update_limits
+from kit.replay import compiled, optimizers, state, update_limits
+from kit.replay.dithering import Dithering
+from kit.replay.float64 import Widening
+from kit.replay.limits import TensorError, distance
 from kit.replay.parity import Parity
 from kit.replay.recording import Recording
 from kit.replay.state import State, Tensors
@@ -18,6 +27,7 @@ from kit.replay.twin import Twin, copy_for, empty
 from kit.tensors import map_tensors, return_freed_memory
 
 _SLICE = 4_000_000  # values; with their float64 gradients and moments they take 130 MB
+_SEEDS = 4  # each gives a pair of dithered runs, which finds a given tie nine times in ten
 
 
 def resolvable_rate(dtypes: Collection[torch.dtype]) -> float:
@@ -29,24 +39,27 @@ def compare_update(twin: Twin, recording: Recording) -> Parity:
     """Drops the optimizer's state and the new weights from the recording as it goes."""
     before, after, parity = recording.before, recording.after, Parity(twin.precision)
     gradients = {} if recording.skipped else recording.seen.gradients
-    truths = true_updates(twin, before, gradients, recording.groups, recording.counters)
-    for name, weight, moments in truths:
-        dtype = twin.dtypes[name]
-        error = update_limits.update_error(
-            name, before.weights[name], after.weights.pop(name), weight, dtype
-        )
-        if name in gradients:
-            parity.updates.append(error)
-        else:
-            error.blind = False
-            parity.state.append(error)
-        prior, now = (_numbers(side.optimizer.pop(name, {})) for side in (before, after))
-        parity.state += [
-            update_limits.optimizer_state_error(
-                f"{name}: {key}", prior.get(key), now.get(key), true, dtype
-            )
-            for key, true in _numbers(moments).items()
-        ]
+    replay = _Replay(twin, before, gradients, recording.groups, recording.counters)
+    drift, seeds = update_limits.rounding_of_settings(recording.groups), _SEEDS
+    for names in replay.slices():
+        truth, errors = replay.truth(names), {}
+        for name in names:
+            dtype, new, true = twin.dtypes[name], after.weights.pop(name), truth.weights[name]
+            error = update_limits.update_error(name, before.weights[name], new, true, dtype, drift)
+            errors[name] = error
+            prior, now = (optimizers.numbers(name, side.optimizer) for side in (before, after))
+            for place, true in optimizers.numbers(name, truth.optimizer).items():
+                errors[place] = update_limits.optimizer_state_error(
+                    place, prior.get(place), now.get(place), true, dtype, drift
+                )
+        del truth
+        if not _rounding_explains(errors, replay, names, seeds):
+            seeds = 1  # the verdict stands, and a large model has many more slices
+        for place, error in errors.items():
+            error.blind &= place in gradients
+            (parity.updates if place in gradients else parity.state).append(error)
+        for side, name in product((before, after), names):
+            side.optimizer.pop(name, None)
     parity.learning_rates = [[group.get("lr") for group in recording.groups]]
     parity.altered_settings = recording.altered_settings
     return parity.at(recording.step)
@@ -58,30 +71,101 @@ def true_updates(
     gradients: Tensors,
     groups: Sequence[dict[str, Any]] = (),
     counters: Mapping[str, float] | None = None,
-) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
+) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:
     """Each weight with its optimizer state, a slice at a time. No `groups`: the optimizer's own."""
-    model = twin.hollow(exact=True)
-    optimizer = twin.make_optimizer(model)
-    groups = groups or [dict(group) for group in optimizer.param_groups]
-    vars(optimizer).update(counters or {})
-    whole = state.weights(model)
-    for weights in _slices(whole) if optimizers.is_per_tensor(optimizer) else [whole]:
-        for group, settings in zip(optimizer.param_groups, groups, strict=False):
-            group |= settings | {key: False for key in optimizers.KERNELS if key in settings}
-        for name, weight in weights.items():
-            weight.data = _exact(before.weights[name])
-            weight.grad = _exact(gradients.get(name))
-            if prior := before.optimizer.get(name):
-                optimizer.state[weight] = _exact(prior)
-        optimizer.step()
-        for name, weight in weights.items():
-            stepped = weight.data
-            empty(weight, exact=True)
-            yield name, stepped, optimizer.state.pop(weight, {})
+    replay = _Replay(twin, before, gradients, groups, counters or {})
+    for truth in map(replay.truth, replay.slices()):
+        for name in list(truth.weights):
+            yield name, truth.weights.pop(name), truth.optimizer.pop(name)
 
 
-def _exact(value: Any) -> Any:
-    return map_tensors(value, lambda tensor: copy_for(True, tensor))
+def _rounding_explains(
+    errors: dict[str, TensorError], replay: _Replay, names: list[str], seeds: int
+) -> bool:
+    """Raise the limit of each tensor that is beyond it to how far dithering moves that tensor.
+
+    The runs are compared with each other, so a fault that they share raises no limit.
+    """
+    steady = None
+    for seed, sign in product(range(seeds), (1, -1)):
+        if not (beyond := [error for error in errors.values() if error.share > 1]):
+            return True
+        steady = steady or optimizers.all_numbers(replay.in_own_types(names, Dithering()))
+        moved = optimizers.all_numbers(replay.in_own_types(names, Dithering(seed, sign)))
+        for error in (error for error in beyond if error.where in steady):
+            update_limits.allow_for(error, distance(moved.get(error.where), steady[error.where]))
+    return all(error.share <= 1 for error in errors.values())
+
+
+@dataclass
+class _Replay:
+    """Each run has an optimizer of its own, and leaves `before` as it is."""
+
+    twin: Twin
+    before: State
+    gradients: Tensors
+    groups: Sequence[dict[str, Any]]
+    counters: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        model = self.twin.hollow(exact=True)
+        self.weights = state.weights(model)
+        self.is_per_tensor = optimizers.is_per_tensor(self.twin.make_optimizer(model))
+
+    def slices(self) -> Iterator[list[str]]:
+        return map(list, _slices(self.weights) if self.is_per_tensor else [self.weights])
+
+    def truth(self, names: list[str]) -> State:
+        """In float64. Code that cannot do without its types has each operator in float64."""
+        if self.is_per_tensor:
+            return self._run(names, True, _in_float64(self.twin.dtypes.values()))
+        rounded = self.in_own_types(names, mode := Dithering())
+        if not mode.needs_its_types:
+            with suppress(Exception):
+                return self._run(names, True, _in_float64(self.twin.dtypes.values()))
+        return rounded
+
+    def in_own_types(self, names: list[str], mode: Dithering) -> State:
+        return self._run(names, False, mode)
+
+    def _run(self, names: list[str], exact: bool, mode: AbstractContextManager[Any]) -> State:
+        def given(tensor: Tensor) -> Tensor:
+            copy = copy_for(exact, tensor)
+            moved = mode.moved(copy, copy.dtype) if isinstance(mode, Dithering) else copy
+            return moved.to(copy.dtype)
+
+        model, copied = self.twin.hollow(exact), partial(optimizers.copied, copy=given)
+        optimizer, whole = self.twin.make_optimizer(model), state.weights(model)
+        vars(optimizer).update(self.counters)
+        optimizers.impose(optimizer, self.groups)
+        weights = {name: whole[name] for name in names}
+        try:
+            for name, weight in weights.items():
+                weight.data = self.before.weights[name].detach().to("cpu", weight.dtype, copy=True)
+                if (gradient := self.gradients.get(name)) is not None:
+                    weight.grad = given(gradient).to(weight.dtype)
+                if prior := self.before.optimizer.get(name):
+                    optimizer.state[weight] = map_tensors(prior, copied)
+            with torch.random.fork_rng(devices=[]), compiled.eagerly(), mode:
+                optimizer.step()
+            moments = {name: optimizer.state.pop(weight, {}) for name, weight in weights.items()}
+            return State({name: weight.data for name, weight in weights.items()}, {}, moments)
+        finally:
+            for weight in weights.values():
+                empty(weight, exact)
+
+
+@contextmanager
+def _in_float64(dtypes: Collection[torch.dtype]) -> Iterator[None]:
+    """The default type stays as it is, since the loop's other threads may be running."""
+    own, finfo = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32), torch.finfo
+
+    def own_finfo(type: torch.dtype = torch.float32) -> torch.finfo:
+        return finfo(own if type is torch.float64 else type)
+
+    widening = Widening({torch.float32, torch.bfloat16, torch.float16}, own)
+    with widening, mock.patch.object(torch, "finfo", own_finfo):
+        yield
 
 
 def _slices(weights: Tensors) -> Iterator[Tensors]:
@@ -95,8 +179,3 @@ def _slices(weights: Tensors) -> Iterator[Tensors]:
             yield part
             part = {}
     yield part
-
-
-def _numbers(values: dict[str, Any]) -> Tensors:
-    numeric = torch.Tensor | int | float
-    return {key: torch.as_tensor(v) for key, v in values.items() if isinstance(v, numeric)}

@@ -485,12 +485,6 @@ def set_from_data(model):
     model[0].weight.grad = torch.from_numpy(model[0].weight.grad.numpy().copy())
 
 
-class Noisy(torch.optim.SGD):
-    def step(self):
-        for weight in self.param_groups[0]["params"]:
-            weight.data.add_(torch.randn_like(weight), alpha=0.01)
-
-
 def vendors_loss(model, inputs, labels):
     return F.cross_entropy(only_here(model(inputs)), labels)
 
@@ -521,13 +515,11 @@ def compiled_in_place():
 BLIND_SPOTS = {
     "cannot be copied": (train(locked), "gradients"),
     "no kernel for the CPU": (train(loss=vendors_loss), "gradients"),
-    "runs its closure more than once": (with_closure(torch.optim.LBFGS), "updates"),
     "cannot follow": (train(loss=in_another_thread), "gradients"),
     "other numbers in the replay": (train(Counting), "gradients"),
     "hook calls a model": (train(loss=cached_in_a_hook), "gradients"),
     "compiled in place": (train(compiled_in_place), "gradients"),
     "from plain data": (train(before_step=set_from_data), "gradients"),
-    "draws random numbers": (train(optimizer=lambda weights: Noisy(weights, 0.1)), "updates"),
 }
 
 

@@ -13,6 +13,7 @@ from kit.checks.step import execution
 from kit.checks.step.parity import some
 from kit.checks.step.timing import summarize_timing
 from kit.replay.loop import tape
+from kit.replay.loop.by_hand import ByHand
 from kit.replay.loop.playback import UNSCALE
 from kit.replay.loop.step import LoopStep
 from kit.replay.state import Tensors
@@ -39,7 +40,10 @@ def describe(watched: Watched) -> dict[str, str]:
     return ({"ranks": f"{spread.size}, under {spread.strategy}"} if spread else {}) | {
         "models": ", ".join(watched.models.values()) or "none: only tensors",
         "optimizer": "; ".join(
-            f"{name}, at a rate of {', '.join(used) or 'its own'}" for name, used in rates.items()
+            "none: the weights are updated by hand"
+            if name == ByHand.__name__
+            else f"{name}, at a rate of {', '.join(used) or 'its own'}"
+            for name, used in rates.items()
         ),
         "precision": _precision(watched, weights),
         "micro-batches a step": " or ".join(map(str, passes)),
@@ -94,6 +98,11 @@ def caveats(watched: Watched) -> Iterator[str]:
             f"{cause} That dropout was off in the watched steps, so the weights differ from an "
             "unwatched run's."
         )
+    updates = [update for step in watched.steps for update in step.updates]
+    if any(isinstance(update.optimizer, ByHand) for update in updates):
+        yield "With no optimizer, the first step only shows which the weights are."
+    for cause in sorted({u.obstacle for u in updates if u.obstacle and not u.problem})[:1]:
+        yield f"{cause} So each operator of an update was judged, from the device's own inputs."
     if any(step.taping.left_fast_path for step in watched.steps):
         yield (
             "Watching takes nn.MultiheadAttention off its fast path, so the weights may differ "

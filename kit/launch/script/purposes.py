@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import cast
 
 import torch
@@ -25,6 +26,7 @@ from kit.launch.script import trackers
 from kit.launch.script.messages import Order, Outcome
 from kit.launch.script.watcher import WRAPPED, Watcher
 from kit.replay.draws import disable_dropout
+from kit.replay.loop.guard import guarded
 from kit.replay.loop.step import LoopStep
 from kit.replay.loop.update import Update
 from kit.replay.team import Team
@@ -33,6 +35,20 @@ from kit.results import Scope
 
 
 class Checking(Watcher):
+    failure = ""  # the kit's own, after which it cannot tell the steps apart
+
+    def guard(self) -> AbstractContextManager[None]:
+        """Not in a loop of the kit's own, nor where other ranks would wait for this one."""
+        if self.sharding.team.size > 1 or not self.order.script:
+            return super().guard()
+        return guarded("follow the script's steps", self._give_up)
+
+    def _give_up(self, cause: str) -> None:
+        self.failure = self.failure or cause
+        self._leave_alone()
+        if not self.order.to_end:
+            self.stop()
+
     def conclude(self, outcome: Outcome, ending: str) -> None:
         """Once a step was checked. `ending` says how the script ended."""
         watched = self.watched

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kit.errors import ScriptError
+from kit.errors import KitError, ScriptError, headline, passes_on
 from kit.imports import is_local
 from kit.isolation.commands import INSTALLERS
 from kit.isolation.listing import refuse_if_not_taken
@@ -92,6 +92,12 @@ def _run_program(shell: Any, name: str, line: str) -> None:
 def crash(name: str, error: BaseException, is_caught: bool = False) -> ScriptError:
     refuse_if_not_taken(error)
     report = traceback.TracebackException.from_exception(error)
+    if not isinstance(error, KitError) and _is_the_kits(report.stack):
+        print("".join(report.format()), file=sys.stderr)
+        cause = f"The kit raised {headline(error)} as it watched {name}."
+        told = ScriptError(cause, "That shows nothing against the script.")
+        told.raised = traceback_of(error)
+        return told
     frames = [frame for frame in report.stack if not frame.filename.startswith(_KIT)]
     report.stack = traceback.StackSummary.from_list(frames)
     print("".join(report.format()), file=sys.stderr)
@@ -104,6 +110,14 @@ def crash(name: str, error: BaseException, is_caught: bool = False) -> ScriptErr
         told = ScriptError(f"It lacks {package}: add it with --with {package}.", cause)
     told.raised = traceback_of(error)
     return told
+
+
+def _is_the_kits(stack: traceback.StackSummary) -> bool:
+    """Return whether the kit's watching raised, and not a call that it passed on."""
+    known = (f for f in reversed(stack) if f.filename.startswith(_KIT) or is_local(f.filename))
+    last = next(known, None)
+    watches = last and last.filename.startswith((_KIT + "replay", _KIT + "checks"))
+    return bool(last and watches and not passes_on(last.name, last.line))
 
 
 def _missing_package(error: BaseException) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
 import numpy
+import torch
 
 from kit.checks import equivalence_checks
 from kit.checks.script.watched import Watched, cause_of
@@ -69,6 +70,9 @@ def run_watched(
         """At once: an exception would run the script's `finally` blocks and exit handlers."""
         try:
             leftovers.clear()
+            for kind in {"cpu", device.torch_device.type}:  # the next step may have begun
+                if torch.amp.is_autocast_available(kind):
+                    torch.set_autocast_enabled(kind, False)
             conclude(f"The kit stopped the script after step {watcher.number}.")
             sys.stdout.flush()
         except BaseException:
@@ -94,6 +98,7 @@ def run_watched(
         if not error and (swallowed := watcher.swallowed.error):
             error = crash(os.path.basename(order.script), swallowed, is_caught=True)
         if not error:
+            watcher.end_if_over()
             on_end()
         if error and team:
             error.account = watcher.compiler.account if watcher.compiler.account.backends else None
@@ -113,6 +118,8 @@ def _equivalences(watched: Watched) -> list[Check]:
 def _too_few_steps(watcher: Checking) -> ScriptError | None:
     name, taken = os.path.basename(watcher.order.script), watcher.taken
     left = watcher.steps_left
+    if watcher.failure:
+        return ScriptError(watcher.failure)
     if isinstance(left, list) and left and taken:
         return ScriptError(
             f"{name} ended after {taken} step(s), before step {min(left)}.",
@@ -134,8 +141,8 @@ def _too_few_steps(watcher: Checking) -> ScriptError | None:
     if passes := watcher.backwards + (watcher.step.writer.backwards if watcher.step else 0):
         return ScriptError(
             f"{name} took no optimizer step in {passes} backward pass(es).",
-            "Only a torch.optim.Optimizer can be replayed: not an optimizer of another kind, nor "
-            "weights that are updated by hand.",
+            "A step is that of a torch.optim.Optimizer or, in a script that makes none, a change "
+            "of the weights in place. Weights that are made anew at each step cannot be followed.",
         )
     return ScriptError(
         f"{name} took no optimizer step.",

@@ -54,6 +54,7 @@ class Watcher(RankRecorder):
 
     patience = 20  # further steps, for an optimizer that has not had its turn
     skips_still_steps = True  # whose learning rate is zero
+    _hears_backward = True
 
     def __init__(
         self, order: Order, device: Device, stop: Callable[[], None], team: Team | None = None
@@ -290,17 +291,23 @@ class Watcher(RankRecorder):
         return self.watched.moves.around(call) if self.steps_left else call.run()
 
     def _backward(self, call: Operation) -> Any:
-        if not call.kwargs.get("accumulate_grad"):  # torch.autograd.grad
-            return call.run()
+        with self.guard():
+            if call.kwargs.get("accumulate_grad") or self._hand:  # or it is torch.autograd.grad
+                self._before_backward(call.args[0])
+        gradients = call.run()
+        with self.guard():
+            self.after_backward(call, gradients)
+        return gradients
+
+    def _before_backward(self, roots: Any) -> None:
         if not self._has_optimizer:
             self.backwards += 1
             if self.backwards > recorder.MOST_BACKWARDS and not self.order.to_end:
                 self.stop()
         elif not self._busy and self.order.purpose == "check":
-            self.losses.backward(call.args[0])
+            self.losses.backward(roots)
             if self.step:
                 self.swallowed.watch_callers()
-        return call.run()
 
     def _call_compiled(self, *call: Any) -> Any:
         listens = self.losses.is_listening

@@ -143,10 +143,18 @@ def backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
         live = writer.stage.live.weights.values()
         own = [weight for weight in live if not writer.stage.sharding.manages_gradient(weight)]
         weights = [w for w in own if w.grad is not None and w.grad not in writer.labels]
-        op = writer.add(Operation(tape.gradients_of, (weights,), {}))
-        writer.label(op, [weight.grad for weight in weights], from_gradient=True)
+        writer.follow_gradients(weights)
         writer.after_backward = len(writer.events)
     return result
+
+
+def gradients_by_hand(writer: Writer, roots: Any, seeds: Any) -> None:
+    """torch.autograd.grad has given the weights' gradients. A twin gets them in `.grad`."""
+    with writer.aside():
+        writer.load(gradients=True)
+        writer.on_weights(tape.drop_gradients)
+    options = {"grad_tensors": list(seeds), "retain_graph": True}
+    backward(writer, Operation(torch.autograd.backward, (list(roots),), options), lambda: None)
 
 
 def all_reduce(writer: Writer, call: Operation) -> None:

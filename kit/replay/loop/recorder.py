@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -21,19 +21,22 @@ from torch.optim.optimizer import (
 )
 from typing_extensions import Self
 
-from kit.replay import state
+from kit.devices import Device
+from kit.replay import optimizers, state
 from kit.replay.branches import Operation
 from kit.replay.choices import recomputing
 from kit.replay.compiling.monitor import Monitor
 from kit.replay.compiling.regions import Region
 from kit.replay.loop import between
+from kit.replay.loop.by_hand import ByHand, HandWatch
+from kit.replay.loop.guard import guarded
 from kit.replay.loop.names import Names
 from kit.replay.loop.sharding import Sharding
 from kit.replay.loop.stage import Stage
 from kit.replay.loop.step import LoopStep, apart
-from kit.replay.loop.tape import UnreplayableError
 from kit.replay.loop.taping import Taping
 from kit.replay.loop.update import Gathered, Update
+from kit.replay.loop.update_operators import UpdateOperators
 from kit.replay.tracing import Tracer
 from kit.tensors import host_copy
 
@@ -47,6 +50,7 @@ CLIPS = {
 WRAPPED = ("Module.__call__", "Optimizer.__init__", "Function.apply", "compile", *CLIPS)
 MOST_BACKWARDS = 512  # in one step
 _MOST_UPDATES = 8  # in one step, while another optimizer has yet to take its turn
+_MOST_CLOSURES = 4  # runs of one that are taped in a step. Each keeps all weights and gradients.
 
 
 class LoopRecorder(ExitStack):
@@ -54,6 +58,9 @@ class LoopRecorder(ExitStack):
 
     A step ends once every optimizer has had its turn, as a GAN's two do.
     """
+
+    device: Device
+    _hears_backward = False  # whether a subclass calls `after_backward`
 
     def __init__(self, finish: Callable[[], None], sharding: Sharding) -> None:
         super().__init__()
@@ -75,6 +82,12 @@ class LoopRecorder(ExitStack):
         self._idle: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # in earlier steps
         self._enlarged: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._delicate: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # rounding blurs a copy
+        self._operators: UpdateOperators | None = None  # of the update that is under way
+        self._closures = 0  # runs, in this update
+        self._in_backward: list[Update | None] = []  # the updates inside this backward pass
+        self._is_due = False  # the step is over, and ends at the next call of a module
+        self._hand: HandWatch | None = None
 
     # For subclasses.
 
@@ -90,12 +103,19 @@ class LoopRecorder(ExitStack):
     def tracer(self) -> Tracer | None:
         return None
 
+    def guard(self) -> AbstractContextManager[Any]:
+        """Around the recorder's own work inside the loop's calls."""
+        return nullcontext()
+
     def met_model(self, prefix: str, model: nn.Module) -> None:
         pass
 
     def met_optimizer(self, optimizer: Optimizer) -> None:
         """The first step cannot have begun before."""
         self.names.optimizers[id(optimizer)] = optimizer
+        if isinstance(optimizer, ByHand):  # which is met only as the first step ends
+            return
+        self._leave_hand()
         if not self._turns:  # it may take their place, so the next step does not wait for them
             self._idle |= self._stepped
         if self.number == 1 and not (self.step or self._turns):
@@ -103,11 +123,14 @@ class LoopRecorder(ExitStack):
 
     def updated(self, step: LoopStep, update: Update) -> None:
         """The optimizer's state is large, so the update is compared at once."""
-        step.parity.add(update.compare(step.number))
-        if update.optimizer not in self._enlarged:
-            self._enlarged.add(update.optimizer)
-            if larger := update.compare_larger(step.number, self.finish):
-                step.parity.add(larger)
+        step.parity.add(parity := update.compare(step.number))
+        if not update.is_plain:
+            self._delicate.add(update.optimizer)
+        is_first = update.optimizer not in self._enlarged
+        self._enlarged.add(update.optimizer)
+        rate = update.larger_rate(parity, is_first)
+        if rate and (larger := update.compare_larger(step.number, rate, self.finish)):
+            step.parity.add(larger)
 
     # Hooks and wrappers.
 
@@ -127,6 +150,8 @@ class LoopRecorder(ExitStack):
         self.enter_context(mock.patch.object(torch.autograd.Function, "apply", applying))
         self.enter_context(self.compiler.listening())
         self.enter_context(self._recording)
+        self.callback(self._leave_hand)
+        self.callback(self._drop_operators)
         leave = weakref.WeakMethod(self._leave_alone)  # a loader's worker is no part of the step
         os.register_at_fork(after_in_child=lambda: (leave() or object)())
         return self
@@ -164,9 +189,11 @@ class LoopRecorder(ExitStack):
     def _make_optimizer(self, call: Operation) -> None:
         call.run()
         if not self._busy:
-            self.met_optimizer(call.args[0])
+            with self.guard():
+                self.met_optimizer(call.args[0])
 
     def _call_module(self, call: Operation) -> Any:
+        self.end_if_over()
         taping, module = self.taping(), call.args[0]
         if not taping or isinstance(module, nn.DataParallel):
             return call.run()
@@ -177,12 +204,16 @@ class LoopRecorder(ExitStack):
 
     def _call_compiled(self, region: Region, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Dynamo meets nothing of the kit's, so a checked step runs the graphs that others do."""
-        step, taping = self.step, self.taping()
+        self.end_if_over()
+        step, taping, operators = self.step, self.taping(), self._operators
         self._calling.close()
         try:
-            return taping.compiled_call(region, args, kwargs, run) if taping else run()
+            with self._without_operators():
+                return taping.compiled_call(region, args, kwargs, run) if taping else run()
         finally:
-            if step and step is self.step:
+            if operators and operators.is_listening:
+                operators.ran_compiled = True
+            if (step and step is self.step) or self._hand:
                 self._hear_modules()
 
     def _before_graph(self, inputs: Any, autocast: set[torch.dtype]) -> None:
@@ -211,38 +242,43 @@ class LoopRecorder(ExitStack):
         weights = [given] if isinstance(given, Tensor) else list(given)
         kwargs = {key: value for key, value in call.kwargs.items() if key != "parameters"}
         limit = call.argument(1, "max_norm", kwargs.get("clip_value"))
-        if float(limit) < math.inf:  # which only measures
-            self.clips.append((plain.__name__, float(limit), taping.writer.backwards > 0))
-        having = [weight for weight in weights if weight.grad is not None]
+        having = []
+        with taping.writer.aside():
+            if float(limit) < math.inf:  # which only measures
+                self.clips.append((plain.__name__, float(limit), taping.writer.backwards > 0))
+            having = [weight for weight in weights if weight.grad is not None]
         replayed = Operation(plain, (having, *call.args[1:]), kwargs)
         return taping.gradient_call(replayed, lambda: call.func(weights, *call.args[1:], **kwargs))
 
+    # Updates.
+
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        with self.guard():
+            return None if self._busy else self._begin_turn(optimizer, args, kwargs)
+
+    def _begin_turn(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        given = [value for value in (*args[1:], *kwargs.values()) if value is not None]
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if self._busy or _is_skipped(optimizer) or not (closure or self._has_work(optimizer)):
+        if _is_skipped(optimizer) or not (given or self._has_work(optimizer)):
             return None
         self._stepping.append(optimizer)
         self.names.optimizers[id(optimizer)] = optimizer
-        if not (step := self.step):
-            return None
-        if len(self._stepping) > 1:
-            if self._update and optimizer is not self._stepping[0]:
-                self._update.problem = (
-                    f"{type(self._stepping[0]).__name__} wraps another optimizer."
-                )
+        if not (step := self.step) or len(self._stepping) > 1:  # a wrapper's update holds it
             return None
         if step.writer.open and self.compiler.is_inside:
             step.writer.problem = (
                 "One compiled function holds the model's call and the optimizer's step. Compile "
                 "the two apart."
             )
-        elif recomputing() or step.writer.open:
+        elif step.writer.open or self._is_due or (recomputing() and not self._hears_backward):
             step.writer.problem = "An optimizer steps inside a forward or backward pass."
-        step.writer.is_aside, self._update = True, None
+        self._update, self._closures = None, 0
+        others = len(given) - callable(closure)
+        obstacle = "The optimizer's step takes arguments of its own." if others else ""
         if not callable(closure):
-            self._take_update(step, optimizer)
+            self._take_update(step, optimizer, obstacle=obstacle)
             return None
-        watched = functools.partial(self._run_closure, step, optimizer, closure)
+        watched = functools.partial(self._run_closure, step, optimizer, closure, obstacle)
         if len(args) > 1:
             return (args[0], watched, *args[2:]), kwargs
         return args, kwargs | {"closure": watched}
@@ -253,62 +289,214 @@ class LoopRecorder(ExitStack):
         followed = bool(self.step and self.step.writer.backwards) or bool(self._stepping)
         return followed or any(weight.grad is not None for weight in weights)
 
-    def _run_closure(self, step: LoopStep, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        """Run once, as Lightning's is, it is only the step's forward and backward pass."""
-        if self._update:
-            cause = f"{type(optimizer).__name__} runs its closure more than once in a step."
-            step.writer.problem = self._update.problem = cause
-            return closure()
-        step.writer.is_aside = False
-        loss = closure()
-        step.writer.is_aside = True
-        self._take_update(step, optimizer)
+    def _run_closure(
+        self,
+        step: LoopStep,
+        optimizer: Optimizer,
+        closure: Callable[..., Any],
+        obstacle: str,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Its first run is the step's forward and backward pass, and the update begins after it."""
+        self._closures += 1
+        writer, update = step.writer, self._update
+        if not update:
+            loss = closure(*args, **kwargs)
+            with self.guard():
+                self._take_update(step, optimizer, obstacle=obstacle)
+            return loss
+        update.cannot_copy("The optimizer runs its closure more than once.")
+        with self._without_operators():
+            if is_taped := self._closures <= _MOST_CLOSURES and not writer.problem:
+                with writer.aside():
+                    writer.load_anew()
+            writer.is_aside = not is_taped
+            loss = closure(*args, **kwargs)
+            writer.is_aside = True
+            with self.busy(), writer.aside():
+                if is_taped:
+                    self.finish()
+                    found = {n: w.grad for n, w in update.weights.items() if w.grad is not None}
+                    writer.hand_over(update.weights, {n: host_copy(g) for n, g in found.items()})
+                else:
+                    step.stage.touch(buffer for _, buffer in step.stage.live.named_buffers())
         return loss
 
     def stepped_in_library(self, optimizer: Optimizer, gather: Callable[[], Gathered]) -> None:
         """In place of the hooks, for an optimizer that a library has just stepped on shards."""
         if step := self.step:
-            step.writer.is_aside, self._update = True, None
             self._take_update(step, optimizer, gather)
         self._end_turn(optimizer)
 
     def _take_update(
-        self, step: LoopStep, optimizer: Optimizer, gather: Callable[[], Gathered] | None = None
+        self,
+        step: LoopStep,
+        optimizer: Optimizer,
+        gather: Callable[[], Gathered] | None = None,
+        obstacle: str = "",
     ) -> None:
-        with self.busy(), step.writer.aside():
+        step.writer.is_aside, self._update = True, None
+        with self.busy(), step.writer.aside(), self._without_operators():
             self.finish()
             gathered = gather() if gather else None
-            update = self._update = Update(optimizer, self.names, gathered)
+            given = self._hand.gradients if self._hand else None
+            update = self._update = Update(optimizer, self.names, gathered, given)
             step.updates.append(update)
             with _noting_problem(update):
+                update.cannot_copy(obstacle)
                 update.keep_state(step.stage.before.weights)
                 if gathered:
                     gathered.advance()
-            if not step.writer.problem:
+            if not (step.writer.problem or recomputing()):
                 step.writer.hand_over(update.weights, update.gradients)
+        if self._update and self._wants_operators(self._update):
+            with _noting_problem(self._update):
+                self._operators = self._operators or UpdateOperators(self.device)
+                self._update.operators = self._operators
+                self._operators.resume()
+
+    def _wants_operators(self, update: Update) -> bool:
+        """Judging each costs much more than a copy's step, and torch's own optimizers copy well."""
+        if update.is_sharded or update.problem or self.compiler.is_inside:
+            return False
+        optimizer = update.optimizer
+        return (
+            bool(update.obstacle)
+            or optimizer in self._delicate
+            or not optimizers.is_per_tensor(optimizer)
+        )
+
+    @contextmanager
+    def _without_operators(self) -> Iterator[None]:
+        operators = self._operators if self._operators and self._operators.is_listening else None
+        if operators:
+            operators.pause()
+        try:
+            yield
+        finally:
+            if operators:
+                operators.resume()
+
+    def _drop_operators(self) -> None:
+        operators, self._operators = self._operators, None
+        if operators:
+            operators.pause()
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self._busy or not self._stepping or self._stepping[-1] is not optimizer:
             return
         self._stepping.pop()
         if not self._stepping:
-            self._end_turn(optimizer)
+            with self.guard():
+                self._end_turn(optimizer)
 
     def _end_turn(self, optimizer: Optimizer) -> None:
         self._turns.append(optimizer)
-        if (step := self.step) and (update := self._update):
+        self._drop_operators()
+        update, self._update = self._update, None
+        if (step := self.step) and update:
             with self.busy(), _noting_problem(update):
+                if update.operators:
+                    update.operators.finish()
                 self.finish()
                 step.stage.touch(update.weights.values(), on_all_ranks=True)
                 if not update.problem:
                     apart(functools.partial(self.updated, step, update))
         if step:
             step.writer.is_aside = False
+        if recomputing() and self._hears_backward:
+            self._in_backward.append(update)
+            return
         # A new optimizer that steps twice in a row has taken over from the earlier ones.
         is_new = not step and self.number > 1 and optimizer not in self._stepped
         has_taken_over = is_new and self._turns == [optimizer] * 2
         if has_taken_over or len(self._turns) >= _MOST_UPDATES or not self._awaited():
             self._end()
+
+    # Updates inside a backward pass, and by hand. A subclass that hears those passes calls these.
+
+    def after_backward(self, call: Operation, gradients: Any) -> None:
+        """`call` is that of autograd's engine, which has just returned `gradients`."""
+        if self._busy or recomputing() or torch._C._are_functorch_transforms_active():
+            return
+        if self._in_backward:
+            self._after_updates_in_backward()
+        elif self._hand or not (self.names.optimizers or self._stepped or self.number > 1):
+            with torch._C.DisableTorchFunction():
+                self._await_hand(call, gradients)
+
+    def end_if_over(self) -> None:
+        """Such a step is known to be over only once the next one begins."""
+        if self._busy or recomputing() or threading.get_ident() != self._thread:
+            return
+        with self.guard():
+            if self._is_due:
+                self._is_due = False
+                self._end()
+            elif (hand := self._hand) and hand.is_updating:
+                hand.is_updating, hand.has_gradients, hand.gradients = False, False, {}
+                self._end_turn(hand.optimizer)
+            elif hand:
+                self._drop_operators()
+
+    def _after_updates_in_backward(self) -> None:
+        updates, self._in_backward = list(filter(None, self._in_backward)), []
+        if not (step := self.step):
+            self._end()
+            return
+        with self.busy(), step.writer.aside():
+            weights = {name: w for update in updates for name, w in update.weights.items()}
+            gradients = {name: g for update in updates for name, g in update.gradients.items()}
+            step.writer.hand_over(weights, gradients)
+        self._is_due = not self._awaited()  # the tape cannot be closed from inside its own call
+
+    def _await_hand(self, call: Operation, gradients: Any) -> None:
+        if not (hand := self._hand):
+            hand = HandWatch(self._begin_by_hand, self.end_if_over, self._is_deaf, self.guard)
+            self._hand, self._thread = hand, threading.get_ident()
+            hand.__enter__()
+            self._recording.enter_context(self._calling)
+            self._hear_modules()
+        hand.has_gradients = True
+        if not call.kwargs.get("accumulate_grad"):  # torch.autograd.grad
+            pairs = zip(call.args[4], gradients, strict=True)
+            found = {w: g for w, g in pairs if getattr(w, "is_leaf", False) and g is not None}
+            held = optimizers.held(hand.optimizer)
+            if not (self.step and held.isdisjoint(found)):
+                hand.gradients = found
+                if self.step:
+                    between.gradients_by_hand(self.step.writer, *call.args[:2])
+        self._drop_operators()
+        if self.step:
+            self._operators = UpdateOperators(self.device)
+            self._operators.resume()
+
+    def _begin_by_hand(self) -> None:
+        assert self._hand
+        if id(optimizer := self._hand.optimizer) not in self.names.optimizers:
+            self.met_optimizer(optimizer)
+        if self.step:
+            self._take_update(self.step, optimizer)
+
+    def _is_deaf(self) -> bool:
+        return self._busy or bool(self.step and self.step.writer.open)
+
+    def _leave_hand(self) -> None:
+        if hand := self._hand:
+            if hand.is_updating and self.step:
+                self.step.writer.is_aside = False
+                self.step.updates.clear()
+                self.step.writer.give_up("An optimizer is made in the midst of an update by hand.")
+            self._hand = None
+            self.names.optimizers.pop(id(hand.optimizer), None)
+            self._drop_operators()
+            hand.__exit__()
+            if not self.step:
+                self._calling.close()
+
+    # Steps.
 
     def _awaited(self) -> list[Optimizer]:
         """Those whose weights no optimizer has moved yet, and which this step used."""
@@ -327,6 +515,9 @@ class LoopRecorder(ExitStack):
             self._recording.enter_context(self._calling)
             self._hear_modules()
             self._recording.enter_context(taping)
+        elif self._hand:
+            self._recording.enter_context(self._calling)
+            self._hear_modules()
 
     def _end(self) -> None:
         step, self.step = self.step, None
@@ -365,12 +556,5 @@ def _is_skipped(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "found_inf", False))
 
 
-@contextmanager
-def _noting_problem(update: Update) -> Iterator[None]:
-    try:
-        yield
-    except UnreplayableError as error:
-        update.problem = str(error)
-    except Exception as error:
-        name = type(update.optimizer).__name__
-        update.problem = f"{name} cannot be replayed on the CPU: {error!r}."
+def _noting_problem(update: Update) -> AbstractContextManager[None]:
+    return guarded("repeat the update", functools.partial(setattr, update, "problem"))

@@ -1,22 +1,28 @@
-"""One step of a loop's own optimizer, replayed by a copy of it."""
+"""One update of a loop's weights, repeated by a copy of its optimizer or operator by operator.
+
+The copy comes first, since it shares nothing with the device's run.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kit.replay import optimizers, state, update_limits
+from kit.replay.limits import distance
+from kit.replay.loop.by_hand import ByHand
+from kit.replay.loop.guard import guarded
 from kit.replay.loop.hollowing import hollow
 from kit.replay.loop.names import Names
+from kit.replay.loop.optimizer_copy import OptimizerCopy
 from kit.replay.loop.stage import Cast
-from kit.replay.loop.tape import Constant, Named, Packed, UnreplayableError
+from kit.replay.loop.tape import UnreplayableError
+from kit.replay.loop.update_operators import UpdateOperators
 from kit.replay.parity import Parity
 from kit.replay.recording import Recording, Seen
 from kit.replay.state import State, Tensors
@@ -24,8 +30,8 @@ from kit.replay.twin import Twin
 from kit.replay.updates import compare_update, resolvable_rate
 from kit.tensors import host_copy, is_distributed, map_tensors
 
-# A schedule wraps `step`, and a loss scaler lends the other two to a fused optimizer.
-_NOT_ITS_OWN = ("state", "step", "grad_scale", "found_inf")
+_CLEAR = 1e4  # times its weight's rounding, an update shows a fault of 0.1%
+_LARGEST_RATE = 1e12
 
 
 @dataclass
@@ -41,8 +47,13 @@ class Update:
     """Made as the optimizer is about to step, once the device has finished."""
 
     def __init__(
-        self, optimizer: Optimizer, names: Names, gathered: Gathered | None = None
+        self,
+        optimizer: Optimizer,
+        names: Names,
+        gathered: Gathered | None = None,
+        given: dict[Tensor, Tensor] | None = None,
     ) -> None:
+        """`given` has gradients that the loop holds itself, by weight."""
         self.optimizer = optimizer
         self._source = source = gathered.optimizer if gathered else optimizer
         held = [weight for group in source.param_groups for weight in group["params"]]
@@ -53,12 +64,14 @@ class Update:
         self.groups = optimizers.settings(source)
         self.is_sharded = bool(gathered) or any(map(is_distributed, held))
         self._has_masters, self._whole = bool(gathered), names.sharding.whole
-        found = {name: weight.grad for name, weight in self._own.items()}
+        found = {name: (given or {}).get(weight, weight.grad) for name, weight in self._own.items()}
         self.gradients = {name: host_copy(g) for name, g in found.items() if g is not None}
         self.problem = ""
         self.had_state = any(source.state.values())
-        self._names = {id(weight): name for name, weight in self._own.items()}
         self.loss_scale = float(getattr(optimizer, "grad_scale", None) or 1)
+        self.operators: UpdateOperators | None = None  # where a copy may not do
+        self.obstacle = ""  # to a copy
+        self.is_plain = False  # a copy agreed, and no limit had to be measured
 
     @property
     def moves_nothing(self) -> bool:
@@ -66,67 +79,130 @@ class Update:
 
     def keep_state(self, known: Tensors) -> None:
         """`known` has copies of weights, which are shared if they still hold."""
-        own = {key: v for key, v in vars(self._source).items() if key not in _NOT_ITS_OWN}
-        if any(own.get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post")):
-            raise UnreplayableError("The optimizer has step hooks, which may change anything.")
-        own |= {key: OrderedDict() for key in own if key.endswith("_hooks")}
-        self._attributes = Packed(own, self._refer)
         self.before = State({}, {}, self.state_on_host())
         for name, weight in self._own.items():
-            is_known = name in known and not self.is_sharded
+            is_known = name in known and not self.is_sharded and not optimizers.is_quantized(weight)
             same = is_known and torch.equal(known[name], weight.detach().cpu())
-            self.before.weights[name] = known[name] if same else host_copy(weight)
+            self.before.weights[name] = known[name] if same else optimizers.copied(weight)
+        with guarded("copy the optimizer", self.cannot_copy):
+            if isinstance(self._source, ByHand):
+                raise UnreplayableError("The loop updates its weights by hand.")
+            self._copy = OptimizerCopy(self._source, self._own)
 
-    def state_on_host(self) -> dict[str, dict[str, Any]]:
-        return State({}, {}, self._state(self._own, self._source).optimizer).copied().optimizer
+    def cannot_copy(self, cause: str) -> None:
+        self.obstacle = self.obstacle or cause
+
+    def state_on_host(self) -> dict[str, dict[str, object]]:
+        states = self._state(self._own, self._source).optimizer
+        copies: dict[str, dict[str, object]] = map_tensors(states, optimizers.copied)
+        return copies
 
     def twin(self) -> Twin:
+        if self.obstacle:
+            raise UnreplayableError(self.obstacle)
         weights = {n: nn.Parameter(hollow(w), w.requires_grad) for n, w in self._own.items()}
-        cast = Cast({}, dict(weights))
-        return Twin(cast, lambda: copy.deepcopy(cast), self._copy_for, "float32")
+        cast, make = Cast({}, dict(weights)), self._copy.make
+        return Twin(cast, lambda: copy.deepcopy(cast), lambda m: make(state.weights(m)), "float32")
 
     def compare(self, step: int) -> Parity:
-        """Once the device has finished the step. It uses up `before`."""
-        parity = self._compare(step, self.before, self._own, self._source, self.groups)
+        """Once the device has finished the step. It uses up the state in `before`."""
+        parity = None
+        with guarded("repeat the update", self.cannot_copy):
+            parity = self._by_copy(step)
+        errors = [*parity.updates, *parity.state] if parity else []
+        self.is_plain = bool(parity) and not any(error.evidence for error in errors)
+        if self.operators and not (self.is_plain and _agrees(parity)):
+            parity = self._by_operators(self.operators, parity)
+        self.before.optimizer = {}
+        if not parity:
+            raise UnreplayableError(self.obstacle)
         for name, master in self._own.items() if self._has_masters else ():
             parity.state.append(
                 update_limits.copy_error(name, self._whole(self.weights[name]), master)
             )
         return parity.at(step)
 
-    def compare_larger(self, step: int, finish: Callable[[], None]) -> Parity | None:
-        """If its rate is too small to judge: one more step, on the device, by copies of all."""
-        rate = resolvable_rate({self.weights[name].dtype for name in self.gradients})
-        is_large = all(group.get("lr") is None or group["lr"] >= rate for group in self.groups)
-        if is_large or self.is_sharded:
+    def larger_rate(self, parity: Parity, is_first: bool) -> float | None:
+        """Return a rate that lifts the update clear of the weights' rounding, if it needs one."""
+        rates = [group.get("lr") for group in self.groups]
+        if not all(isinstance(rate, int | float) for rate in rates):
+            return None
+        lost = [e.limit for e in parity.updates if e.blind and e.limit >= 1 and not e.evidence]
+        if 2 * len(lost) > len(parity.updates):  # as where gradients vanish
+            return float(min(max(rates) * max(lost) * _CLEAR, _LARGEST_RATE))
+        least = resolvable_rate({self.weights[name].dtype for name in self.gradients})
+        return least if is_first and min(rates) < least else None
+
+    def compare_larger(self, step: int, rate: float, finish: Callable[[], None]) -> Parity | None:
+        """One more step at this rate, on the device, by copies of all."""
+        may_draw = self.operators and self.operators.ran_compiled
+        if self.is_sharded or self.obstacle or may_draw:
             return None
         live = self._state(self.weights, self.optimizer)
+        before = State(map_tensors(live.weights, _on_host), {}, self.state_on_host())
+        groups = [group | {"lr": rate} for group in self.groups]
+        after = self._on_device(before, rate)
+        finish()
+        return self._compare(step, before, after, groups)
+
+    def _by_copy(self, step: int) -> Parity | None:
+        if self.operators and self.operators.drew:
+            raise UnreplayableError("The optimizer draws random numbers.")
+        if self.obstacle:
+            return None
+        self._copy.require_self_contained()
+        before, after = copy.copy(self.before), self._state(self._own, self._source)
+        if self.operators:  # the state may be needed again
+            before.optimizer = dict(before.optimizer)
+        after = after.copied() if self.is_sharded else after
+        return self._compare(step, before, after, self.groups)
+
+    def _by_operators(self, operators: UpdateOperators, by_copy: Parity | None) -> Parity:
+        """A copy's objection stands if, on the device, it does just what the optimizer did."""
+        if by_copy and not _agrees(by_copy):
+            if operators.ran_compiled or self._is_copy_faithful():
+                return by_copy
+            self.cannot_copy("A copy of the optimizer does not do what it does.")
+            by_copy = None
+        moved = {n: w for n, w in self._own.items() if distance(w, self.before.weights[n]) != 0}
+        try:
+            return operators.compare(moved, self.gradients)
+        except UnreplayableError as error:
+            if by_copy:
+                return by_copy
+            raise UnreplayableError(f"{self.obstacle} {error}") from None
+
+    def _is_copy_faithful(self) -> bool:
+        real, made = optimizers.all_numbers(self._state(self._own, self._source)), {}
+        with guarded("repeat the update", self.cannot_copy):
+            made = optimizers.all_numbers(self._on_device(self.before))
+        return not any(distance(made.get(place), tensor) > 0 for place, tensor in real.items())
+
+    def _on_device(self, before: State, rate: float | None = None) -> State:
+        """Take a step with copies of everything, and return the state after it."""
         weights: Tensors = {
-            name: nn.Parameter(w.detach().clone(), w.requires_grad)
+            name: nn.Parameter(before.weights[name].to(w.device, copy=True), w.requires_grad)
             for name, w in self.weights.items()
         }
-        optimizer = self._copy_for(Cast({}, weights))
+        optimizer = self._copy.make(weights, on_device=True)
+        for name, weight in weights.items():
+            if prior := before.optimizer.get(name):
+                now = self.optimizer.state[self.weights[name]]
+                optimizer.state[weight] = {
+                    key: _placed(value, getattr(now.get(key), "device", weight.device))
+                    for key, value in prior.items()
+                }
         for name, gradient in self._unscaled().items():
             weights[name].grad = gradient.to(weights[name].device, copy=True)
-            optimizer.state[weights[name]] = map_tensors(live.optimizer[name], Tensor.clone)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        groups = optimizers.settings(optimizer)
+        for group in optimizer.param_groups if rate else ():
+            is_tensor = isinstance(group["lr"], Tensor)
+            group["lr"] = group["lr"].fill_(rate) if is_tensor else rate
         optimizer.step()
-        finish()
-        return self._compare(step, live, weights, optimizer, groups)
+        return self._state(weights, optimizer)
 
-    def _compare(
-        self, step: int, before: State, weights: Tensors, optimizer: Optimizer, groups: Any
-    ) -> Parity:
-        before = State(map_tensors(before.weights, _on_host), {}, before.optimizer)
-        before.optimizer |= map_tensors(before.optimizer, _on_host)
-        after, seen = self._state(weights, optimizer), Seen(gradients=self._unscaled())
-        after, random = after.copied() if self.is_sharded else after, torch.get_rng_state()
-        parity = compare_update(self.twin(), Recording(step, before, seen, after, groups))
-        if not torch.equal(random, torch.get_rng_state()):
-            raise UnreplayableError("The optimizer draws random numbers.")
-        return parity
+    def _compare(self, step: int, before: State, after: State, groups: optimizers.Groups) -> Parity:
+        seen = Seen(gradients=self._unscaled())
+        return compare_update(self.twin(), Recording(step, before, seen, after, groups))
 
     def _unscaled(self) -> Tensors:
         scale = self.loss_scale
@@ -135,21 +211,13 @@ class Update:
     def _state(self, weights: Tensors, optimizer: Optimizer) -> State:
         return state.live_state(Cast({}, weights), weights, optimizer)
 
-    def _refer(self, item: Any) -> Named | Constant:
-        if isinstance(item, nn.Module):
-            raise UnreplayableError("The optimizer holds a model, and not only its weights.")
-        name = self._names.get(id(item))
-        return Named("weight", name) if name else Constant(host_copy(item))
 
-    def _copy_for(self, model: nn.Module) -> Optimizer:
-        weights = state.weights(model)
+def _agrees(parity: Parity | None) -> bool:
+    return parity is not None and all(e.share <= 1 for e in (*parity.updates, *parity.state))
 
-        def resolve(item: Named | Constant) -> Tensor:
-            return weights[item.name] if isinstance(item, Named) else item.tensor.clone()
 
-        optimizer = object.__new__(type(self._source))
-        vars(optimizer).update(self._attributes.unpack(resolve), state=defaultdict(dict))
-        return optimizer
+def _placed(value: object, device: torch.device) -> object:
+    return map_tensors(value, lambda tensor: optimizers.copied(tensor).to(device))
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -83,6 +83,19 @@ class Writer:
         if load := self.stage.changes(gradients, weights):
             self._precede(load)
 
+    def load_anew(self) -> None:
+        """An optimizer runs its closure again, and may have changed any weight or gradient."""
+        live = self.stage.live.weights
+        self.stage.touch(live.values(), on_all_ranks=True)
+        self.on_weights(tape.drop_gradients)
+        left = {name: weight.grad for name, weight in live.items() if weight.grad is not None}
+        self.events.append(tape.Load(gradients={n: host_copy(g) for n, g in left.items()}))
+        self.follow_gradients([live[name] for name in left])
+
+    def follow_gradients(self, weights: list[Tensor]) -> None:
+        op = self.add(Operation(tape.gradients_of, (weights,), {}))
+        self.label(op, [weight.grad for weight in weights], from_gradient=True)
+
     def settle(self) -> None:
         live = self.stage.live
         unsplit = self.stage.sharding.unsplit
@@ -159,9 +172,7 @@ class Writer:
             return Named("weight", self.stage.admit(item))
         if item in self.labels:
             return Named("value", self.labels[item])
-        if is_distributed(item) and self.stage.sharding.local(item).shape != item.shape:
-            raise UnreplayableError("The step computes with a sharded tensor that is no weight.")
-        constant = Constant(self.stage.sharding.local(item).detach().clone())
+        constant = Constant(host_copy(item) if is_distributed(item) else item.detach().clone())
         if item.requires_grad and (is_used or item.is_leaf):
             constant.label = self.labels[item] = f"{id(constant)}: input"
             if not item.is_leaf:
