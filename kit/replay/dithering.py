@@ -26,7 +26,9 @@ class Dithering(TorchDispatchMode):
     def __init__(self, seed: int = 0, sign: int = 0) -> None:
         super().__init__()
         self.sign, self._generator = sign, torch.Generator().manual_seed(seed)
-        self.needs_its_types = False  # it reads bits, or has kernels or tensors of its own
+        # It reads bits, has kernels or tensors of its own, or casts: a cast to the type that a
+        # tensor has already makes no copy, so the same code does something else in float64.
+        self.needs_its_types = False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -35,7 +37,7 @@ class Dithering(TorchDispatchMode):
         tensors = [tensor for _, tensor in calls.named(arguments, Tensor)]
         is_own_kernel = bool(tensors) and func.namespace != "aten"
         is_subclass = any(t.__torch_dispatch__ is not Tensor.__torch_dispatch__ for t in types)
-        self.needs_its_types |= is_own_kernel or is_subclass or func is torch.ops.aten.view.dtype
+        self.needs_its_types |= is_own_kernel or is_subclass or _changes_type(func, arguments)
         if is_subclass:
             return NotImplemented  # it turns the call into some on plain tensors
         if is_own_kernel:
@@ -58,9 +60,17 @@ class Dithering(TorchDispatchMode):
         if not self.sign or not _is_real(tensor) or dtype.itemsize == 1:
             return tensor
         tensor, most = tensor.double(), _MOST_MOVED * torch.finfo(dtype).eps
-        shares = torch.empty(tensor.shape).uniform_(-most, most, generator=self._generator)
+        shares = torch.empty(tensor.shape, device="cpu").uniform_(-most, most, generator=self._generator)
         # Whole numbers are exact, and an optimizer counts with them.
         return tensor.addcmul(tensor, shares.masked_fill_(tensor.frac() == 0, 0), value=self.sign)
+
+
+def _changes_type(op: Any, arguments: dict[str, Any]) -> bool:
+    if op is not torch.ops.aten._to_copy.default:
+        return op is torch.ops.aten.view.dtype
+    tensor, dtype = arguments["self"], arguments.get("dtype")
+    is_real = _is_real(tensor) and dtype is not None and dtype.is_floating_point
+    return is_real and tensor.dim() > 0 and dtype is not tensor.dtype
 
 
 def _is_real(value: Any) -> bool:

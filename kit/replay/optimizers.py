@@ -29,9 +29,9 @@ def settings(optimizer: Optimizer) -> Groups:
     groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
     defaults = getattr(optimizer, "defaults", {})
     plain: Groups = copy.deepcopy(map_tensors(groups, torch.Tensor.tolist))
-    for group, values in zip(groups, plain, strict=True):
+    for group, own in zip(groups, plain, strict=True):
         added = (key for key in group.keys() - defaults if isinstance(group[key], Tensor))
-        values |= {key: _InTensor(values[key]) for key in added if isinstance(values[key], float)}
+        own |= {key: _InTensor(own[key]) for key in added if isinstance(own[key], float)}
     return plain
 
 
@@ -62,6 +62,15 @@ def copied(tensor: Tensor, copy: Callable[[Tensor], Tensor] = host_copy) -> Tens
     return whole
 
 
+def values(weight: Tensor) -> Tensor:
+    """Return a quantized weight's values as a plain tensor, and any other as it is."""
+    if not is_quantized(weight):
+        return weight
+    return torch.empty(weight.shape, dtype=weight.dtype, device=weight.device).copy_(
+        weight.detach()
+    )
+
+
 def numbers(name: str, states: Mapping[str, Mapping[str, Any]]) -> Tensors:
     """Return the state of this weight as plain tensors, by place."""
     entries = states.get(name, {}).items()
@@ -70,7 +79,7 @@ def numbers(name: str, states: Mapping[str, Mapping[str, Any]]) -> Tensors:
 
 def all_numbers(state: State) -> Tensors:
     """Return the weights and their state as plain tensors, by place."""
-    found = dict(pair for item in state.weights.items() for pair in _numbers(*item))
+    found = {name: values(weight) for name, weight in state.weights.items()}
     return found | {k: v for n in state.weights for k, v in numbers(n, state.optimizer).items()}
 
 

@@ -44,9 +44,10 @@ def compare_update(twin: Twin, recording: Recording) -> Parity:
     for names in replay.slices():
         truth, errors = replay.truth(names), {}
         for name in names:
-            dtype, new, true = twin.dtypes[name], after.weights.pop(name), truth.weights[name]
-            error = update_limits.update_error(name, before.weights[name], new, true, dtype, drift)
-            errors[name] = error
+            weights = before.weights[name], after.weights.pop(name), truth.weights[name]
+            old, new, true = map(optimizers.values, weights)
+            dtype = twin.dtypes[name]
+            errors[name] = update_limits.update_error(name, old, new, true, dtype, drift)
             prior, now = (optimizers.numbers(name, side.optimizer) for side in (before, after))
             for place, true in optimizers.numbers(name, truth.optimizer).items():
                 errors[place] = update_limits.optimizer_state_error(
@@ -76,7 +77,7 @@ def true_updates(
     replay = _Replay(twin, before, gradients, groups, counters or {})
     for truth in map(replay.truth, replay.slices()):
         for name in list(truth.weights):
-            yield name, truth.weights.pop(name), truth.optimizer.pop(name)
+            yield name, optimizers.values(truth.weights.pop(name)), truth.optimizer.pop(name)
 
 
 def _rounding_explains(
@@ -117,6 +118,8 @@ class _Replay:
 
     def truth(self, names: list[str]) -> State:
         """In float64. Code that cannot do without its types has each operator in float64."""
+        if any(optimizers.is_quantized(self.before.weights[name]) for name in names):
+            return self.in_own_types(names, Dithering())
         if self.is_per_tensor:
             return self._run(names, True, _in_float64(self.twin.dtypes.values()))
         rounded = self.in_own_types(names, mode := Dithering())
@@ -141,7 +144,10 @@ class _Replay:
         weights = {name: whole[name] for name in names}
         try:
             for name, weight in weights.items():
-                weight.data = self.before.weights[name].detach().to("cpu", weight.dtype, copy=True)
+                if optimizers.is_quantized(start := self.before.weights[name]):
+                    weight = weights[name] = _put_in(optimizer, weight, optimizers.copied(start))
+                else:
+                    weight.data = start.detach().to("cpu", weight.dtype, copy=True)
                 if (gradient := self.gradients.get(name)) is not None:
                     weight.grad = given(gradient).to(weight.dtype)
                 if prior := self.before.optimizer.get(name):
@@ -149,10 +155,18 @@ class _Replay:
             with torch.random.fork_rng(devices=[]), compiled.eagerly(), mode:
                 optimizer.step()
             moments = {name: optimizer.state.pop(weight, {}) for name, weight in weights.items()}
-            return State({name: weight.data for name, weight in weights.items()}, {}, moments)
+            return State({name: w.detach() for name, w in weights.items()}, {}, moments)
         finally:
-            for weight in weights.values():
-                empty(weight, exact)
+            for name in names:
+                empty(whole[name], exact)
+
+
+def _put_in(optimizer: torch.optim.Optimizer, hollow: Tensor, value: Tensor) -> Tensor:
+    """A plain weight cannot take a subclass as its data, so the optimizer gets another weight."""
+    weight = torch.nn.Parameter(value, hollow.requires_grad)
+    for group in optimizer.param_groups:
+        group["params"] = [weight if held is hollow else held for held in group["params"]]
+    return weight
 
 
 @contextmanager

@@ -139,6 +139,22 @@ class EightBit(Plain):
         return momentum
 
 
+class AtTies(Plain):
+    """Takes the sign of what is zero but for rounding in one place, as Lion may."""
+
+    def direction(self, weight, state, group):
+        mixed = weight.grad.clone()
+        first = mixed.view(-1)[:1]
+        first.copy_(first * 0.1 * 3 * 7 - first * 2.1)
+        return mixed.sign()
+
+
+class ShortMomentum(Plain):
+    def direction(self, weight, state, group):
+        momentum = state.setdefault("momentum", torch.zeros_like(weight, dtype=torch.bfloat16))
+        return momentum.lerp_(weight.grad.bfloat16(), 0.1).to(weight.dtype).mul_(2)
+
+
 class Lookahead(optim.Optimizer):
     def __init__(self, inner):
         super().__init__(inner.param_groups, {})
@@ -256,6 +272,8 @@ LOOPS = {
     "second derivatives": (second_order, 1e-4),
     "an inverse root": (train(optimizer=Whitened), 1e-3),
     "8-bit state": (train(optimizer=EightBit), 1e-3),
+    "momentum in bf16": (train(optimizer=ShortMomentum), 1e-3),
+    "signs at ties": (train(optimizer=AtTies), 1e-3),
     "a wrapper": (train(optimizer=lambda w: Lookahead(optim.Adam(w, 0.01))), 1e-3),
     "a wrapper with a closure": (with_closure(Sharp), 1e-4),
     "a line search": (
@@ -310,14 +328,15 @@ def test_updates_below_the_weights_rounding_are_judged_at_a_larger_rate(cpu):
     assert wrong(watch(loop(OnlyInFloat32), cpu, checked_steps=1)) == {"updates": "failed"}
 
 
-class AtTies(Plain):
-    """Takes the sign of what is zero but for rounding in one place, as Lion may."""
-
+class Listening(Plain):
     def direction(self, weight, state, group):
-        mixed = weight.grad.clone()
-        first = mixed.view(-1)[:1]
-        first.copy_(first * 0.1 * 3 * 7 - first * 2.1)
-        return mixed.sign()
+        state["steps"] = state.get("steps", 0) + 1
+        return weight.grad * (state["steps"] > 3)
+
+
+def test_steps_are_checked_until_one_moves_a_weight(cpu):
+    outcome = assert_right(cpu, train(optimizer=Listening))
+    assert outcome.observed["checked steps"] == "1, 2, 3, 4"
 
 
 class HoldsBetasInFloat32(TorchDispatchMode):

@@ -102,7 +102,10 @@ def caveats(watched: Watched) -> Iterator[str]:
     if any(isinstance(update.optimizer, ByHand) for update in updates):
         yield "With no optimizer, the first step only shows which the weights are."
     for cause in sorted({u.obstacle for u in updates if u.obstacle and not u.problem})[:1]:
-        yield f"{cause} So each operator of an update was judged, from the device's own inputs."
+        yield (
+            f"{cause} So each operator of an update was judged from the device's own inputs, and "
+            "any compiled part of it ran eagerly in the checked steps."
+        )
     if any(step.taping.left_fast_path for step in watched.steps):
         yield (
             "Watching takes nn.MultiheadAttention off its fast path, so the weights may differ "

@@ -13,6 +13,7 @@ from kit.checks.script.accumulation import accumulation
 from kit.checks.script.watched import Watched
 from kit.checks.sharded.merging import merged_checks
 from kit.checks.step import dropout, execution, parity
+from kit.replay import optimizers
 from kit.replay.recording import RETURNED_LOSS
 from kit.replay.state import Tensors
 from kit.results import WARMUP_GRAPHS, Check, Finding, Status
@@ -116,7 +117,8 @@ def finite(watched: Watched) -> Check:
         # A mask may hold infinities from the start.
         fine = {name for name, buffer in before.buffers.items() if buffer.isfinite().all()}
         tensors |= {name: buffer for name, buffer in live.named_buffers() if name in fine}
-    counts = {name: int((~t.detach().cpu().isfinite()).sum()) for name, t in tensors.items()}
+    plain = ((name, optimizers.values(tensor).detach().cpu()) for name, tensor in tensors.items())
+    counts = {name: int((~tensor.isfinite()).sum()) for name, tensor in plain}
     problems = [
         Finding(f"loss at step {number}", 1, 0, detail=f"At step {number} a loss is not finite.")
         for number in sorted(steps)[:_MOST_LOSSES]

@@ -6,6 +6,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ class Losses:
     only if the script does not train on its forward pass: it skips the batch, or quits.
     """
 
-    def __init__(self, step: Callable[[], int]) -> None:
+    def __init__(
+        self, step: Callable[[], int], guard: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
         hearers = [(o, name, self._tested) for o in (torch, Tensor) for name in _TESTS]
         hearers += [(Tensor, name, self._read) for name in _READS]
         self._swaps = [
@@ -39,7 +42,7 @@ class Losses:
             if owner is torch:
                 _register_builtin(hearing, f"aten::{name}")  # or TorchScript tries to compile it
         self.is_listening = False
-        self._step = step
+        self._step, self._guard = step, guard
         self._unread: list[tuple[int, Tensor]] = []
         self._wrong: set[int] = set()
         self._suspects: dict[object, int] = {}
@@ -71,15 +74,16 @@ class Losses:
         return sorted({*self._wrong, *self._suspects.values()})
 
     def _tested(self, call: Operation) -> Any:
-        result, tensor = call.run(), call.argument(0, "input")
-        with torch._C.DisableTorchFunction():
+        result = call.run()
+        with self._guard(), torch._C.DisableTorchFunction():
+            tensor = call.argument(0, "input")
             if _is_number(tensor) and _is_wrong(tensor.detach().cpu().tolist()):
                 self._suspect(tensor)
         return result
 
     def _read(self, call: Operation) -> Any:
         if _is_wrong(value := call.run()):
-            with torch._C.DisableTorchFunction():
+            with self._guard(), torch._C.DisableTorchFunction():
                 self._suspect(call.args[0])
         return value
 

@@ -47,6 +47,7 @@ WRAPPED = (
 )
 _MOST_PHASES = 4  # after the first, each with new weights or another optimizer
 _MOST_STILL_STEPS = 100  # at a learning rate of zero
+_MOST_SILENT_STEPS = 8  # that are checked, while none has moved a weight
 
 
 class Watcher(RankRecorder):
@@ -67,7 +68,7 @@ class Watcher(RankRecorder):
         self.backwards = 0  # before any optimizer was made
         self.taken = 0  # whole steps
         self.caveats: list[str] = []
-        self.losses, self.swallowed = Losses(lambda: self.number), Swallowed()
+        self.losses, self.swallowed = Losses(lambda: self.number, self.guard), Swallowed()
         self._has_optimizer = False
         self._checked: dict[Optimizer, set[torch.Tensor]] = defaultdict(set)
         self._owed = 0  # checked steps, to the latest phase
@@ -245,6 +246,10 @@ class Watcher(RankRecorder):
         watched, held = self.watched, self.names.held()
         watched.steps.append(step)
         self._owed, watched.unchecked = max(self._owed - 1, 0), set()
+        found = [error for kept in watched.steps for error in kept.parity.updates]
+        if found and all(error.blind for error in found):  # an optimizer may only listen at first
+            waits = isinstance(self.order.checked_steps, int) and self.patience
+            self._owed = max(self._owed, bool(waits) and len(watched.steps) < _MOST_SILENT_STEPS)
         for update in step.updates:
             trained = (
                 w for n, w in update.weights.items() if w.requires_grad or n in update.gradients

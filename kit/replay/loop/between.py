@@ -26,15 +26,19 @@ def take(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
     if call.func is Tensor.detach_:
         writer.labels.pop(call.args[0], None)
         return call.run()
-    if targets := operations.targets(call):
-        return _change(writer, call, noted, targets)
-    return _compute(writer, call, noted)
+    targets = []
+    with writer.aside():
+        targets = operations.targets(call)
+    return _change(writer, call, noted, targets) if targets else _compute(writer, call, noted)
 
 
 def _compute(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
-    tensors, attribute = operations.tensors_of(call), operations.attribute(call.func)
-    followed = [tensor for tensor in tensors if tensor in writer.labels]
-    carries = torch.is_grad_enabled() and any_gradient(tensors)
+    with writer.aside():
+        tensors, attribute = operations.tensors_of(call), operations.attribute(call.func)
+        followed = [tensor for tensor in tensors if tensor in writer.labels]
+        carries = torch.is_grad_enabled() and any_gradient(tensors)
+    if writer.problem:
+        return call.run()
     choices = len(writer.seen.choices)
     result = noted() if carries or followed else call.run()
     with writer.aside():

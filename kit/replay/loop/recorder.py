@@ -353,7 +353,8 @@ class LoopRecorder(ExitStack):
                 step.writer.hand_over(update.weights, update.gradients)
         if self._update and self._wants_operators(self._update):
             with _noting_problem(self._update):
-                self._operators = self._operators or UpdateOperators(self.device)
+                eager = bool(self._update.obstacle)  # nothing else could judge its compiled parts
+                self._operators = self._operators or UpdateOperators(self.device, eager)
                 self._update.operators = self._operators
                 self._operators.resume()
 

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kit.replay import optimizers, state, update_limits
+from kit.replay import compiled, optimizers, state, update_limits
 from kit.replay.limits import distance
 from kit.replay.loop.by_hand import ByHand
 from kit.replay.loop.guard import guarded
@@ -130,13 +132,15 @@ class Update:
         lost = [e.limit for e in parity.updates if e.blind and e.limit >= 1 and not e.evidence]
         if 2 * len(lost) > len(parity.updates):  # as where gradients vanish
             return float(min(max(rates) * max(lost) * _CLEAR, _LARGEST_RATE))
-        least = resolvable_rate({self.weights[name].dtype for name in self.gradients})
+        trained = [self.weights[name] for name in self.gradients]
+        least = resolvable_rate(
+            {torch.bfloat16 if optimizers.is_quantized(w) else w.dtype for w in trained}
+        )
         return least if is_first and min(rates) < least else None
 
     def compare_larger(self, step: int, rate: float, finish: Callable[[], None]) -> Parity | None:
         """One more step at this rate, on the device, by copies of all."""
-        may_draw = self.operators and self.operators.ran_compiled
-        if self.is_sharded or self.obstacle or may_draw:
+        if self.is_sharded or self.obstacle:
             return None
         live = self._state(self.weights, self.optimizer)
         before = State(map_tensors(live.weights, _on_host), {}, self.state_on_host())
@@ -146,7 +150,7 @@ class Update:
         return self._compare(step, before, after, groups)
 
     def _by_copy(self, step: int) -> Parity | None:
-        if self.operators and self.operators.drew:
+        if self.operators and self.operators.drew and not self.operators.ran_compiled:
             raise UnreplayableError("The optimizer draws random numbers.")
         if self.obstacle:
             return None
@@ -164,7 +168,8 @@ class Update:
                 return by_copy
             self.cannot_copy("A copy of the optimizer does not do what it does.")
             by_copy = None
-        moved = {n: w for n, w in self._own.items() if distance(w, self.before.weights[n]) != 0}
+        now, then = (map_tensors(w, optimizers.values) for w in (self._own, self.before.weights))
+        moved = {name: w for name, w in self._own.items() if distance(now[name], then[name]) != 0}
         try:
             return operators.compare(moved, self.gradients)
         except UnreplayableError as error:
@@ -181,7 +186,7 @@ class Update:
     def _on_device(self, before: State, rate: float | None = None) -> State:
         """Take a step with copies of everything, and return the state after it."""
         weights: Tensors = {
-            name: nn.Parameter(before.weights[name].to(w.device, copy=True), w.requires_grad)
+            name: nn.Parameter(_placed(before.weights[name], w.device), w.requires_grad)
             for name, w in self.weights.items()
         }
         optimizer = self._copy.make(weights, on_device=True)
@@ -197,7 +202,11 @@ class Update:
         for group in optimizer.param_groups if rate else ():
             is_tensor = isinstance(group["lr"], Tensor)
             group["lr"] = group["lr"].fill_(rate) if is_tensor else rate
-        optimizer.step()
+        with compiled.eagerly(), ExitStack() as undo:
+            if self.operators and self.operators.ran_compiled:  # which may hide a draw
+                for device in {w.device for w in weights.values() if not w.is_cpu}:
+                    undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
+            optimizer.step()
         return self._state(weights, optimizer)
 
     def _compare(self, step: int, before: State, after: State, groups: optimizers.Groups) -> Parity:
@@ -216,9 +225,9 @@ def _agrees(parity: Parity | None) -> bool:
     return parity is not None and all(e.share <= 1 for e in (*parity.updates, *parity.state))
 
 
-def _placed(value: object, device: torch.device) -> object:
+def _placed(value: Any, device: torch.device) -> Any:
     return map_tensors(value, lambda tensor: optimizers.copied(tensor).to(device))
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu()
+    return optimizers.copied(tensor, lambda plain: plain.detach().cpu())

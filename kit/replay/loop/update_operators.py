@@ -27,11 +27,11 @@ from kit.replay.state import Tensors
 
 
 class UpdateOperators:
-    """Hears nothing until `resume`."""
+    """Hears nothing until `resume`. With `eager`, compiled code runs as it was written."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, eager: bool = False) -> None:
         self._examiner, self._results, self._open = _Examiner(device), _Results(), ExitStack()
-        self._is_lazy = device.is_lazy
+        self._is_lazy, self._eager = device.is_lazy, eager
         self.is_listening = False
         self.ran_compiled = False
 
@@ -42,7 +42,7 @@ class UpdateOperators:
     def resume(self) -> None:
         if not self.is_listening:
             self.is_listening = True
-            self._open.enter_context(recording(self._examiner, lambda _: "", eager=False))
+            self._open.enter_context(recording(self._examiner, lambda _: "", eager=self._eager))
             self._open.enter_context(self._results)
 
     def pause(self) -> None:
