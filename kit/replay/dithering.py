@@ -60,7 +60,9 @@ class Dithering(TorchDispatchMode):
         if not self.sign or not _is_real(tensor) or dtype.itemsize == 1:
             return tensor
         tensor, most = tensor.double(), _MOST_MOVED * torch.finfo(dtype).eps
-        shares = torch.empty(tensor.shape, device="cpu").uniform_(-most, most, generator=self._generator)
+        shares = torch.empty(tensor.shape, device="cpu").uniform_(
+            -most, most, generator=self._generator
+        )
         # Whole numbers are exact, and an optimizer counts with them.
         return tensor.addcmul(tensor, shares.masked_fill_(tensor.frac() == 0, 0), value=self.sign)
 
