@@ -55,6 +55,13 @@ def is_distributed(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor), "full_tensor")
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it has a value at each place: it is not sparse, ragged, packed or on `meta`."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_odd = tensor.is_nested or tensor.is_meta or (is_wrapper and not is_distributed(tensor))
+    return tensor.layout is torch.strided and not is_odd
+
+
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU that later training cannot change. For a DTensor, every rank must ask."""
     tensor = tensor.detach()

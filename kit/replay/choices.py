@@ -5,8 +5,10 @@ On the device they are noted, each under its place in the model. A reference fol
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kit.replay import draws
-from kit.replay.branches import Branch, Followed, Operation, TopK, branch_of
+from kit.replay.branches import Branch, Followed, Operation, branch_of
 from kit.replay.draws import Dropout
 from kit.replay.recording import Seen
 from kit.replay.state import Tensors
@@ -24,6 +27,10 @@ from kit.tensors import joined, named_tensors
 
 BACKWARDS = (Tensor.backward, torch.autograd.backward)
 Finish = Callable[[Tensor], Tensor]
+# The modules whose frames lie between a line of a model's code and a mode.
+_PLUMBING = (
+    "kit.replay.", "torch.overrides", "torch._", "torch.utils._", "torch.nn.functional",
+)  # fmt: skip
 
 
 def recomputing() -> bool:
@@ -41,6 +48,35 @@ def backward_under(mode: TorchFunctionMode, call: Operation) -> None:
     edges: Any = [get_gradient_edge(root) for root in roots]
     with mode:
         torch.autograd.backward(edges, seeds, **options)
+
+
+def _calling_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and (
+        frame.f_globals.get("__name__", "").startswith(_PLUMBING)
+        or frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__")
+    ):
+        frame = frame.f_back
+    return f" in {frame.f_code.co_name}, line {frame.f_lineno}" if frame else ""
+
+
+def _keys(place: str, count: int) -> list[str]:
+    """Return the names of the tensors that are noted for one choice."""
+    return [place, *(f"{place}, input {number}" for number in range(2, count + 1))]
+
+
+class _Inside(TorchDispatchMode):
+    """Hands each operator to `choose`."""
+
+    def __init__(self, choose: Callable[[Operation], Any]) -> None:
+        super().__init__()
+        self.choose = choose
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.choose(Operation(func, args, kwargs or {}))
 
 
 class Choices(TorchFunctionMode):
@@ -77,13 +113,28 @@ class Choices(TorchFunctionMode):
         finish, self._finish = self._finish, None
         return finish(result) if finish and result is not None else None
 
+    def inside(self) -> TorchDispatchMode:
+        """Return a mode for code that calls its operators from C++, where this one hears none."""
+        return _Inside(self._choose_operator)
+
+    def _choose_operator(self, call: Operation) -> Any:
+        if branch := branch_of(call):
+            return self._branch(branch, call)
+        if draws.is_drawing_operator(call):
+            return self._draw(call, Dropout.of_operator(call))
+        return call.run()
+
     def _choose(self, call: Operation) -> Any:
-        if self._finish:
+        # A tensor of torch.func's must not outlive its transform.
+        if self._finish or torch._C._are_functorch_transforms_active():
             return call.run()
         if branch := branch_of(call):
             return self._branch(branch, call)
         if call.func in draws.DRAWS:
             return self._draw(call)
+        if draws.draws_inside(call):
+            with self.inside():
+                return call.run()
         if call.func in draws.DROPOUTS and (dropout := Dropout.of_function(call)):
             result = None
             try:
@@ -99,15 +150,27 @@ class Choices(TorchFunctionMode):
             return backward_under(self, call)
         return call.run()
 
+    def _first_place(self, kind: str) -> str:
+        return f"{self.running[-1] if self.running else 'step'} ({kind})"
+
     def _place(self, kind: str) -> str:
-        place = f"{self.running[-1] if self.running else 'step'} ({kind})"
+        place = self._first_place(kind)
         self._calls[place] += 1
         return place if self._calls[place] == 1 else f"{place} #{self._calls[place]}"
+
+    def _kind(self, branch: Branch, call: Operation) -> str:
+        if not branch.by_line:
+            return branch.name
+        if self.running:
+            return branch.name + _calling_line()
+        # A tape has no lines. Its references also clip gradients, which the device did unheard.
+        carries = branch.jumps or any(tensor.requires_grad for tensor in branch.inputs(call))
+        return f"{branch.name} by {call.func.__name__}" + " of data" * (not carries)
 
     def _branch(self, branch: Branch, call: Operation) -> Any:
         raise NotImplementedError
 
-    def _draw(self, call: Operation) -> Any:
+    def _draw(self, call: Operation, dropout: Dropout | None = None) -> Any:
         raise NotImplementedError
 
     def _dropout(self, dropout: Dropout, inputs: Tensor) -> tuple[Tensor, Finish]:
@@ -123,15 +186,22 @@ class Noting(Choices):
 
     def _branch(self, branch: Branch, call: Operation) -> Any:
         # Another expert changes the outputs too, where another side of a ReLU's tie does not.
-        if recomputing() or not (self.branches or isinstance(branch, TopK)):
+        if recomputing() or not (self.branches or branch.jumps):
             return call.run()
-        result, self.seen.choices[self._place(branch.name)] = branch.note(call)
+        kind = self._kind(branch, call)
+        result, noted = branch.note(call)
+        self.seen.choices.update(zip(_keys(self._place(kind), len(noted)), noted, strict=True))
         return result
 
-    def _draw(self, call: Operation) -> Any:
+    def _draw(self, call: Operation, dropout: Dropout | None = None) -> Any:
         result = call.run()
-        if not recomputing():
-            self.seen.choices[self._place("draw")] = result.detach().clone()
+        if recomputing():
+            return result
+        drawn = draws.drawn_by(call, result).detach()
+        place = self._place("dropout" if dropout else "draw")
+        self.seen.choices[place] = drawn != 0 if dropout else drawn.clone()
+        if dropout:  # the references scale by themselves, so no values are needed
+            self.seen.dropout_samples[place] = torch.zeros(2, 0, dtype=call.input.dtype)
         return result
 
     def _dropout(self, dropout: Dropout, inputs: Tensor) -> tuple[Tensor, Finish]:
@@ -181,23 +251,38 @@ class Following(Choices):
         return noted
 
     def _branch(self, branch: Branch, call: Operation) -> Any:
-        place = self._next_place(branch.name)
-        noted = self._recall(place, branch.shape(call), self.missing_branches)
-        if noted is None or not noted.numel():
+        kind, shapes = self._kind(branch, call), branch.shapes(call)
+        place, inputs = self._next_place(kind), branch.inputs(call)
+        found = [
+            joined([choices.get(key) for choices in self.noted], shape)
+            for key, shape in zip(_keys(place, len(shapes)), shapes, strict=True)
+        ]
+        noted = [tensor for tensor in found if tensor is not None and tensor.numel()]
+        # Only a choice within each row is the same for one rank's rows as for all.
+        if len(noted) < len(found) or (branch.by_line and len(self.noted) > 1):
+            if place and (not branch.by_line or any(t.requires_grad for t in inputs)):
+                self.missing_branches.append(place)
             return call.run()
-        inputs = call.input.detach().to(torch.float32, copy=True)
-        result, distance = branch.follow(call, noted)
-        self.branches.setdefault(place, Followed(inputs, distance))
+        before = torch.cat([tensor.detach().float().flatten() for tensor in inputs])
+        try:
+            result, distance = branch.follow(call, noted)
+        except RuntimeError:  # with no float64 kernel, the call comes again in another type
+            self._calls[self._first_place(kind)] -= not recomputing()
+            raise
+        if place:
+            self.branches.setdefault(place, Followed(before, distance))
         return result
 
-    def _draw(self, call: Operation) -> Any:
-        place = self._next_place("draw")
-        with torch.random.fork_rng(devices=[]):
-            own = call.run()
-        if (noted := self._recall(place, own.shape, self.missing_draws)) is not None:
-            own.data.copy_(noted)
-            self.draws += [] if recomputing() else [place]
-        return own
+    def _draw(self, call: Operation, dropout: Dropout | None = None) -> Any:
+        own = draws.rehearse(call)
+        place = self._next_place("dropout" if dropout else "draw")
+        if dropout and not recomputing():
+            self.dropouts[place] = dropout
+        noted = self._recall(place, draws.drawn_by(call, own).shape, self.missing_draws)
+        if noted is None:
+            return own
+        self.draws += [] if dropout or recomputing() else [place]
+        return draws.impose(call, own, noted)
 
     def _dropout(self, dropout: Dropout, inputs: Tensor) -> tuple[Tensor, Finish]:
         place = self._next_place("dropout")

@@ -23,13 +23,26 @@ DROPOUTS = {
 }  # fmt: skip
 # Kernels that keep their mask to themselves, with the place of their argument `dropout_p`.
 FUSED_DROPOUTS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
-# Their results carry no gradient, so a reference can take the device's as they are.
+# A reference takes the device's results as they are. Gamma's gradient is a function of its result.
 DRAWS = {
     torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.randint, torch.randint_like,
-    torch.randperm, torch.bernoulli, torch.multinomial, torch.normal, Tensor.bernoulli,
-    Tensor.multinomial, Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_, Tensor.exponential_,
-    Tensor.random_,
+    torch.randperm, torch.bernoulli, torch.multinomial, torch.normal, torch.poisson, torch.binomial,
+    torch._standard_gamma, torch._sample_dirichlet, Tensor.bernoulli, Tensor.multinomial,
+    Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_, Tensor.exponential_, Tensor.random_,
+    Tensor.cauchy_, Tensor.log_normal_, Tensor.geometric_, nn.init.uniform_, nn.init.normal_,
+    nn.init.kaiming_uniform_,
 }  # fmt: skip
+# A function mode sees each as one call, so their draws are found among the operators inside.
+_COMPOSITES = {
+    F.gumbel_softmax, F.rrelu, F.rrelu_, torch.rrelu, F.alpha_dropout, torch.alpha_dropout,
+    F.feature_alpha_dropout, torch.feature_alpha_dropout, torch.feature_dropout,
+    torch.native_dropout, F.fractional_max_pool2d, F.fractional_max_pool2d_with_indices,
+    F.fractional_max_pool3d, F.fractional_max_pool3d_with_indices,
+}  # fmt: skip
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_aten = torch.ops.aten
+_RRELUS = (_aten.rrelu_with_noise.default, _aten.rrelu_with_noise_.default)
+_OPERATORS = {func.__name__ for func in DRAWS} | {"native_dropout"}
 _SAMPLE = 256
 
 
@@ -56,8 +69,55 @@ class Dropout:
         active = type(module) is nn.Dropout and module.training and module.p
         return Dropout(float(module.p), bool(module.inplace)) if active else None  # type: ignore[arg-type]
 
+    @staticmethod
+    def of_operator(call: Operation) -> Dropout | None:
+        """For the operators that draw a dropout's mask, on one device or another."""
+        if call.func is _aten.bernoulli_.float:
+            return Dropout(1 - call.argument(1, "p", 0.5), False)
+        is_fused = call.func is _aten.native_dropout.default and call.args[2] is not False
+        return Dropout(call.args[1], False) if is_fused else None
+
     def apply(self, inputs: Tensor, kept: Tensor) -> Tensor:
         return inputs * kept * (1 / (1 - self.rate) if self.rate < 1 else 0.0)
+
+
+def draws_inside(call: Operation) -> bool:
+    """Whether the call is made of operators, of which some may draw."""
+    if call.func in _RECURRENT:  # its only real number is the rate
+        return any(isinstance(value, float) and value for value in call.args)
+    if call.func is F.multi_head_attention_forward:  # without the weights, it is one kernel
+        return bool(call.kwargs.get("need_weights", True) and without_fused_dropout(call))
+    return call.func in _COMPOSITES
+
+
+def is_drawing_operator(call: Operation) -> bool:
+    if call.func in _RRELUS:
+        return bool(call.argument(4, "training"))
+    return call.func.__name__.partition(".")[0] in _OPERATORS
+
+
+def drawn_by(call: Operation, result: Any) -> Tensor:
+    """Return the tensor that holds the call's random numbers."""
+    drawn: Tensor = call.args[1] if call.func in _RRELUS else result
+    return drawn[1] if call.func is _aten.native_dropout.default else drawn
+
+
+def rehearse(call: Operation) -> Any:
+    """Run a draw for the form of its result. No generator moves."""
+    kwargs = {key: value for key, value in call.kwargs.items() if key != "generator"}
+    args = (call.input.clone(), *call.args[1:]) if call.func in _RRELUS else call.args
+    with torch.random.fork_rng(devices=[]):
+        return call.func(*args, **kwargs)
+
+
+def impose(call: Operation, rehearsed: Any, noted: Tensor) -> Any:
+    """Return the call's result, had it drawn these numbers."""
+    (drawn := drawn_by(call, rehearsed)).data.copy_(noted)
+    if call.func in _RRELUS:
+        return call.input * drawn if call.func is _RRELUS[0] else call.input.mul_(drawn)
+    if call.func is _aten.native_dropout.default:
+        return Dropout(call.args[1], False).apply(call.input, drawn), drawn
+    return rehearsed
 
 
 class MaskReader:
@@ -116,7 +176,8 @@ def without_hidden_dropout(model: nn.Module, is_compiled: bool = False) -> Itera
     hidden = {
         rate: "A recurrent layer" if isinstance(part, nn.RNNBase) else "Compiled code"
         for part in model.modules()
-        if isinstance(part, nn.RNNBase)
+        # The CPU's has a plain dropout between its layers.
+        if (isinstance(part, nn.RNNBase) and not all(w.is_cpu for w in part.parameters()))
         or compiled.is_wrapper(part)
         or compiled.in_place_call(part)
         or (is_compiled and part is model)
