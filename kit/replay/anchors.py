@@ -7,33 +7,37 @@ device's, and goes on from the device's. Then only the rounding between two norm
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from kit.replay.branches import Operation
+from kit.replay.branches import Branch, Operation
 
-NORMS = (F.batch_norm, F.group_norm, F.instance_norm)
+_NORMS = (F.batch_norm, F.group_norm, F.instance_norm)
 
 
-class Anchor:
-    name = "norm's input"
+class Anchor(Branch):
+    def inputs(self, call: Operation) -> list[Tensor]:
+        return [call.input]
 
-    def note(self, call: Operation) -> tuple[Any, Tensor]:
+    def note(self, call: Operation) -> tuple[Any, list[Tensor]]:
         is_short = call.input.dtype in (torch.bfloat16, torch.float16)
-        return call.run(), call.input.detach().clone() if is_short else torch.empty(0)
+        return super().note(call) if is_short else (call.run(), [torch.empty(0)])
 
-    def shape(self, call: Operation) -> torch.Size:
-        return call.input.shape
-
-    def follow(self, call: Operation, device_input: Tensor) -> tuple[Any, float]:
+    def follow(self, call: Operation, noted: list[Tensor]) -> tuple[Any, float]:
         """No tie is at stake: the comparison takes the input as one of the step's outputs."""
         own = call.input
-        return call.on(own - own.detach() + device_input.to(own.dtype)), 0.0
+        return call.on(own - own.detach() + noted[0].to(own.dtype)), 0.0
+
+
+_ANCHOR = Anchor("norm's input")
+
+
+def anchor_of(call: Operation) -> Anchor | None:
+    return _ANCHOR if call.func in _NORMS else None
 
 
 def is_anchor(place: str) -> bool:
-    return f"({Anchor.name})" in place
+    return f"({_ANCHOR.name})" in place

@@ -272,7 +272,9 @@ _BRANCHES: dict[Any, Branch] = {
     F.relu6: Kinked("ReLU6", kinks=lambda _call: [0, 6]),
     **_each(
         "hardtanh",
-        Kinked("ReLU6", kinks=lambda c: [c.argument(1, "min_val", -1), c.argument(2, "max_val", 1)]),
+        Kinked(
+            "ReLU6", kinks=lambda c: [c.argument(1, "min_val", -1), c.argument(2, "max_val", 1)]
+        ),
     ),
     F.l1_loss: Piecewise("L1 loss"),
     **_each(_POOLS, Piecewise("max-pool")),
@@ -327,7 +329,11 @@ def _by_arguments(call: Operation) -> Branch | None:
     if call.kwargs.get("rounding_mode"):
         return _ROUNDING
     is_operator = isinstance(call.func, torch._ops.OpOverloadPacket)
-    return Stepped("NMS", is_elementwise=False) if is_operator and call.func.__name__ == "nms" else None
+    return (
+        Stepped("NMS", is_elementwise=False)
+        if is_operator and call.func.__name__ == "nms"
+        else None
+    )
 
 
 def _arg_max(call: Operation) -> Branch | None:

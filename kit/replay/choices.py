@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kit.replay import draws
+from kit.replay.anchors import anchor_of
 from kit.replay.branches import Branch, Followed, Operation, branch_of
 from kit.replay.draws import Dropout
 from kit.replay.recording import Seen
@@ -46,6 +47,8 @@ def backward_under(mode: TorchFunctionMode, call: Operation) -> None:
     gradients = list(given) if isinstance(given, Sequence) else [given] * len(roots)
     seeds = [torch.ones_like(r) if g is None else g for r, g in zip(roots, gradients, strict=True)]
     edges: Any = [get_gradient_edge(root) for root in roots]
+    if (inputs := options.get("inputs")) is not None:
+        options["inputs"] = [get_gradient_edge(leaf) for _, leaf in named_tensors(inputs)]
     with mode:
         torch.autograd.backward(edges, seeds, **options)
 
@@ -98,6 +101,7 @@ class Choices(TorchFunctionMode):
         result = self._choose(call := Operation(func, args, kwargs or {}))
         if isinstance(result, Tensor):
             self.seen.dtypes.add(result.dtype)
+            self.seen.under_autocast |= torch.is_autocast_enabled("cpu")
         if func is F.linear and self.running and call.argument(1, "weight").dtype is torch.float32:
             self.seen.linear_dtypes[self.running[-1]] = result.dtype
         return result
@@ -128,7 +132,7 @@ class Choices(TorchFunctionMode):
         # A tensor of torch.func's must not outlive its transform.
         if self._finish or torch._C._are_functorch_transforms_active():
             return call.run()
-        if branch := branch_of(call):
+        if branch := branch_of(call) or anchor_of(call):
             return self._branch(branch, call)
         if call.func in draws.DRAWS:
             return self._draw(call)
@@ -263,7 +267,8 @@ class Following(Choices):
             if place and (not branch.by_line or any(t.requires_grad for t in inputs)):
                 self.missing_branches.append(place)
             return call.run()
-        before = torch.cat([tensor.detach().float().flatten() for tensor in inputs])
+        copies = [tensor.detach().to(torch.float32, copy=True) for tensor in inputs]
+        before = torch.cat([copy.flatten() for copy in copies]) if copies[1:] else copies[0]
         try:
             result, distance = branch.follow(call, noted)
         except RuntimeError:  # with no float64 kernel, the call comes again in another type

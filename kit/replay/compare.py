@@ -105,6 +105,9 @@ class Comparison:
         kinks = {place: f for place, f in followed.branches.items() if not is_anchor(place)}
         ties = limits.branch_errors(branches, kinks, self.limits)
         parity.rewritten, linear_dtypes = working.rewritten, working.seen.linear_dtypes
+        # Autocast finds nothing to lower in some steps, as in one of embeddings and sums.
+        asked = limits.LIMITS[self.twin.precision].dtype
+        lowers = asked in working.seen.dtypes or not working.seen.under_autocast
         del working, branches
         self._judge(found, noise)
         parity.outputs += ties
@@ -115,7 +118,7 @@ class Comparison:
         if followed.missing_draws and any(e.share > 1 for e in parity.outputs + parity.gradients):
             raise _hidden(f"The device hides the random numbers of {followed.missing_draws[0]}.")
         self._note_coverage(truth, followed)
-        if any(self._ignores_autocast(r.seen, linear_dtypes) for r in self.recordings):
+        if lowers and any(self._ignores_autocast(r.seen, linear_dtypes) for r in self.recordings):
             parity.full_precision_steps[self.recording.step] = self.twin.precision
         parity.at(self.recording.step)
 

@@ -139,7 +139,8 @@ class MaskReader:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLE + 1].clone()
+    own: Tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor cannot be flattened
+    return own.detach().flatten()[:: own.numel() // _SAMPLE + 1].clone()
 
 
 def without_fused_dropout(call: Operation) -> Operation | None:

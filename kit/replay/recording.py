@@ -31,6 +31,7 @@ class Seen:
     # What each module's linear layer returned, if its weight is float32: autocast's work.
     linear_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     fused: list[str] = field(default_factory=list)  # the places whose dropout was switched off
+    under_autocast: bool = False  # the CPU's, for some call
     compiled: bool = False  # a part ran where no hook can see
 
     def keep_loss(self, loss: torch.Tensor) -> None:

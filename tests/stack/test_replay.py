@@ -107,7 +107,7 @@ def test_other_random_numbers_are_followed(cpu, middle):
 
 
 def test_random_numbers_that_cannot_be_followed_are_refused(cpu):
-    noisy = experiment_of(cpu, lambda: Around(lambda m, x: F.rrelu(x, training=True)))
+    noisy = experiment_of(cpu, lambda: Around(lambda m, x: x + torch.ops.aten.rand_like(x)))
     with pytest.raises(InputError, match="draws random numbers"):
         checks.outputs(noisy)
 

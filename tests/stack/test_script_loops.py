@@ -531,17 +531,12 @@ def test_what_cannot_be_replayed_is_an_error_with_its_cause(cpu, cause):
     assert cause in check(outcome, name).detail
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.LSTM(6, 3, num_layers=2, dropout=0.5)
-
-    def forward(self, inputs):
-        return self.layers(inputs)[0]
-
-
 def test_a_dropout_that_is_switched_off_is_named(cpu):
-    outcome = watch(train(Recurrent), cpu)
+    def loss(model, inputs, _labels):
+        rows = model(inputs)[None, None]
+        return F.scaled_dot_product_attention(rows, rows, rows, dropout_p=0.5).square().mean()
+
+    outcome = watch(train(lambda: nn.Linear(6, 4), loss), cpu)
     assert not wrong(outcome)
     assert check(outcome, "dropout").status is Status.SKIPPED
     assert "differ from an unwatched run's" in outcome.scope.caveats[0]

@@ -1,5 +1,7 @@
 """Models of other fields: their draws, ties and habits pass, and a fault beside them fails."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -66,7 +68,9 @@ DRAWS = {
     ),
     "counts": lambda m, x: x * (D.Poisson(positive(x)).sample() + D.Binomial(3, logits=x).sample()),
     "categories": lambda m, x: x[torch.randperm(8)] * D.OneHotCategorical(logits=x).sample(),
-    "in place": lambda m, x: x * nn.init.uniform_(torch.empty(8)) * torch.empty(8).log_normal_(0, 1),
+    "in place": lambda m, x: (
+        x * nn.init.uniform_(torch.empty(8)) * torch.empty(8).log_normal_(0, 1)
+    ),
     "checkpointed": lambda m, x: checkpoint(F.gumbel_softmax, x, use_reentrant=False),
 }
 
@@ -101,8 +105,9 @@ def test_dropout_inside_a_layer_is_judged(cpu, layer, inputs):
 
 
 def leaning(x, tie, by=1e-6):
-    """Its first two rows lie around `tie`, one way in float32 and the other way in float64."""
-    lean = torch.linspace(-by, by, 16).view(2, 8) * (1 if x.dtype is torch.float32 else -1)
+    """Its first two rows lie around `tie`, one way on the device and the other in references."""
+    is_device = threading.current_thread() is threading.main_thread()
+    lean = torch.linspace(-by, by, 16).view(2, 8) * (1 if is_device else -1)
     return torch.cat([x[:2] - x[:2].detach() + tie + lean, x[2:]])
 
 
@@ -115,7 +120,7 @@ TIES = {
     "nearest code": lambda x: x + torch.eye(8)[x.argmin(1)],
     "sort": lambda x: x.sort(1).values + x.median(1, keepdim=True).values,
     "comparison": lambda x: torch.where(x > 3, x, -x),
-    "rounding": lambda x: x * (x.floor() + (x + 0.5).round_() + (x - 3).sign() + x // 3),
+    "rounding": lambda x: x * (x.floor() + (x + 0.5).round_() + (x - 3).sign() + x.detach() // 3),
     "cast": lambda x: x * (x.long() + x.to(torch.int32)),
     "buckets": lambda x: x * torch.bucketize(x, torch.tensor([0.0, 3.0])),
     "scatter": lambda x: torch.zeros_like(x).scatter_reduce_(0, GROUPS, x, "amax"),
@@ -134,7 +139,7 @@ def test_a_tie_follows_the_device(cpu, name):
 def test_another_choice_far_from_a_tie_fails(cpu, name):
     loop = train(lambda: Around(lambda m, x: TIES[name](leaning(x, 3, by=0.01))))
     findings = check(watch(loop, cpu, checked_steps=1), "outputs").findings
-    assert any(finding.where.endswith("branch") for finding in findings)
+    assert any(f.where.endswith("branch") and f.measured > f.limit for f in findings)
 
 
 def test_ties_hide_no_fault(cpu):
@@ -150,3 +155,19 @@ def test_a_value_right_on_a_kink_takes_its_slope(cpu):
         return F.relu6(x - x.detach() + (6 if x.dtype is torch.float32 else 6 - 1e-7)) + x
 
     assert_right(train(lambda: Around(middle), steps=2), cpu)
+
+
+def test_a_step_in_which_autocast_lowers_nothing_passes(cpu):
+    def loss(model, _inputs, labels):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(labels).square().sum()
+
+    assert_right(train(lambda: nn.Embedding(3, 4), loss, steps=2), cpu)
+
+
+def test_a_backward_pass_to_some_weights_alone_is_repeated(cpu):
+    def loss(model, inputs, _labels):
+        model(inputs).square().mean().backward(inputs=[model.last.weight])
+        return model(inputs).mean()
+
+    assert_right(train(lambda: Around(lambda m, x: x.tanh()), loss, steps=2), cpu)
