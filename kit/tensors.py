@@ -55,11 +55,15 @@ def is_distributed(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor), "full_tensor")
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass that computes its operators itself."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it has a value at each place: it is not sparse, ragged, packed or on `meta`."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    is_odd = tensor.is_nested or tensor.is_meta or (is_wrapper and not is_distributed(tensor))
-    return tensor.layout is torch.strided and not is_odd
+    is_packed = is_wrapper(tensor) and not is_distributed(tensor)
+    return tensor.layout is torch.strided and not (is_packed or tensor.is_nested or tensor.is_meta)
 
 
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:

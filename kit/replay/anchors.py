@@ -22,9 +22,9 @@ class Anchor(Branch):
     def inputs(self, call: Operation) -> list[Tensor]:
         return [call.input]
 
-    def note(self, call: Operation) -> tuple[Any, list[Tensor]]:
+    def note(self, call: Operation) -> list[Tensor]:
         is_short = call.input.dtype in (torch.bfloat16, torch.float16)
-        return super().note(call) if is_short else (call.run(), [torch.empty(0)])
+        return super().note(call) if is_short else [torch.empty(0)]
 
     def follow(self, call: Operation, noted: list[Tensor]) -> tuple[Any, float]:
         """No tie is at stake: the comparison takes the input as one of the step's outputs."""

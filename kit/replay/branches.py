@@ -67,10 +67,12 @@ class Branch:
     def inputs(self, call: Operation) -> list[Tensor]:
         return list(filter(_is_real, (*call.args, *call.kwargs.values())))
 
-    def note(self, call: Operation) -> tuple[Any, list[Tensor]]:
+    def note(self, call: Operation) -> list[Tensor]:
         # Inputs, not results: a wrong kernel must not lead the references astray.
-        inputs = [tensor.detach().clone() for tensor in self.inputs(call)]
-        return call.run(), inputs
+        return [tensor.detach().clone() for tensor in self.inputs(call)]
+
+    def note_result(self, result: Any) -> list[Tensor]:
+        return []
 
     def shapes(self, call: Operation) -> list[torch.Size]:
         return [tensor.shape for tensor in self.inputs(call)]
@@ -89,10 +91,10 @@ class Kinked(Branch):
     def inputs(self, call: Operation) -> list[Tensor]:
         return [call.input]
 
-    def note(self, call: Operation) -> tuple[Any, list[Tensor]]:
+    def note(self, call: Operation) -> list[Tensor]:
         # A byte for each value. In 16 bits many lie right on a kink, which has its own slope.
         first, *others = (_side(call.input.detach(), kink) for kink in self.kinks(call))
-        return call.run(), [sum(others, first)]
+        return [sum(others, first)]
 
     def follow(self, call: Operation, noted: list[Tensor]) -> tuple[Any, float]:
         values, distance = call.input.data, 0.0
@@ -172,9 +174,11 @@ class Selection(Branch):
     def axis(self, call: Operation) -> Any:
         return call.argument(self.axis_at, "dim", call.kwargs.get("axis", self.default_axis))
 
-    def note(self, call: Operation) -> tuple[Any, list[Tensor]]:
-        result = call.run()
-        return result, [_indices(result).clone()]
+    def note(self, call: Operation) -> list[Tensor]:
+        return []
+
+    def note_result(self, result: Any) -> list[Tensor]:
+        return [_indices(result).clone()]
 
     def shapes(self, call: Operation) -> list[torch.Size]:
         return [_indices(call.on(call.input.detach())).shape]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -24,7 +25,7 @@ from kit.replay.branches import Branch, Followed, Operation, branch_of
 from kit.replay.draws import Dropout
 from kit.replay.recording import Seen
 from kit.replay.state import Tensors
-from kit.tensors import joined, named_tensors
+from kit.tensors import is_dense, joined, named_tensors
 
 BACKWARDS = (Tensor.backward, torch.autograd.backward)
 Finish = Callable[[Tensor], Tensor]
@@ -117,6 +118,10 @@ class Choices(TorchFunctionMode):
         finish, self._finish = self._finish, None
         return finish(result) if finish and result is not None else None
 
+    def guard(self) -> AbstractContextManager[Any]:
+        """Return the context for the kit's own work, whose failure a subclass may keep."""
+        return nullcontext()
+
     def inside(self) -> TorchDispatchMode:
         """Return a mode for code that calls its operators from C++, where this one hears none."""
         return _Inside(self._choose_operator)
@@ -132,7 +137,10 @@ class Choices(TorchFunctionMode):
         # A tensor of torch.func's must not outlive its transform.
         if self._finish or torch._C._are_functorch_transforms_active():
             return call.run()
-        if branch := branch_of(call) or anchor_of(call):
+        branch = None
+        with self.guard():
+            branch = branch_of(call) or anchor_of(call)
+        if branch:
             return self._branch(branch, call)
         if call.func in draws.DRAWS:
             return self._draw(call)
@@ -192,24 +200,30 @@ class Noting(Choices):
         # Another expert changes the outputs too, where another side of a ReLU's tie does not.
         if recomputing() or not (self.branches or branch.jumps):
             return call.run()
-        kind = self._kind(branch, call)
-        result, noted = branch.note(call)
-        self.seen.choices.update(zip(_keys(self._place(kind), len(noted)), noted, strict=True))
+        noted = []
+        with self.guard():
+            noted = branch.note(call)
+        result = call.run()
+        with self.guard():
+            place = self._place(self._kind(branch, call))
+            noted += branch.note_result(result)
+            self.seen.choices.update(zip(_keys(place, len(noted)), noted, strict=True))
         return result
 
     def _draw(self, call: Operation, dropout: Dropout | None = None) -> Any:
         result = call.run()
         if recomputing():
             return result
-        drawn = draws.drawn_by(call, result).detach()
-        place = self._place("dropout" if dropout else "draw")
-        self.seen.choices[place] = drawn != 0 if dropout else drawn.clone()
-        if dropout:  # the references scale by themselves, so no values are needed
-            self.seen.dropout_samples[place] = torch.zeros(2, 0, dtype=call.input.dtype)
+        with self.guard():
+            drawn = draws.drawn_by(call, result).detach()
+            place = self._place("dropout" if dropout else "draw")
+            self.seen.choices[place] = drawn != 0 if dropout else drawn.clone()
+            if dropout:  # the references scale by themselves, so no values are needed
+                self.seen.dropout_samples[place] = torch.zeros(2, 0, dtype=call.input.dtype)
         return result
 
     def _dropout(self, dropout: Dropout, inputs: Tensor) -> tuple[Tensor, Finish]:
-        if recomputing():
+        if recomputing() or not is_dense(inputs):
             return inputs, lambda result: result
         place, reader, seen = self._place("dropout"), draws.MaskReader(inputs), self.seen
 

@@ -76,6 +76,8 @@ class Widening(TorchFunctionMode):
             return result
 
     def _widen(self, value: Any) -> Any:
+        if value is torch.complex64:
+            return torch.complex128
         return torch.float64 if isinstance(value, torch.dtype) and value in self.dtypes else value
 
 
@@ -87,12 +89,15 @@ def _in_type(call: Operation, dtype: torch.dtype) -> Any:
         if isinstance(value, torch.dtype):
             return dtype if value.is_floating_point else value
         cast = value.to(dtype) if value.is_floating_point() else value
+        cast = value.to(dtype.to_complex()) if value.is_complex() else cast
         copies[id(cast)] = value
         return cast
 
     def restore(result: Tensor) -> Tensor:
         if (original := copies.get(id(result))) is not None:  # it worked in place
             return original if original is result else original.copy_(result)
+        if result.is_complex():
+            return result.cdouble()
         return result.double() if result.is_floating_point() else result
 
     args, kwargs = tree_map_only((Tensor, torch.dtype), cast, (call.args, call.kwargs))

@@ -63,7 +63,7 @@ class Observer(ExitStack):
         return result
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (choices := self._choices) is None:
+        if _is_traced() or (choices := self._choices) is None:
             return None
         if not recomputing():
             choices.running.append(name or "model")
@@ -74,12 +74,12 @@ class Observer(ExitStack):
         return None
 
     def _leave_dropout(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-        if torch.compiler.is_compiling() or self._choices is None:
+        if _is_traced() or self._choices is None:
             return None
         return self._choices.end_dropout(output)
 
     def _leave(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> Any:
-        if torch.compiler.is_compiling() or (choices := self._choices) is None:
+        if _is_traced() or (choices := self._choices) is None:
             return None
         if compiled.is_wrapper(module):
             choices.__enter__()
@@ -94,6 +94,12 @@ class Observer(ExitStack):
             return None
         self._calls[name] += 1
         call = name if self._calls[name] == 1 else f"{name} #{self._calls[name]}"
-        for key, tensor in tensors.items():
-            seen.outputs[f"{call}: {key or 'output'}"] = tensor.detach().clone()
+        with choices.guard():
+            for key, tensor in tensors.items():
+                seen.outputs[f"{call}: {key or 'output'}"] = tensor.detach().clone()
         return None
+
+
+def _is_traced() -> bool:
+    """By the compiler, or by a transform of torch.func's, whose tensors must not outlive it."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()

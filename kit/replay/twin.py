@@ -196,8 +196,9 @@ def idle_optimizer(_model: nn.Module) -> torch.optim.Optimizer:
 
 
 def copy_for(exact: bool, tensor: Tensor) -> Tensor:
-    widen = exact and tensor.is_floating_point()
-    return tensor.detach().to("cpu", torch.float64 if widen else tensor.dtype, copy=True)
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return tensor.detach().to("cpu", wide if exact and is_inexact else tensor.dtype, copy=True)
 
 
 def empty(weight: Tensor, exact: bool) -> None:

@@ -15,9 +15,9 @@ from kit.checks.sharded.spread import Spread
 from kit.checks.step.parity import failing_checks
 from kit.checks.step.training import Steps
 from kit.devices import Device
-from kit.errors import headline
 from kit.records import write_record
-from kit.replay.compare import HiddenDrawsError
+from kit.replay.compare import Comparison, HiddenDrawsError
+from kit.replay.loop.guard import kits_failure
 from kit.replay.loop.playback import Playback
 from kit.replay.loop.step import LoopStep, apart
 from kit.replay.loop.tape import UnreplayableError
@@ -90,8 +90,7 @@ class Replays:
             return
         try:
             with self.team.together():
-                playback = step.playback()
-                comparison = step.compare(playback)
+                playback, comparison = self._compare(step)
             if self.team.size == 1:  # it replays again only where something fails
                 xla_batch_norm.add_evidence(comparison)
         except Exception as error:
@@ -120,6 +119,16 @@ class Replays:
         self.parity.add(comparison.parity)
         self.played.append((step, playback))
 
+    def _compare(self, step: LoopStep) -> tuple[Playback, Comparison]:
+        try:
+            return (playback := step.playback()), step.compare(playback)
+        except (AssertionError, TypeError, ValueError):
+            # A library may insist on the types that it knows. Ranks must stay in step.
+            if self.team.size > 1 or not step.taping.seen.gradients:
+                raise
+        step.stage.hides_float64 = True
+        return (playback := step.playback()), step.compare(playback)
+
     def merge(self) -> None:
         """With the other ranks'."""
         self.parity = merged_parity(self.parity, self.team)
@@ -142,4 +151,4 @@ def cause_of(error: Exception) -> str:
     if isinstance(error, UnreplayableError | HiddenDrawsError | TeamError):
         return str(error)
     traceback.print_exception(error)
-    return f"On the CPU the step raises {headline(error)}"
+    return kits_failure("repeat the step on the CPU", error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from kit.replay import compiled
 from kit.replay.compiling.regions import region_of
+from kit.replay.loop import quantized
 from kit.replay.loop.sharding import Sharding
 from kit.tensors import host_copy
 
@@ -19,13 +21,23 @@ def hollow(weight: Tensor, shape: torch.Size | None = None) -> Tensor:
     return torch.zeros((), dtype=weight.dtype, device="cpu").expand(shape or weight.shape)
 
 
-def copy_hollow(thing: nn.Module | Tensor, copies: dict[int, Any], sharding: Sharding) -> list[Any]:
+def copy_hollow(
+    thing: nn.Module | Tensor,
+    copies: dict[int, Any],
+    sharding: Sharding,
+    values: Callable[[Tensor], Tensor],
+) -> list[Any]:
     """Adds to `copies`, which is deepcopy's memo. Returns what it copied, children first."""
     originals: list[Any] = copies.setdefault(id(copies), [])
     known = len(originals)
     given = [thing] if isinstance(thing, Tensor) else list(thing.parameters())
     for shown, weight in zip(given, sharding.weights(given), strict=True):
-        if id(weight) not in copies and (weight is thing or sharding.is_sharded(weight)):
+        if id(weight) not in copies and quantized.is_quantized(weight):
+            copies[id(weight)] = nn.Parameter(hollow(values(weight)), weight.requires_grad)
+            originals.append(weight)
+        elif id(weight) not in copies and (
+            weight is thing or sharding.is_sharded(weight) or type(weight) is not nn.Parameter
+        ):
             copies[id(weight)] = nn.Parameter(
                 hollow(weight, sharding.shape(weight)), weight.requires_grad
             )
@@ -49,7 +61,9 @@ def _copy_stripped(model: nn.Module, copies: dict[int, Any], sharding: Sharding)
             kind = type(module)
             if hasattr(kind, "_get_fsdp_state"):  # a class that FSDP2 makes, and cannot copy
                 kind = kind.__bases__[-1]
-            attributes, has_lost = _stripped(vars(module), sharding)
+            if plain := quantized.plain_layer(module):
+                kind = quantized.Dequantized
+            attributes, has_lost = _stripped(plain or vars(module), sharding)
             if has_lost or kind is not type(module):
                 copies[id(module)], changed[module] = object.__new__(kind), attributes
     for wrapper in sharded_wrappers:  # a twin does without them

@@ -47,7 +47,7 @@ class Playback:
 
     def redirection(self) -> TorchFunctionMode:
         """To be entered below the twin's other modes, so that it lasts through a backward pass."""
-        return _OnTwin(self._twins)
+        return _OnTwin(self._twins, self.stage.hides_float64)
 
     def __call__(self, reference: Reference) -> None:
         modules, weights = state.modules(reference.model), state.weights(reference.model)
@@ -218,9 +218,9 @@ class _Run(TorchFunctionMode):
 class _OnTwin(TorchFunctionMode):
     """A model's code may name its device, or reach a tensor of the loop's through a global."""
 
-    def __init__(self, twins: dict[int, Any]) -> None:
+    def __init__(self, twins: dict[int, Any], hides_float64: bool) -> None:
         super().__init__()
-        self.twins = twins
+        self.twins, self.hides_float64 = twins, hides_float64
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -236,7 +236,9 @@ class _OnTwin(TorchFunctionMode):
         given: list[Any] = [*operations.tensors_in((args, kwargs)), *devices]
         if any(map(self._is_elsewhere, given)):
             args, kwargs = tree_map(self._here, (args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        # The twin takes a request for float32 as one for float64, so it may go by that name.
+        return torch.float32 if result is torch.float64 and self.hides_float64 else result
 
     def _is_elsewhere(self, value: Tensor | torch.device) -> bool:
         device = value.device if isinstance(value, Tensor) else value

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kit.replay import compiled
+from kit.replay.loop import quantized
 from kit.replay.loop.hollowing import copy_hollow
 from kit.replay.loop.names import Names
 from kit.replay.loop.tape import Load, UnreplayableError
@@ -44,6 +45,8 @@ class Stage:
         self.trainable: dict[str, bool] = {}  # likewise
         self.hooks: dict[str, list[Any]] = {}  # that change a weight's gradient
         self.swaps_weights = False  # for gathered ones, while a module computes
+        self.hides_float64 = False  # from a model's code, which refuses it
+        self._layers: dict[int, nn.Module] = {}  # that hold the weights, by id
         self._frozen = frozen  # earlier steps' copies, to share
         self._copies: dict[int, Any] = {}
         self._staged: dict[int, str] = {}  # weights and buffers, by id
@@ -95,20 +98,34 @@ class Stage:
         self.finish()
         load = Load(values, left)
         for tensors in (load.values, load.gradients):
-            tensors |= {name: self.sharding.whole(tensor) for name, tensor in tensors.items()}
+            tensors |= {name: self.values(tensor) for name, tensor in tensors.items()}
         return load
+
+    def values(self, tensor: Tensor) -> Tensor:
+        """Return a plain copy on the host. For a sharded weight, every rank must ask."""
+        if quantized.is_quantized(tensor):
+            return quantized.dequantized(tensor, self._layers.get(id(tensor)))
+        return self.sharding.whole(tensor)
 
     def follows_gradient(self, weight: Tensor) -> bool:
         return self._staged.get(id(weight)) in self._with_gradient
 
     def _copy(self, thing: nn.Module | Tensor, name: str) -> None:
+        for layer in thing.modules() if isinstance(thing, nn.Module) else ():
+            self._layers |= {id(weight): layer for weight in layer.parameters(recurse=False)}
         try:
-            originals = copy_hollow(thing, self._copies, self.sharding)
+            originals = copy_hollow(thing, self._copies, self.sharding, self.values)
+        except UnreplayableError:
+            raise
         except Exception as error:
             subject = f"{name or 'The model'} ({type(thing).__name__})"
             raise UnreplayableError(f"{subject} cannot be copied: {error!r}.") from None
         for original in (item for item in originals if isinstance(item, Tensor)):
-            if isinstance(original, nn.Parameter) or original is thing:
+            if (
+                isinstance(original, nn.Parameter)
+                or original is thing
+                or id(original) in self._layers
+            ):
                 self._add_weight(original)
         # Parents first, as a model lists them.
         for original in reversed(originals):
@@ -123,16 +140,14 @@ class Stage:
 
     def _add_weight(self, weight: Tensor) -> None:
         name = self.names.of(weight)
-        is_plain = type(weight) in (nn.Parameter, Tensor) or self.sharding.is_sharded(weight)
-        if not is_plain or weight.is_meta:
-            kind = "is not in memory" if weight.is_meta else f"is a {type(weight).__name__}"
-            raise UnreplayableError(f"The weight {name} {kind}, which has no copy on the CPU.")
+        if weight.is_meta:
+            raise UnreplayableError(f"The weight {name} is not in memory, so it has no copy.")
         self.live.weights[name], self.hollow.weights[name] = weight, self._copies[id(weight)]
         self.swaps_weights |= is_distributed(weight)
         self._staged[id(weight)], self.trainable[name] = name, weight.requires_grad
         hooks = (weight._backward_hooks or {}).values()
         self.hooks[name] = [hook for hook in hooks if not self.sharding.belongs(hook)]
-        value = self.sharding.whole(weight)
+        value = self.values(weight)
         if not weight.requires_grad:
             earlier = self._frozen.get(name, value)
             same = earlier.dtype == value.dtype and torch.equal(earlier, value)

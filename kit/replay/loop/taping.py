@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from kit.replay.branches import Operation
 from kit.replay.choices import BACKWARDS, Noting, recomputing
 from kit.replay.compiling.regions import Region, as_one, region_of
 from kit.replay.limits import coarsest
-from kit.replay.loop import between, operations, tape
+from kit.replay.loop import between, operations, quantized, tape
 from kit.replay.loop.labels import Labeller
 from kit.replay.loop.operations import any_gradient
 from kit.replay.loop.reach import Reach, is_compiled_call, require_known
@@ -78,9 +79,13 @@ class Taping(Noting):
         if self._is_in_library:
             return noted()
         if op := self.writer.open:
-            op.numbers.update(operations.users_numbers(call, sys._getframe()))
+            with self.guard():
+                op.numbers.update(operations.users_numbers(call, sys._getframe()))
             return self._within(op, call, noted)
         return between.take(self.writer, call, noted)
+
+    def guard(self) -> AbstractContextManager[Any]:
+        return self.writer.aside()
 
     def module_call(self, call: Operation) -> Any:
         """The module is the first argument."""
@@ -257,6 +262,9 @@ class Taping(Noting):
                 f"{type(module).__name__} is compiled in place, and not by torch.compile itself."
             )
         name = self.stage.admit(module)
+        self.writer.precisions |= {coarsest("float32", quantized.compute_types(module))} - {
+            "float32"
+        }
         attentions = [m for m in module.modules() if isinstance(m, nn.MultiheadAttention)]
         self.left_fast_path |= any(not attention.training for attention in attentions)
         self.hidden_masks |= hooks.enter_context(draws.without_hidden_dropout(module, is_compiled))
@@ -318,19 +326,24 @@ class Taping(Noting):
 
     def _within(self, op: Op, call: Operation, noted: Callable[[], Any]) -> Any:
         tensors, writer = operations.tensors_of(call), self.writer
-        for tensor in () if self.stage.swaps_weights else tensors:
-            if isinstance(tensor, nn.Parameter) and tensor not in self.stage:
-                with writer.aside():
+        with self.guard():
+            for tensor in () if self.stage.swaps_weights else tensors:
+                if isinstance(tensor, nn.Parameter) and not self._is_known(tensor):
                     self.stage.admit(tensor)
-        writer.note_autocast(op, tensors)
+            writer.note_autocast(op, tensors)
         result = noted()
-        self._labeller.after_function(call.func, result)
-        if isinstance(result, Tensor | float) or call.func in (Tensor.item, Tensor.__int__):
-            op.read.update(filter(None, (self._keywords.get(id(tensor)) for tensor in tensors)))
-        if (count := operations.counted_targets(call)) is not None and result in writer.labels:
-            summed = call.kwargs.get("reduction") != "mean"
-            op.loss_terms.append(tape.LossTerm(writer.labels[result], summed, count))
+        with self.guard():
+            self._labeller.after_function(call.func, result)
+            if isinstance(result, Tensor | float) or call.func in (Tensor.item, Tensor.__int__):
+                op.read.update(filter(None, (self._keywords.get(id(t)) for t in tensors)))
+            if (count := operations.counted_targets(call)) is not None and result in writer.labels:
+                summed = call.kwargs.get("reduction") != "mean"
+                op.loss_terms.append(tape.LossTerm(writer.labels[result], summed, count))
         return result
+
+    def _is_known(self, weight: Tensor) -> bool:
+        """A view of a quantized weight may call itself a parameter too."""
+        return weight in self.stage or quantized.is_quantized(weight)
 
     def _unheard(self, run: Callable[[], Any]) -> Any:
         """At full speed, and by the paths that torch takes when nothing listens."""
@@ -345,6 +358,17 @@ class Taping(Noting):
 
 def _is_model(module: nn.Module, call: Operation) -> bool:
     """It has weights; or it has buffers and makes data, as a spectrogram does."""
+    if _is_redirected(module):
+        return False
     if next(module.parameters(), None) is not None:
         return True
     return next(module.buffers(), None) is not None and not any_gradient((call.args, call.kwargs))
+
+
+def _is_redirected(module: nn.Module) -> bool:
+    """Its `forward` puts the real one back and runs a step of the loop's, as trainers' do."""
+    code = getattr(vars(module).get("forward"), "__code__", None)
+    return code is not None and any(
+        (line.opname, line.argval) == ("STORE_ATTR", "forward")
+        for line in dis.get_instructions(code)
+    )
