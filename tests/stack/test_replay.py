@@ -75,17 +75,17 @@ def test_recording_leaves_the_training_as_it_is(cpu):
     [
         (attend, dict, "A fused kernel hides its mask at model"),
         (
-            lambda m, x: m.heads(x, x, x)[0],
+            lambda m, x: m.heads(x, x, x, need_weights=False)[0],
             lambda: {"heads": nn.MultiheadAttention(16, 2, dropout=0.2)},
             "A fused kernel hides its mask at heads",
         ),
         (
-            lambda m, x: m.lstm(x)[0],
-            lambda: {"lstm": nn.LSTM(16, 16, 2, dropout=0.5)},
+            lambda m, x: torch.ops.aten.dropout(x, m.drop.p, m.training),
+            lambda: {"drop": nn.Dropout(0.5)},
             "random numbers that no reference can repeat",
         ),
     ],
-    ids=["attention", "multi-head", "lstm"],
+    ids=["attention", "multi-head", "operator"],
 )
 def test_a_hidden_mask_is_named_and_never_passes(cpu, middle, modules, cause):
     honest = assert_sharp(cpu, lambda: Around(middle, **modules()), {"dropout": Status.SKIPPED})
