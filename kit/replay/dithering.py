@@ -26,6 +26,7 @@ class Dithering(TorchDispatchMode):
     def __init__(self, seed: int = 0, sign: int = 0) -> None:
         super().__init__()
         self.sign, self._generator = sign, torch.Generator().manual_seed(seed)
+        self.draws = 3 * seed + sign + 1  # the seed for an optimizer that rounds at random
         # It reads bits, has kernels or tensors of its own, or casts: a cast to the type that a
         # tensor has already makes no copy, so the same code does something else in float64.
         self.needs_its_types = False

@@ -153,6 +153,7 @@ class _Replay:
                 if prior := self.before.optimizer.get(name):
                     optimizer.state[weight] = map_tensors(prior, copied)
             with torch.random.fork_rng(devices=[]), compiled.eagerly(), mode:
+                torch.default_generator.manual_seed(getattr(mode, "draws", 0))
                 optimizer.step()
             moments = {name: optimizer.state.pop(weight, {}) for name, weight in weights.items()}
             return State({name: w.detach() for name, w in weights.items()}, {}, moments)

@@ -6,7 +6,9 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from kit.replay.operators import calls
 from tests.stack.script_support import batch, check, plain_loss, watch, wrong
 from tests.stack.update_support import assert_right
 
@@ -79,6 +81,20 @@ def test_those_of_bitsandbytes(cpu):
     for name in [name for name in makers if "SGD" in name or "LARS" in name]:
         makers[name] = functools.partial(makers[name], momentum=0.9)
     assert_all_right(cpu, makers)
+
+
+class Hasty(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        arguments = calls.by_name(func, args, kwargs or {})
+        if "8bit_blockwise" in func.__name__:
+            arguments["lr"] *= 1.001
+        return calls.invoke(func, arguments)
+
+
+def test_an_8_bit_kernel_whose_step_is_slightly_too_long_fails(cpu):
+    loop = loop_with(pytest.importorskip("bitsandbytes.optim").AdamW8bit)
+    with Hasty():
+        assert wrong(watch(loop, cpu)) == {"updates": "failed"}
 
 
 def test_the_schedule_free_ones(cpu):

@@ -66,6 +66,11 @@ def from_autograd_grad(loss, weights):
         torch._foreach_sub_(weights, gradients, alpha=0.1)
 
 
+def penalised(loss, weights):
+    gradients = torch.autograd.grad(loss, weights, create_graph=True)
+    subtract(loss + sum(gradient.square().sum() for gradient in gradients), weights)
+
+
 def bare_tensors():
     weight, bias = torch.randn(6, 3, requires_grad=True), torch.zeros(3, requires_grad=True)
     for _ in range(5):
@@ -147,6 +152,45 @@ class AtTies(Plain):
         first = mixed.view(-1)[:1]
         first.copy_(first * 0.1 * 3 * 7 - first * 2.1)
         return mixed.sign()
+
+
+class RoundsAtRandom(Plain):
+    def direction(self, weight, state, group):
+        unit = weight.grad.abs().max() / 1000
+        return (weight.grad / unit + torch.rand_like(weight)).floor() * unit
+
+
+class Codes(torch.Tensor):
+    """State in 8 bits. Its `to` and `clone` are of no use, as a library's may be."""
+
+    def __new__(cls, codes, scale):
+        made = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+        made.codes, made.scale = codes, scale
+        return made
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Codes(**inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        state, *others = args
+        if func is not torch.ops.aten.copy_.default:
+            return func(state.codes * state.scale, *others, **(kwargs or {}))
+        state.scale.copy_(others[0].abs().max() / 127)
+        state.codes.copy_((others[0] / state.scale).round())
+        return state
+
+
+class WithCodes(Plain):
+    def direction(self, weight, state, group):
+        empty = Codes(torch.zeros_like(weight, dtype=torch.int8), torch.zeros(()))
+        momentum = state.setdefault("momentum", empty).mul(0.9) + weight.grad
+        state["momentum"].copy_(momentum)
+        return momentum
 
 
 class ShortMomentum(Plain):
@@ -264,6 +308,7 @@ LOOPS = {
     "by hand, through .data": (by_hand(through_data), 1e-4),
     "by hand, assigning .data": (by_hand(assign_data), 1e-4),
     "by hand, from autograd.grad": (by_hand(from_autograd_grad), 1e-4),
+    "by hand, with a gradient in the loss": (by_hand(penalised), 1e-4),
     "by hand, with no module": (bare_tensors, 1e-4),
     "a count in the group": (train(optimizer=Counted), 1e-3),
     "a tensor as the rate": (train(optimizer=lambda w: optim.Adam(w, torch.tensor(1e-4))), 1e-3),
@@ -272,6 +317,7 @@ LOOPS = {
     "second derivatives": (second_order, 1e-4),
     "an inverse root": (train(optimizer=Whitened), 1e-3),
     "8-bit state": (train(optimizer=EightBit), 1e-3),
+    "state in a subclass": (train(optimizer=WithCodes), 1e-3),
     "momentum in bf16": (train(optimizer=ShortMomentum), 1e-3),
     "signs at ties": (train(optimizer=AtTies), 1e-3),
     "a wrapper": (train(optimizer=lambda w: Lookahead(optim.Adam(w, 0.01))), 1e-3),
@@ -392,7 +438,7 @@ def test_a_watcher_that_breaks_raises_nothing_in_the_loop(cpu, part, monkeypatch
     assert "The kit failed" in watcher.failure and "planted" in watcher.failure
 
 
-@pytest.mark.parametrize("optimizer", [AtTies, Counted])
+@pytest.mark.parametrize("optimizer", [AtTies, Counted, RoundsAtRandom])
 def test_a_recipe_gets_limits_from_rounding_too(cpu, optimizer):
     experiment = experiment_of(cpu, plain, optimizer=lambda model: optimizer(model.parameters()))
     assert checks.updates(experiment).status is Status.PASSED

@@ -100,8 +100,12 @@ def caveats(watched: Watched) -> Iterator[str]:
         )
     updates = [update for step in watched.steps for update in step.updates]
     if any(isinstance(update.optimizer, ByHand) for update in updates):
-        yield "With no optimizer, the first step only shows which the weights are."
-    for cause in sorted({u.obstacle for u in updates if u.obstacle and not u.problem})[:1]:
+        yield (
+            "The weights are updated by hand, so step 1 only shows which they are, and each "
+            "operator of an update was judged from the device's own inputs."
+        )
+    uncopied = (u for u in updates if not (u.problem or isinstance(u.optimizer, ByHand)))
+    for cause in sorted({update.obstacle for update in uncopied} - {""})[:1]:
         yield (
             f"{cause} So each operator of an update was judged from the device's own inputs, and "
             "any compiled part of it ran eagerly in the checked steps."

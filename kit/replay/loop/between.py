@@ -152,13 +152,18 @@ def backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
     return result
 
 
-def gradients_by_hand(writer: Writer, roots: Any, seeds: Any) -> None:
-    """torch.autograd.grad has given the weights' gradients. A twin gets them in `.grad`."""
+def gradients_by_hand(writer: Writer, place: int, roots: Any, seeds: Any) -> None:
+    """An update takes the result of the torch.autograd.grad at this place on the tape.
+
+    A twin gets those gradients in `.grad`, from a backward pass just before.
+    """
+    later, writer.events[place:] = writer.events[place:], []
     with writer.aside():
         writer.load(gradients=True)
         writer.on_weights(tape.drop_gradients)
     options = {"grad_tensors": list(seeds), "retain_graph": True}
     backward(writer, Operation(torch.autograd.backward, (list(roots),), options), lambda: None)
+    writer.events += later
 
 
 def all_reduce(writer: Writer, call: Operation) -> None:

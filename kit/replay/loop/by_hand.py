@@ -56,6 +56,7 @@ class HandWatch(TorchFunctionMode):
         self.begins, self.is_over, self.is_deaf, self.guard = begins, is_over, is_deaf, guard
         self.optimizer = ByHand()
         self.gradients: dict[Tensor, Tensor] = {}  # from torch.autograd.grad, by weight
+        self.asked: tuple[int, Any, Any] = 0, (), ()  # its place on the tape, outputs and seeds
         self.has_gradients = self.is_updating = False
         self._weights: set[Tensor] = set()
         self._owners = WeakIdKeyDictionary()  # the weight, for each `.data` of one

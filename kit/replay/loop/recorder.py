@@ -350,7 +350,8 @@ class LoopRecorder(ExitStack):
                 if gathered:
                     gathered.advance()
             if not (step.writer.problem or recomputing()):
-                step.writer.hand_over(update.weights, update.gradients)
+                taken = {n: w for n, w in update.weights.items() if not given or w in given}
+                step.writer.hand_over(taken, update.gradients)
         if self._update and self._wants_operators(self._update):
             with _noting_problem(self._update):
                 eager = bool(self._update.obstacle)  # nothing else could judge its compiled parts
@@ -461,14 +462,14 @@ class LoopRecorder(ExitStack):
             self._recording.enter_context(self._calling)
             self._hear_modules()
         hand.has_gradients = True
-        if not call.kwargs.get("accumulate_grad"):  # torch.autograd.grad
+        if call.kwargs.get("accumulate_grad"):
+            hand.gradients = {}
+        else:  # torch.autograd.grad
             pairs = zip(call.args[4], gradients, strict=True)
             found = {w: g for w, g in pairs if getattr(w, "is_leaf", False) and g is not None}
-            held = optimizers.held(hand.optimizer)
-            if not (self.step and held.isdisjoint(found)):
-                hand.gradients = found
-                if self.step:
-                    between.gradients_by_hand(self.step.writer, *call.args[:2])
+            if not (self.step and optimizers.held(hand.optimizer).isdisjoint(found)):
+                place = len(self.step.writer.events) if self.step else 0
+                hand.gradients, hand.asked = found, (place, call.args[0], call.args[1])
         self._drop_operators()
         if self.step:
             self._operators = UpdateOperators(self.device)
@@ -479,6 +480,9 @@ class LoopRecorder(ExitStack):
         if id(optimizer := self._hand.optimizer) not in self.names.optimizers:
             self.met_optimizer(optimizer)
         if self.step:
+            if self._hand.gradients:
+                with self.busy(), self._without_operators():
+                    between.gradients_by_hand(self.step.writer, *self._hand.asked)
             self._take_update(self.step, optimizer)
 
     def _is_deaf(self) -> bool:

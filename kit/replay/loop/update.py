@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from kit.replay import compiled, optimizers, state, update_limits
 from kit.replay.limits import distance
@@ -25,6 +26,7 @@ from kit.replay.loop.optimizer_copy import OptimizerCopy
 from kit.replay.loop.stage import Cast
 from kit.replay.loop.tape import UnreplayableError
 from kit.replay.loop.update_operators import UpdateOperators
+from kit.replay.operators.recorder import active_modes
 from kit.replay.parity import Parity
 from kit.replay.recording import Recording, Seen
 from kit.replay.state import State, Tensors
@@ -66,13 +68,16 @@ class Update:
         self.groups = optimizers.settings(source)
         self.is_sharded = bool(gathered) or any(map(is_distributed, held))
         self._has_masters, self._whole = bool(gathered), names.sharding.whole
-        found = {name: (given or {}).get(weight, weight.grad) for name, weight in self._own.items()}
+        found = {
+            name: given.get(weight) if given else weight.grad for name, weight in self._own.items()
+        }
         self.gradients = {name: host_copy(g) for name, g in found.items() if g is not None}
         self.problem = ""
         self.had_state = any(source.state.values())
         self.loss_scale = float(getattr(optimizer, "grad_scale", None) or 1)
         self.operators: UpdateOperators | None = None  # where a copy may not do
         self.obstacle = ""  # to a copy
+        self._modes = active_modes()  # of the loop's thread, where a back end may live
         self.is_plain = False  # a copy agreed, and no limit had to be measured
 
     @property
@@ -126,7 +131,7 @@ class Update:
 
     def larger_rate(self, parity: Parity, is_first: bool) -> float | None:
         """Return a rate that lifts the update clear of the weights' rounding, if it needs one."""
-        rates = [group.get("lr") for group in self.groups]
+        rates: list[Any] = [group.get("lr") for group in self.groups]
         if not all(isinstance(rate, int | float) for rate in rates):
             return None
         lost = [e.limit for e in parity.updates if e.blind and e.limit >= 1 and not e.evidence]
@@ -179,7 +184,10 @@ class Update:
 
     def _is_copy_faithful(self) -> bool:
         real, made = optimizers.all_numbers(self._state(self._own, self._source)), {}
-        with guarded("repeat the update", self.cannot_copy):
+        with guarded("repeat the update", self.cannot_copy), ExitStack() as undo:
+            for mode in self._modes:
+                _push_mode(mode)
+                undo.callback(_pop_mode)
             made = optimizers.all_numbers(self._on_device(self.before))
         return not any(distance(made.get(place), tensor) > 0 for place, tensor in real.items())
 
