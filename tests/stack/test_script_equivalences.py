@@ -229,6 +229,7 @@ def assert_judged(loop, device, names):
     found = {check.name: check for check in checks.equivalence_checks(watched(loop, device))}
     assert [c.detail for c in found.values() if c.applicable and not c] == []
     assert {name for name, check in found.items() if check} >= {*names}
+    assert "refuses" not in found["reload"].detail
 
 
 @pytest.mark.slow("score")
@@ -255,7 +256,7 @@ def test_trls_trainers_with_an_adapter(cpu, tmp_path, kind):
             peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),
         ).train()  # fmt: skip
 
-    assert_judged(loop, cpu, set(checks.EQUIVALENCES) - {"loss"})
+    assert_judged(loop, cpu, set(checks.EQUIVALENCES) - {"loss", "merge" * ("bits" in kind)})
 
 
 @pytest.mark.slow("score")

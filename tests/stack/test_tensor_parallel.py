@@ -186,6 +186,12 @@ def test_a_right_loop_gets_a_whole_verdict(ranks, name):
     assert not outcome.warnings
 
 
+def test_no_operator_is_accused_of_a_result_that_a_collective_still_writes(ranks):
+    survey = watch(ranks, train(loss=in_bf16), operators=True).survey
+    assert not survey.faults
+    assert any("all_reduce" in operator for operator, _ in survey.not_compared)
+
+
 def test_peers_with_different_rows_fail_shards_and_no_sampler_is_advised(ranks):
     outcome = watch(ranks, train(rows_of=lambda mesh: mesh.get_rank()))
     assert wrong(outcome).items() >= {"shards": "failed", "outputs": "failed"}.items()

@@ -67,6 +67,8 @@ def merge(subject: Subject) -> Iterator[Pair | LeftOut]:
         raise DoesNotApplyError("The model has no adapter.")
     if traits.has_adapter(model) and not hasattr(model, "merge_and_unload"):
         raise DoesNotApplyError("This kind of adapter cannot be merged.")
+    if any(re.match(r"peft\..*\.(bnb|torchao)$", type(m).__module__) for m in model.modules()):
+        raise DoesNotApplyError("Merging into quantized weights rounds them anew by design.")
     arguments, prepare = {"inputs": subject.rows.whole}, _adapter(subject)
     plain = Way(ways.forward, arguments)
     for name, change, calls in (

@@ -21,6 +21,7 @@ from kit.replay import state
 from kit.replay.choices import Following
 from kit.replay.compare import Under
 from kit.replay.loop.playback import Playback
+from kit.replay.loop.quantized import Dequantized
 from kit.replay.state import State, Tensors
 from kit.replay.twin import Arithmetic, Program, Twin
 from kit.tensors import map_tensors, to_host
@@ -100,6 +101,8 @@ def plain_subject(model: Any, inputs: Inputs, device: Device, of_script: bool = 
             inputs = without(inputs, *(name for name in added if not traits.takes(model, name)))
             if of_script and "labels" in added:
                 unused["loss"] = "The script's trainer computes the loss in the model's place."
+        if isinstance(module, Dequantized):  # so that peft knows it, and it computes in float32
+            module.__class__ = nn.Linear  # type: ignore[assignment]
         if getattr(module, "_tp_size", None):  # or transformers would gather it to save it
             module._tp_size = None
         if getattr(module, "gradient_checkpointing", False):

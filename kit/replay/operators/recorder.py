@@ -24,6 +24,7 @@ from kit.replay.operators.callers import Callers
 from kit.replay.operators.calls import NotComparedError
 from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.kinds import is_attention
+from kit.tensors import named_tensors
 
 FUSED_DROPOUT = "Fused attention hides its dropout's mask, so it was judged in a call without."
 EVALUATION = "Of a model's many calls with no gradient, only the first few were looked at."
@@ -101,7 +102,7 @@ class _Mode(TorchDispatchMode):
             parts = self._to_judge(func, args, kwargs)
         with _lazy_signs():
             if not parts:
-                return func(*args, **kwargs)
+                return _settled(func, func(*args, **kwargs))
             if len(parts) == 1:
                 return self.run(func, args, kwargs, parts[0])
             returned = [self.run(func, *calls.split(func, part), part) for part in parts]
@@ -159,6 +160,16 @@ def _computes(op: Any) -> bool:
     kinds = [str(entry.type) for entry in op._schema.returns]
     gives = any("Tensor" in kind or kind == "number" for kind in kinds)
     return gives or bool(calls.written(op))
+
+
+def _settled(op: Any, returned: Any) -> Any:
+    """DTensor views a collective's result while it is still being written, which copies show."""
+    if getattr(op, "namespace", "").startswith("_c10d_functional") and "group_name" in str(
+        op._schema
+    ):
+        for _, tensor in named_tensors(returned):
+            torch.ops._c10d_functional.wait_tensor(tensor)
+    return returned
 
 
 def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> str:
