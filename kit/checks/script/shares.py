@@ -181,9 +181,11 @@ def _arguments(step: LoopStep, op: Op) -> tuple[tuple[Any, ...], dict[str, Any]]
 
 def _bound(step: LoopStep, op: Op) -> tuple[Any, dict[str, Any]]:
     (model, *args), kwargs = _arguments(step, op)
-    return model, dict(
-        zip(inspect.signature(model.forward).parameters, args, strict=False)
-    ) | kwargs
+    if schema := getattr(model.forward, "schema", None):  # TorchScript has no signature
+        names = [argument.name for argument in schema.arguments[1:]]
+    else:
+        names = list(inspect.signature(model.forward).parameters)
+    return model, dict(zip(names, args, strict=False)) | kwargs
 
 
 def _handed_to_library(backward: Op, makers: dict[str, Op]) -> tuple[str, str | None]:
