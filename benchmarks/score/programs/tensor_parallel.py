@@ -81,4 +81,5 @@ for _ in range(12):
     loss.backward()
     optimizer.step()
     print(f"loss {loss.item():.4f}")
+distributed.barrier()  # or gloo may abort at the exit
 distributed.destroy_process_group()
