@@ -179,6 +179,7 @@ class LoopRecorder(ExitStack):
 
     def _leave_alone(self) -> None:
         self._busy = True
+        self._drop_operators()
         if self.step:
             self.step.writer.is_aside = True
 
