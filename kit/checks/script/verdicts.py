@@ -17,6 +17,7 @@ from kit.replay import optimizers
 from kit.replay.recording import RETURNED_LOSS
 from kit.replay.state import Tensors
 from kit.results import WARMUP_GRAPHS, Check, Finding, Status
+from kit.tensors import is_dense
 
 _MOST_LOSSES = 20
 
@@ -115,7 +116,11 @@ def finite(watched: Watched) -> Check:
         weights = live.weights | {n: w for u in step.updates for n, w in u.weights.items()}
         tensors |= {name: step.stage.sharding.local(weight) for name, weight in weights.items()}
         # A mask may hold infinities from the start.
-        fine = {name for name, buffer in before.buffers.items() if buffer.isfinite().all()}
+        fine = {
+            name
+            for name, buffer in before.buffers.items()
+            if is_dense(buffer) and buffer.isfinite().all()
+        }
         tensors |= {name: buffer for name, buffer in live.named_buffers() if name in fine}
     plain = ((name, optimizers.values(tensor).detach().cpu()) for name, tensor in tensors.items())
     counts = {name: int((~tensor.isfinite()).sum()) for name, tensor in plain}

@@ -19,7 +19,7 @@ _MOST_ITEMS = 256  # of a dict or list that counts as a setting
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
-    return {
+    return {"training": module.training} | {  # TorchScript keeps that in C++
         key: value
         for key, value in vars(module).items()
         if key not in _REGISTERS and _is_setting(value)
