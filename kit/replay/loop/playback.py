@@ -95,6 +95,8 @@ class _Run(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         call = Operation(func, args, kwargs or {})
+        if torch._C._are_functorch_transforms_active():  # as on the device
+            return call.run()
         self.numbers.update(operations.users_numbers(call, sys._getframe()))
         result = call.run()
         if self.labeller:

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import apis, eager_transforms
+from torch.nn.utils import stateless
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 
@@ -31,6 +34,13 @@ from kit.replay.observer import Observer
 from kit.replay.tracing import Tracer
 
 
+# Where torch.func's `vmap`, `grad` and `jvp` do their work.
+_TRANSFORMS = (
+    (apis, "vmap_impl"), (eager_transforms, "grad_and_value_impl"),
+    (eager_transforms, "_jvp_with_argnums"),
+)  # fmt: skip
+
+
 class Taping(Noting):
     def __init__(self, stage: Stage, tracer: Tracer | None = None) -> None:
         super().__init__()
@@ -47,6 +57,7 @@ class Taping(Noting):
         self._keywords: dict[int, str] = {}  # of the open call's tensors, by id
         self._hooked: list[ExitStack] = []  # whose hooks are on the modules now
         self._given: set[int] | None = None  # to a compiled function, until its first graph runs
+        self._patches = ExitStack()  # of torch.func, while this mode is on
         self._is_in_wrapper = False
         self._is_in_library = False  # whose backward pass is on the tape already
 
@@ -57,9 +68,25 @@ class Taping(Noting):
         modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), self)
         for mode in modes:
             _push_mode(mode)
+        self._patches.close()
+        self._patch(stateless, "_functional_call", self._functional_call)
+        for owner, name in _TRANSFORMS:
+            self._patch(owner, name, self._transform)
         return self
 
+    def _patch(self, owner: Any, name: str, around: Callable[[Operation], Any]) -> None:
+        """Only a call that the loop's own thread makes outside any model is an event."""
+        func, writer = getattr(owner, name), self.writer
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            call, is_on = Operation(func, args, kwargs), self in _get_current_function_mode_stack()
+            is_event = is_on and not (writer.is_off or writer.open or recomputing())
+            return around(call) if is_event else call.run()
+
+        self._patches.enter_context(mock.patch.object(owner, name, patched))
+
     def __exit__(self, *_: Any) -> None:
+        self._patches.close()
         for mode in self._take_modes():
             _push_mode(mode)
 
@@ -120,6 +147,32 @@ class Taping(Noting):
 
             whole = Operation(tape.call_module, call.args, call.kwargs)
             return run() if writer.open else self._as_one(whole, run)
+
+    def _functional_call(self, call: Operation) -> Any:
+        """A model's call with other tensors in place of its weights, as in meta-learning."""
+        with ExitStack() as hooks:
+            with self.writer.aside():
+                self._prepare(call.args[0], hooks)
+            self._is_in_wrapper = True
+            hooks.callback(setattr, self, "_is_in_wrapper", False)
+            return self._as_one(call, call.run)
+
+    def _transform(self, call: Operation) -> Any:
+        """A transform of torch.func's is one event, with all the variables that it reads."""
+        writer, region, reach = self.writer, Region(call.func, ""), None
+        with writer.aside():
+            reach = Reach(region, call.args, call.kwargs)
+            for model in reach.models:
+                self.stage.admit(model)
+            writer.load()
+            writer.settle()
+        if reach is None or writer.problem:
+            return call.run()
+        run = partial(self._as_outputs, region.name, partial(self._unheard, call.run))
+        result = self._as_one(reach.call, run, from_gradient=True)
+        # What carries no gradient itself may be one, and take the place of a backward pass.
+        writer.backwards += torch.is_grad_enabled() and not any_gradient(result)
+        return result
 
     def function_call(self, call: Operation) -> Any:
         """For a function with a backward pass of its own, which no mode sees as one call."""
@@ -287,7 +340,7 @@ class Taping(Noting):
         hooks.callback(self._hooked.clear)
         return name
 
-    def _as_one(self, call: Operation, run: Callable[[], Any]) -> Any:
+    def _as_one(self, call: Operation, run: Callable[[], Any], from_gradient: bool = False) -> Any:
         writer, op = self.writer, None
         with writer.aside():
             op = writer.add(call)
@@ -309,7 +362,7 @@ class Taping(Noting):
         finally:
             writer.open = None
         with writer.aside():
-            writer.label(op, result, from_gradient=False)
+            writer.label(op, result, from_gradient)
         return result
 
     def _place(self, kind: str) -> str:
