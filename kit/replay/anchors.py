@@ -7,11 +7,13 @@ device's, and goes on from the device's. Then only the rounding between two norm
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from kit.replay.branches import Branch, Operation
 
@@ -32,12 +34,33 @@ class Anchor(Branch):
         return call.on(own - own.detach() + noted[0].to(own.dtype)), 0.0
 
 
-_ANCHOR = Anchor("norm's input")
+class RoundedRows(Anchor):
+    """The input of an 8-bit product, which its kernel rounds to 255 levels, row by row."""
+
+    def follow(self, call: Operation, noted: list[Tensor]) -> tuple[Any, float]:
+        own, rows = call.input, noted[0].float()
+        outliers = rows.abs() >= (call.argument(1, "threshold") or math.inf)
+        grid = rows.masked_fill(outliers, 0).abs().amax(1, keepdim=True) / 127
+        rounded = ((rows / grid).round() * grid).nan_to_num()
+        return own - own.detach() + rows.where(outliers.any(0), rounded).to(own), 0.0
+
+
+def int8_vectorwise_quant(rows: Tensor, threshold: float) -> Tensor:
+    """Mark where a device may call the operator of this name. A reference then rounds too."""
+    if has_torch_function((rows,)):
+        marked: Tensor = handle_torch_function(int8_vectorwise_quant, (rows,), rows, threshold)
+        return marked
+    return rows
+
+
+_NORM, _ROWS = Anchor("norm's input"), RoundedRows("8-bit product's input")
 
 
 def anchor_of(call: Operation) -> Anchor | None:
-    return _ANCHOR if call.func in _NORMS else None
+    if getattr(call.func, "__name__", "").partition(".")[0] == int8_vectorwise_quant.__name__:
+        return _ROWS
+    return _NORM if call.func in _NORMS else None
 
 
 def is_anchor(place: str) -> bool:
-    return f"({_ANCHOR.name})" in place
+    return any(f"({anchor.name})" in place for anchor in (_NORM, _ROWS))

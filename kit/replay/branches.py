@@ -163,6 +163,22 @@ class Stepped(Branch):
         return _delivered(call, _with_value(own, theirs)), distance
 
 
+class Observed(Branch):
+    """A fake quantizer that moves its own range. It runs once, on the device's first input."""
+
+    jumps = True
+
+    def inputs(self, call: Operation) -> list[Tensor]:
+        return [call.input]
+
+    def follow(self, call: Operation, noted: list[Tensor]) -> tuple[Any, float]:
+        # Its kernel keeps the range in float32, and rejects anything else before it writes.
+        if any(t.dtype is torch.float64 for t in super().inputs(call)):
+            raise NotImplementedError
+        result = call.on(_with_value(call.input, noted[0]))
+        return result, _largest(call.input.detach() - noted[0])
+
+
 @dataclass
 class Selection(Branch):
     """A function that gives places along an axis. Those are noted, as equals come in any order."""
@@ -236,7 +252,7 @@ def _given(call: Operation, inputs: list[Tensor]) -> Operation:
 
 
 def _in_place(call: Operation) -> bool:
-    name = call.func.__name__.partition(".")[0]
+    name: str = call.func.__name__
     return name.endswith("_") and not name.endswith("__")
 
 
@@ -305,9 +321,9 @@ _BRANCHES: dict[Any, Branch] = {
         "bucketize searchsorted fake_quantize_per_tensor_affine fake_quantize_per_channel_affine",
         Stepped("grid", is_elementwise=False),
     ),
+    torch.fused_moving_avg_obs_fake_quant: Observed("grid", by_line=True),
     # Inside a function that a mode sees as one call.
     torch.ops.aten.max.dim: _ARG_MAX,
-    **dict.fromkeys([torch.ops.aten.relu.default, torch.ops.aten.relu_.default], Kinked("ReLU")),
 }
 
 

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from kit.replay.branches import Operation
 from kit.replay.choices import BACKWARDS, backward_under
+from kit.tensors import is_dense
 
 _CASTS = {Tensor.float: torch.float32, Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16}
 _GROUPED_PRODUCTS = {getattr(F, "grouped_mm", None), getattr(torch, "_grouped_mm", None)}
@@ -57,6 +58,8 @@ class Widening(TorchFunctionMode):
             return backward_under(self, Operation(func, args, kwargs))
         if not self.dtypes or func is Tensor.view:  # a view's type says how to read the bits
             return func(*args, **kwargs)
+        if func is torch.ops.aten._to_copy.default:  # autograd's own, seen through a dispatch mode
+            return func(*args, **kwargs)
         if _CASTS.get(func) in self.dtypes:
             return Tensor.double(*args, **kwargs)
         wide = {name: self._widen(value) for name, value in kwargs.items()}
@@ -84,6 +87,7 @@ class Widening(TorchFunctionMode):
 def _in_type(call: Operation, dtype: torch.dtype) -> Any:
     """Run with every real number in this type. Results come back in float64."""
     copies: dict[int, Tensor] = {}
+    tensors: list[Tensor] = []
 
     def cast(value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -91,17 +95,26 @@ def _in_type(call: Operation, dtype: torch.dtype) -> Any:
         cast = value.to(dtype) if value.is_floating_point() else value
         cast = value.to(dtype.to_complex()) if value.is_complex() else cast
         copies[id(cast)] = value
+        tensors.append(cast)
         return cast
 
     def restore(result: Tensor) -> Tensor:
         if (original := copies.get(id(result))) is not None:  # it worked in place
             return original if original is result else original.copy_(result)
         if result.is_complex():
-            return result.cdouble()
+            return result.to(torch.complex128)
         return result.double() if result.is_floating_point() else result
 
     args, kwargs = tree_map_only((Tensor, torch.dtype), cast, (call.args, call.kwargs))
-    return tree_map_only(Tensor, restore, call.func(*args, **kwargs))
+    result = tree_map_only(Tensor, restore, call.func(*args, **kwargs))
+    for copy in tensors:  # it may have written to others, as to running statistics
+        original = copies[id(copy)]
+        is_state = copy is not original and is_dense(copy) and not copy.requires_grad
+        if is_state and copy.shape != original.shape:
+            original.data = copy.double()
+        elif is_state and not torch.equal(copy.nan_to_num(), original.to(copy.dtype).nan_to_num()):
+            original.copy_(copy)
+    return result
 
 
 def _grouped_product(call: Operation) -> Tensor | None:

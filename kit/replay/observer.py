@@ -26,12 +26,14 @@ class Observer(ExitStack):
         self.modules = modules
         self._choices: Choices | None = None  # during a step
         self._calls: Counter[str] = Counter()
+        self._scripted = ExitStack()  # while TorchScript runs
 
     def __enter__(self) -> Observer:
         for name, module in self.modules.items():
             enter, leave = partial(self._enter, name), partial(self._leave, name)
-            self.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            self.enter_context(module.register_forward_hook(leave, always_call=True))
+            # A TorchScript module hides these methods, and runs its hooks when Python calls it.
+            self.enter_context(nn.Module.register_forward_pre_hook(module, enter, with_kwargs=True))
+            self.enter_context(nn.Module.register_forward_hook(module, leave, always_call=True))
             if type(module) is nn.Dropout:
                 first = {"prepend": True, "always_call": True}
                 self.enter_context(module.register_forward_hook(self._leave_dropout, **first))
@@ -69,6 +71,8 @@ class Observer(ExitStack):
             choices.running.append(name or "model")
         if compiled.is_wrapper(module):
             choices.__exit__(None, None, None)
+        elif isinstance(module, torch.jit.ScriptModule):
+            self._scripted.enter_context(choices.inside())
         elif args and (dropout := Dropout.of_module(module)):
             return (choices.begin_dropout(dropout, args[0]), *args[1:]), kwargs
         return None
@@ -83,6 +87,7 @@ class Observer(ExitStack):
             return None
         if compiled.is_wrapper(module):
             choices.__enter__()
+        self._scripted.close()
         if recomputing() or not choices.running:
             return None
         seen, name = choices.seen, choices.running.pop()

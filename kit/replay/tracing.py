@@ -39,8 +39,8 @@ class Tracer(ExitStack):
         for name, module in self.modules.items():
             # Outside the observer's hooks, which change what a dropout gets and returns.
             enter, first = partial(self._enter, name), {"prepend": True, "with_kwargs": True}
-            self.enter_context(module.register_forward_pre_hook(enter, **first))
-            self.enter_context(module.register_forward_hook(self._leave))
+            self.enter_context(nn.Module.register_forward_pre_hook(module, enter, **first))
+            self.enter_context(nn.Module.register_forward_hook(module, self._leave))
         return self
 
     def on_host(self) -> dict[str, Traced]:

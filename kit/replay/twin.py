@@ -20,7 +20,7 @@ from kit.replay.recording import Seen
 from kit.replay.rounding import Grid, Rounding
 from kit.replay.state import State, Tensors
 from kit.replay.tracing import Traced, Tracer
-from kit.tensors import map_tensors
+from kit.tensors import is_dense, map_tensors
 
 
 class Arithmetic(Enum):
@@ -124,7 +124,12 @@ class Twin:
         for name, weight in state.weights(model).items():
             weight.data = start.weights[name].detach().to(weight.dtype, copy=True)
         for name, buffer in state.buffers(model).items():
-            buffer.data = copy_for(exact, start.buffers.get(name, buffer))
+            value = copy_for(exact, start.buffers.get(name, buffer))
+            if is_dense(buffer):
+                buffer.data = value
+            else:  # a sparse one cannot take other data
+                owner, _, key = name.rpartition(".")
+                setattr(state.modules(model)[owner], key, value)
         try:
             yield model.train()
         finally:
@@ -170,7 +175,7 @@ class Twin:
                 for context in contexts:
                     running.enter_context(context)
                 program(reference)
-            buffers = {name: buffer.detach() for name, buffer in state.buffers(model).items()}
+            buffers = {n: b.detach() for n, b in state.buffers(model).items() if is_dense(b)}
             unseen = isinstance(choices, Following) and choices.drew_unseen()
             rewritten = {
                 name

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import distributions as D
 from torch import nn
+from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 from torch.utils.checkpoint import checkpoint
 
 from kit.results import Status
-from tests.stack.script_support import Wrong, check, train, watch, wrong
+from tests.stack.script_support import Wrong, batch, check, network, plain_loss, train, watch, wrong
 
 
 class Around(nn.Module):
@@ -171,3 +172,172 @@ def test_a_backward_pass_to_some_weights_alone_is_repeated(cpu):
         return model(inputs).mean()
 
     assert_right(train(lambda: Around(lambda m, x: x.tanh()), loss, steps=2), cpu)
+
+
+def smooth():
+    return Around(lambda m, x: x.tanh())
+
+
+def adapted_loss(model, inputs, labels):
+    """One inner step of meta-learning."""
+    weights = dict(model.named_parameters())
+    inner = F.cross_entropy(torch.func.functional_call(model, weights, (inputs,)), labels)
+    slopes = torch.autograd.grad(inner, list(weights.values()), create_graph=True)
+    fast = {n: w - 0.1 * g for (n, w), g in zip(weights.items(), slopes, strict=True)}
+    return F.cross_entropy(torch.func.functional_call(model, fast, (-inputs,)), labels)
+
+
+def row_by_row(scale=lambda loss: loss):
+    def loop():
+        model = smooth()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def loss(weights, row, label):
+            return scale(F.cross_entropy(torch.func.functional_call(model, weights, (row,)), label))
+
+        for _ in range(2):
+            weights = {name: weight.detach() for name, weight in model.named_parameters()}
+            slopes = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, *batch())
+            for name, weight in model.named_parameters():
+                weight.grad = slopes[name].mean(0)
+            optimizer.step()
+        return model
+
+    return loop
+
+
+def with_adjacency(sparse):
+    model = Around(lambda m, x: m.adjacency @ x)
+    model.register_buffer("adjacency", sparse(torch.eye(8).roll(1, 0)))
+    return model
+
+
+def with_spectral_weights():
+    model = Around(lambda m, x: torch.fft.irfft(torch.fft.rfft(x) * m.modes))
+    model.modes = nn.Parameter(torch.randn(5, dtype=torch.complex64))
+    return model
+
+
+def only_float32(_model, x):
+    assert x.dtype is torch.float32
+    return x + ((x * 8).round() / 8 - x).detach()
+
+
+def redirected_loss(model, inputs, labels):
+    real = model.forward
+
+    def step():
+        model.forward = real
+        return plain_loss(model, inputs, labels)
+
+    model.forward = step
+    return model()
+
+
+def scripted():
+    return torch.jit.script(nn.Sequential(*network(), nn.BatchNorm1d(3)))
+
+
+def gated(x):
+    return x * x.sigmoid()
+
+
+def with_observers():
+    return Around(lambda m, x: m.parts.grid(x), grid=FusedMovingAvgObsFakeQuantize())
+
+
+HABITS = {
+    "meta-learning": train(smooth, adapted_loss, steps=2),
+    "gradients row by row": row_by_row(),
+    "a penalty on the Jacobian": train(
+        smooth, lambda m, x, y: torch.vmap(torch.func.jacrev(m))(x).square().mean(), steps=2
+    ),
+    "a sparse buffer": train(lambda: with_adjacency(torch.Tensor.to_sparse), steps=2),
+    "a compressed buffer": train(lambda: with_adjacency(torch.Tensor.to_sparse_csr), steps=2),
+    "complex weights": train(with_spectral_weights, steps=2),
+    "code that refuses float64": train(lambda: Around(only_float32), steps=2),
+    "a forward that is redirected": train(smooth, redirected_loss, steps=2),
+    "TorchScript": train(scripted, steps=2),
+    "a scripted part": train(
+        lambda: Around(lambda m, x: m.parts.inner(x), inner=torch.jit.script(nn.Linear(8, 8))),
+        steps=2,
+    ),
+    "a scripted loss": train(smooth, lambda m, x, y: torch.jit.script(gated)(m(x)).mean(), steps=2),
+    "observers of a grid": train(with_observers, steps=2),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Sparse")
+@pytest.mark.parametrize("name", HABITS)
+def test_a_habit_passes(cpu, name):
+    assert_right(HABITS[name], cpu, steps=2)
+
+
+def test_a_fault_inside_a_transform_fails(cpu):
+    def scale(loss):
+        return loss * (1.01 if loss.dtype is torch.float32 else 1)
+
+    assert wrong(watch(row_by_row(scale), cpu, checked_steps=1))["gradients"] == "failed"
+
+
+class Codes(torch.Tensor):
+    """Integers with one scale. Its operators use `error` times the values that it stands for."""
+
+    @staticmethod
+    def __new__(cls, codes, error):
+        made = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+        made.codes, made.error = codes, error
+        return made
+
+    def __tensor_flatten__(self):
+        return ["codes"], self.error
+
+    @staticmethod
+    def __tensor_unflatten__(inner, error, *_):
+        return Codes(inner["codes"], error)
+
+    def dequantize(self):
+        return self.codes / 64
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.detach.default:
+            return Codes(args[0].codes, args[0].error)
+        plain = (a.dequantize() * a.error if isinstance(a, Codes) else a for a in args)
+        return func(*plain, **kwargs or {})
+
+
+@pytest.mark.parametrize(("error", "failing"), [(1, set()), (1.01, {"outputs", "gradients"})])
+def test_a_quantized_weight_is_judged_by_the_values_that_it_stands_for(cpu, error, failing):
+    def model():
+        made = smooth()
+        codes = torch.randint(-64, 64, (3, 8), dtype=torch.int8)
+        made.last.weight = nn.Parameter(Codes(codes, error), requires_grad=False)
+        return made
+
+    loop = train(model, optimizer=lambda ws: torch.optim.SGD([w for w in ws if w.requires_grad]))
+    assert wrong(watch(loop, cpu, checked_steps=1)) == dict.fromkeys(failing, "failed")
+
+
+@pytest.mark.slow("score")
+@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize("kind", ["4 bits", "4 bits in bf16", "8 bits", "8-bit inputs"])
+def test_packed_layers_are_judged(cpu, monkeypatch, kind, is_faulty):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    layers = pytest.importorskip("bitsandbytes").nn
+
+    def model():
+        if kind.startswith("4"):
+            dtype = torch.bfloat16 if "bf16" in kind else torch.float32
+            packed = layers.Linear4bit(64, 8, compute_dtype=dtype, quant_type="nf4", bias=False)
+        else:
+            packed = layers.Linear8bitLt(64, 8, False, has_fp16_weights=False, threshold=2.0)
+        if is_faulty:
+            packed.register_forward_hook(
+                lambda layer, _, result: result * (1.3 if type(layer) is type(packed) else 1)
+            )
+        made = Around(lambda m, x: m.parts.packed(x.repeat(1, 8)), packed=packed.to("cpu"))
+        return made.train(kind != "8-bit inputs")
+
+    failing = {"outputs": "failed", "gradients": "failed"} if is_faulty else {}
+    assert wrong(watch(train(model), cpu)) == failing

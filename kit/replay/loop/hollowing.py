@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,9 +46,24 @@ def copy_hollow(
             copies[id(shown)] = copies[id(weight)]
     with torch.inference_mode(False), _Hollowing():
         if isinstance(thing, nn.Module):
+            copy_scripted(thing.modules(), copies)
             _copy_stripped(thing, copies, sharding)
         copy.deepcopy(thing, copies)
     return originals[known:]
+
+
+def copy_scripted(modules: Iterable[nn.Module], copies: dict[int, Any]) -> None:
+    """Add the TorchScript modules to deepcopy's memo, which their own way of copying ignores."""
+    for module in modules:
+        if not isinstance(module, torch.jit.ScriptModule) or id(module) in copies:
+            continue
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            twins = list(copy.deepcopy(module).modules())
+        for part, twin in reversed(list(zip(module.modules(), twins, strict=True))):
+            for key, tensor in (*part._parameters.items(), *part._buffers.items()):
+                setattr(twin, key, copy.deepcopy(tensor, copies))
+            copies[id(part)] = twin
+            copies.setdefault(id(copies), []).append(part)
 
 
 def _copy_stripped(model: nn.Module, copies: dict[int, Any], sharding: Sharding) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -59,11 +59,21 @@ class Playback:
                 weight.requires_grad_(self.stage.trainable[name])
                 for hook in self.stage.hooks[name]:
                     stack.enter_context(weight.register_hook(hook))
+            stack.enter_context(torch.jit.optimized_execution(False))
+            if not all(weight.is_cpu for weight in live.weights.values()):
+                stack.enter_context(_nms_as_on_accelerators())
             run = _Run(self, reference, stack)
             stack.enter_context(
                 mock.patch.object(nn.Module, "__call__", _calling(run, nn.Module.__call__))
             )
             run.play()
+
+
+def _nms_as_on_accelerators() -> AbstractContextManager[Any]:
+    """On the CPU torchvision takes many boxes class by class, which no noted choice would fit."""
+    if (boxes := sys.modules.get("torchvision.ops.boxes")) is None:
+        return nullcontext()
+    return mock.patch.object(boxes, "_batched_nms_vanilla", boxes._batched_nms_coordinate_trick)
 
 
 def _calling(run: _Run, usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -204,7 +214,10 @@ class _Run(TorchFunctionMode):
     def _settle(self, settings: tape.Settings) -> None:
         unpacked = settings.of_modules.unpack(partial(self._resolve, needed=False))
         for name, attributes in unpacked.items():
-            vars(self.modules[name]).update(attributes)
+            if isinstance(module := self.modules[name], torch.jit.ScriptModule):
+                module.training = attributes["training"]  # which it keeps in C++
+            else:
+                vars(module).update(attributes)
         for space, values in settings.shared:
             self.undo.callback(space.update, {key: space[key] for key in values if key in space})
             space.update(values)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kit.replay.anchors import int8_vectorwise_quant
 from kit.replay.loop.tape import UnreplayableError
 from kit.tensors import is_distributed, is_wrapper
 
@@ -21,8 +22,12 @@ class Dequantized(nn.Module):
     weight: Tensor
     bias: Tensor | None
     compute_dtype: torch.dtype | None
+    threshold: float | None  # of an 8-bit layer, for the inputs that it never rounds
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.threshold is not None:
+            rows = inputs.reshape(-1, inputs.shape[-1])
+            inputs = int8_vectorwise_quant(rows, self.threshold).reshape(inputs.shape)
         dtype = self.compute_dtype or inputs.dtype
         bias = None if self.bias is None else self.bias.to(dtype)
         return F.linear(inputs.to(dtype), self.weight.to(dtype), bias).to(inputs.dtype)
@@ -50,7 +55,7 @@ def plain_layer(layer: nn.Module) -> dict[str, Any] | None:
         return None
     own = {key: vars(layer)[key] for key in vars(nn.Module())}
     sizes = {key: vars(layer).get(key) for key in ("in_features", "out_features", "compute_dtype")}
-    return own | sizes
+    return own | sizes | {"threshold": getattr(vars(layer).get("state"), "threshold", None)}
 
 
 def compute_types(model: nn.Module) -> set[torch.dtype]:
@@ -82,9 +87,8 @@ def _unpacked(weight: Any, layer: Any) -> Tensor | None:
         functional = importlib.import_module("bitsandbytes.functional")
         values = functional.dequantize_4bit(weight.data, state)
         return values
-    # Elsewhere, and in evaluation, 8-bit layers round their inputs too.
-    if weight.dtype is not torch.int8 or not (layer.training and weight.is_cpu):
+    if weight.dtype is not torch.int8:
         return None
-    scales = layer.state.SCB if weight.SCB is None else weight.SCB  # type: ignore[union-attr]
+    scales = vars(layer)["state"].SCB if weight.SCB is None else weight.SCB
     values = weight.data * (scales[:, None] / 127)
     return values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,11 +11,11 @@ from torch import Tensor, nn
 
 from kit.replay import compiled
 from kit.replay.loop import quantized
-from kit.replay.loop.hollowing import copy_hollow
+from kit.replay.loop.hollowing import copy_hollow, copy_scripted
 from kit.replay.loop.names import Names
 from kit.replay.loop.tape import Load, UnreplayableError
 from kit.replay.state import State, Tensors
-from kit.tensors import host_copy, is_distributed
+from kit.tensors import host_copy, is_dense, is_distributed
 
 
 class Cast(nn.Module):
@@ -23,6 +24,13 @@ class Cast(nn.Module):
     def __init__(self, modules: dict[str, nn.Module], weights: Tensors) -> None:
         self.members, self.weights = modules, weights
         super().__init__()
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Cast:
+        for module in self.members.values():  # deepcopy refuses some sparse tensors
+            kept = (*vars(module).values(), *module._buffers.values())
+            copies |= {id(t): t.clone() for t in kept if isinstance(t, Tensor) and not is_dense(t)}
+        copy_scripted(self.members.values(), copies)
+        return Cast(*copy.deepcopy((self.members, self.weights), copies))
 
     def named_modules(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Module]]:
         return iter(self.members.items())

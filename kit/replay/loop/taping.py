@@ -19,6 +19,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_m
 from torch.utils._device import DeviceContext
 
 from kit.replay import compiled, draws
+from kit.replay.anchors import RoundedRows, anchor_of
 from kit.replay.branches import Operation
 from kit.replay.choices import BACKWARDS, Noting, recomputing
 from kit.replay.compiling.regions import Region, as_one, region_of
@@ -32,7 +33,6 @@ from kit.replay.loop.tape import Op, UnreplayableError
 from kit.replay.loop.writer import Writer
 from kit.replay.observer import Observer
 from kit.replay.tracing import Tracer
-
 
 # Where torch.func's `vmap`, `grad` and `jvp` do their work.
 _TRANSFORMS = (
@@ -57,7 +57,7 @@ class Taping(Noting):
         self._keywords: dict[int, str] = {}  # of the open call's tensors, by id
         self._hooked: list[ExitStack] = []  # whose hooks are on the modules now
         self._given: set[int] | None = None  # to a compiled function, until its first graph runs
-        self._patches = ExitStack()  # of torch.func, while this mode is on
+        self._patches = ExitStack()  # while this mode is on
         self._is_in_wrapper = False
         self._is_in_library = False  # whose backward pass is on the tape already
 
@@ -70,6 +70,7 @@ class Taping(Noting):
             _push_mode(mode)
         self._patches.close()
         self._patch(stateless, "_functional_call", self._functional_call)
+        self._patch(torch._C.ScriptFunction, "__call__", self.function_call)
         for owner, name in _TRANSFORMS:
             self._patch(owner, name, self._transform)
         return self
@@ -161,17 +162,21 @@ class Taping(Noting):
         """A transform of torch.func's is one event, with all the variables that it reads."""
         writer, region, reach = self.writer, Region(call.func, ""), None
         with writer.aside():
-            reach = Reach(region, call.args, call.kwargs)
-            for model in reach.models:
-                self.stage.admit(model)
-            writer.load()
-            writer.settle()
+            found = Reach(region, call.args, call.kwargs)
+            if found.models or any(t.requires_grad or t in writer.labels for t in found.tensors):
+                reach = found
+                for model in reach.models:
+                    self.stage.admit(model)
+                writer.load()
+                writer.settle()
         if reach is None or writer.problem:
             return call.run()
         run = partial(self._as_outputs, region.name, partial(self._unheard, call.run))
         result = self._as_one(reach.call, run, from_gradient=True)
         # What carries no gradient itself may be one, and take the place of a backward pass.
-        writer.backwards += torch.is_grad_enabled() and not any_gradient(result)
+        writer.backwards += (
+            bool(reach.models) and torch.is_grad_enabled() and not any_gradient(result)
+        )
         return result
 
     def function_call(self, call: Operation) -> Any:
@@ -384,6 +389,8 @@ class Taping(Noting):
                 if isinstance(tensor, nn.Parameter) and not self._is_known(tensor):
                     self.stage.admit(tensor)
             writer.note_autocast(op, tensors)
+            if isinstance(anchor_of(call), RoundedRows):  # its kernel takes and gives fp16
+                writer.precisions.add("fp16")
         result = noted()
         with self.guard():
             self._labeller.after_function(call.func, result)
