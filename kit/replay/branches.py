@@ -128,14 +128,19 @@ class Piecewise(Branch):
         with _disable_current_modes():
             theirs = _given(pure, list(map(_with_value, inputs, noted))).run()
             value, piece = (own[0], theirs[0]) if has_indices else (own, theirs)
-            with torch.no_grad():
-                ways = [(t - n).nan_to_num(0, 0, 0) for t, n in zip(inputs, noted, strict=True)]
-                near = [n.to(w) + _SHORT_WAY * w for n, w in zip(noted, ways, strict=True)]
-                onward = _given(pure, near).run()
-                rise = ((onward[0] if has_indices else onward) - piece) / _SHORT_WAY
-                distance = min(_largest(piece + rise - value), max(map(_largest, ways)))
+            is_exact = value.dtype is torch.float64  # a shorter type would lose so short a way
+            distance = self._gap(pure, noted, value, piece.detach()) if is_exact else 0.0
             result = _with_value(piece, value)
         return ((result, *theirs[1:]) if has_indices else _delivered(call, result)), distance
+
+    @torch.no_grad()
+    def _gap(self, call: Operation, noted: list[Tensor], value: Tensor, piece: Tensor) -> float:
+        """Return how far from `value` the device's piece leads, if it goes on to these inputs."""
+        ways = [(t - n).nan_to_num(0, 0, 0) for t, n in zip(self.inputs(call), noted, strict=True)]
+        near = [n.to(way) + _SHORT_WAY * way for n, way in zip(noted, ways, strict=True)]
+        onward = _given(call, near).run()
+        rise = ((onward if isinstance(onward, Tensor) else onward[0]) - piece) / _SHORT_WAY
+        return min(_largest(piece + rise - value), max(map(_largest, ways)))
 
 
 @dataclass
