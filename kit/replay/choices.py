@@ -103,8 +103,10 @@ class Choices(TorchFunctionMode):
         if isinstance(result, Tensor):
             self.seen.dtypes.add(result.dtype)
             self.seen.under_autocast |= torch.is_autocast_enabled("cpu")
-        if func is F.linear and self.running and call.argument(1, "weight").dtype is torch.float32:
-            self.seen.linear_dtypes[self.running[-1]] = result.dtype
+        if func is F.linear and self.running:
+            weight = call.argument(1, "weight")
+            if weight.dtype is torch.float32 and is_dense(weight):
+                self.seen.linear_dtypes[self.running[-1]] = result.dtype
         return result
 
     def begin_dropout(self, dropout: Dropout, inputs: Tensor) -> Tensor:

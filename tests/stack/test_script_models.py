@@ -302,7 +302,7 @@ class Codes(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         if func is torch.ops.aten.detach.default:
-            return Codes(args[0].codes, args[0].error)
+            return cls(args[0].codes, args[0].error)
         plain = (a.dequantize() * a.error if isinstance(a, Codes) else a for a in args)
         return func(*plain, **kwargs or {})
 
@@ -317,6 +317,25 @@ def test_a_quantized_weight_is_judged_by_the_values_that_it_stands_for(cpu, erro
 
     loop = train(model, optimizer=lambda ws: torch.optim.SGD([w for w in ws if w.requires_grad]))
     assert wrong(watch(loop, cpu, checked_steps=1)) == dict.fromkeys(failing, "failed")
+
+
+def test_autocast_is_not_accused_of_what_a_quantized_weight_does(cpu):
+    class OwnProduct(Codes):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs or {})
+            return result.float() if func is F.linear else result
+
+    def model():
+        made = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 3, bias=False))
+        codes = torch.randint(-64, 64, (3, 6), dtype=torch.int8)
+        made[1].weight = nn.Parameter(OwnProduct(codes, 1), requires_grad=False)
+        return made
+
+    loss = torch.autocast("cpu", torch.bfloat16)(plain_loss)
+    loop = train(model, loss, lambda weights: torch.optim.SGD(list(weights)[:2]))
+    assert not problems(watch(loop, cpu, checked_steps=1))
 
 
 @pytest.mark.slow("score")

@@ -23,7 +23,7 @@ from kit.replay.anchors import RoundedRows, anchor_of
 from kit.replay.branches import Operation
 from kit.replay.choices import BACKWARDS, Noting, recomputing
 from kit.replay.compiling.regions import Region, as_one, region_of
-from kit.replay.limits import coarsest
+from kit.replay.limits import LIMITS, coarsest
 from kit.replay.loop import between, operations, quantized, tape
 from kit.replay.loop.labels import Labeller
 from kit.replay.loop.operations import any_gradient
@@ -391,6 +391,8 @@ class Taping(Noting):
             writer.note_autocast(op, tensors)
             if isinstance(anchor_of(call), RoundedRows):  # its kernel takes and gives fp16
                 writer.precisions.add("fp16")
+            if op.precision and any(map(quantized.is_quantized, tensors)):
+                self.seen.dtypes.add(LIMITS[op.precision].dtype)  # it hides what autocast does
         result = noted()
         with self.guard():
             self._labeller.after_function(call.func, result)
