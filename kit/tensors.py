@@ -62,7 +62,8 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it has a value at each place: it is not sparse, ragged, packed or on `meta`."""
-    is_packed = is_wrapper(tensor) and not is_distributed(tensor)
+    # A DTensor has them, and so has the result of a collective that is still under way.
+    is_packed = is_wrapper(tensor) and not type(tensor).__module__.startswith("torch.distributed.")
     return tensor.layout is torch.strided and not (is_packed or tensor.is_nested or tensor.is_meta)
 
 
