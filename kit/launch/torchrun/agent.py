@@ -10,6 +10,7 @@ from pathlib import Path
 
 def main() -> None:
     del sys.path[0]  # this file's folder
+    import torch
     from torch.distributed import TCPStore, run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -21,6 +22,7 @@ def main() -> None:
         _store = TCPStore(
             address, port, is_master=True, wait_for_workers=False, multi_tenant=True,
             master_listen_fd=listener.detach(),
+            use_libuv=torch.__version__ >= "2.8",  # before that, libuv takes no open socket
         )  # fmt: skip
         arguments = [f"--master-addr={address}", f"--master-port={port}", *arguments]
     try:
