@@ -36,6 +36,7 @@ LIMITS = {
 }
 # Logits are masked with a type's least value, or with -1e9. fp16 holds nothing below its own.
 _MASKED, _MASKED_IN_FP16 = -1e8, torch.finfo(torch.float16).min
+_FEW = 16  # values, whose errors may all be small by chance
 _CHUNK = 2**20  # values that are widened to float64 at a time
 
 WHOLE_GRADIENT = "the size of the whole gradient"
@@ -112,6 +113,7 @@ class Values:
     def __init__(self, truths: Tensors, limits: Limits) -> None:
         self.truths = truths
         self.limits = limits
+        self.counts = {name: truth.numel() for name, truth in truths.items()}
         self.sizes = {name: self._size(truth) for name, truth in truths.items()}
 
     def distances(self, results: Tensors) -> dict[str, float]:
@@ -133,7 +135,9 @@ class Values:
         errors = []
         for name, error in found.items():
             moved = math.inf if rounding is None else rounding.get(name, 0)
-            least = level * moved if math.isfinite(moved) else 0
+            # In 16 bits the CPU rounds where a device does, so only a few values can be lucky.
+            may_be_lucky = self.limits.sums > 1 or self.counts[name] < _FEW
+            least = level * moved if may_be_lucky and math.isfinite(moved) else 0
             own = None if noise is None else noise.get(name, 0)
             errors.append(self._error(name, error, own, least, self.limits.sums * moved))
         return errors
@@ -153,7 +157,7 @@ class Values:
         size, allowed = self.sizes[name], self.limits
         # Around a true zero, errors are absolute.
         between = least, max(allowed.values_noise * (size or 1), most)
-        floor = allowed.values * size + _underflow(self.truths[name].numel())
+        floor = allowed.values * size + _underflow(self.counts[name])
         return self._beside(name, error, noise or 0, between, floor, size)
 
     def _beside(
@@ -179,7 +183,6 @@ class Gradients(Values):
 
     def __init__(self, truths: Tensors, limits: Limits) -> None:
         super().__init__(truths, limits)
-        self.counts = {name: truth.numel() for name, truth in truths.items()}
         rms = [size / math.sqrt(self.counts[name] or 1) for name, size in self.sizes.items()]
         self.largest_rms = max(rms, default=0.0)
 

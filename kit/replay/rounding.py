@@ -6,6 +6,7 @@ It uses none of the CPU's short kernels, so no fault of theirs can pass for roun
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -40,6 +41,11 @@ class Grid:
         exact = ~short.isfinite() | (tensor == tensor.round())
         return torch.empty_like(tensor).copy_(tensor.where(exact, short))
 
+    def running_sum(self, rows: Tensor) -> Tensor:
+        """Add up the rows, and round after each."""
+        scale = self.shift / (float(rows.abs().max()) or 1)
+        return reduce(torch.add, (rows * scale).to(self.dtype)).to(rows.dtype) / scale
+
 
 class Rounding(TorchDispatchMode):
     def __init__(self, grid: Grid) -> None:
@@ -56,8 +62,25 @@ class Rounding(TorchDispatchMode):
                 with Rounding(Grid(torch.float32, self.grid.shift)):  # as in a 16-bit kernel too
                     in_steps = decomposition_table[func](*args, **(kwargs or {}))
                 result.copy_(in_steps)
+            if func is _aten.native_layer_norm_backward.default and self.grid.dtype.itemsize == 2:
+                self._sum_rows_in_turn(result, *args[:5])
             if not aliases:
                 return tree_map_only(Tensor, self.grid.round, result)
             if aliases[0].is_write and torch.Tag.pointwise in func.tags:
                 tree_map_only(Tensor, lambda made: made.copy_(self.grid.round(made)), result)
         return result
+
+    def _sum_rows_in_turn(
+        self,
+        results: Any,
+        incoming: Tensor,
+        inputs: Tensor,
+        _shape: Any,
+        mean: Tensor,
+        rstd: Tensor,
+    ) -> None:
+        """The CPU's layer norm keeps these two sums in 16 bits, so that long ones stall."""
+        terms = incoming * (inputs - mean) * rstd, incoming
+        for gradient, rows in zip(results[1:], terms, strict=True):
+            if gradient is not None and rows.numel():
+                gradient.copy_(self.grid.running_sum(rows.reshape(-1, *gradient.shape)))

@@ -118,6 +118,20 @@ def test_a_norm_that_the_reference_restarts_from_hides_no_fault(cpu):
     assert wrong(watch(deep(Off(backward=1.3)), cpu, checked_steps=1)) == {"gradients": "failed"}
 
 
+def test_a_layer_norm_may_add_up_many_rows_in_bf16_as_the_cpus_does(cpu):
+    def loss(model, _inputs, _labels):
+        with torch.autocast("cpu"):
+            return F.mse_loss(model(rows := torch.randn(4096, 6))[:, :6], rows + 1)
+
+    def model(*inserted):
+        return lambda: nn.Sequential(nn.Linear(6, 16), *inserted, nn.LayerNorm(16))
+
+    outcome = watch(train(model(), loss), cpu, checked_steps=1)
+    assert not wrong(outcome) and max(error.error for error in outcome.parity.gradients) > 0.3
+    faulty = watch(train(model(Off(backward=1.5)), loss), cpu, checked_steps=1)
+    assert wrong(faulty) == {"gradients": "failed"}
+
+
 def test_a_cpu_that_is_exact_by_luck_convicts_no_device():
     truths = Values({"loss": torch.tensor(1e-9)}, LIMITS["float32"])
     noise, rounding = {"loss": 0.0}, {"loss": 1e-7}
