@@ -62,5 +62,9 @@ def anchor_of(call: Operation) -> Anchor | None:
     return _NORM if call.func in _NORMS else None
 
 
+def is_norms_input(place: str) -> bool:
+    return f"({_NORM.name})" in place
+
+
 def is_anchor(place: str) -> bool:
     return any(f"({anchor.name})" in place for anchor in (_NORM, _ROWS))

@@ -13,7 +13,7 @@ import torch
 
 from kit.errors import InputError
 from kit.replay import limits, masks
-from kit.replay.anchors import is_anchor
+from kit.replay.anchors import is_anchor, is_norms_input
 from kit.replay.choices import Following
 from kit.replay.limits import Distances, Gradients, Values
 from kit.replay.parity import Parity
@@ -144,6 +144,8 @@ class Comparison:
             kind: (Gradients if kind == "gradients" else Values)(true[kind], self.limits)
             for kind in KINDS
         }
+        for name in filter(is_norms_input, true["outputs"]):
+            self.truths["outputs"].centre(name)
         results = {"outputs": outputs, "gradients": gradients, "buffers": recording.after.buffers}
         return {kind: self.truths[kind].distances(results[kind]) for kind in KINDS}
 

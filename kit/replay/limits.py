@@ -37,6 +37,7 @@ LIMITS = {
 # Logits are masked with a type's least value, or with -1e9. fp16 holds nothing below its own.
 _MASKED, _MASKED_IN_FP16 = -1e8, torch.finfo(torch.float16).min
 _FEW = 16  # values, whose errors may all be small by chance
+_MOST_LUCK = 10  # times smaller than a device's, in 16 bits
 _CHUNK = 2**20  # values that are widened to float64 at a time
 
 WHOLE_GRADIENT = "the size of the whole gradient"
@@ -115,6 +116,12 @@ class Values:
         self.limits = limits
         self.counts = {name: truth.numel() for name, truth in truths.items()}
         self.sizes = {name: self._size(truth) for name, truth in truths.items()}
+        self._varying: dict[str, float] = {}
+
+    def centre(self, name: str) -> None:
+        """For a norm's input, whose channels' means would hide an error that the norm enlarges."""
+        truth = self.truths[name].nan_to_num(0, 0, 0)
+        self._varying[name] = norm(truth - truth.mean([0, *range(2, truth.dim())], keepdim=True))
 
     def distances(self, results: Tensors) -> dict[str, float]:
         return {name: _unmasked_distance(results.get(name), t) for name, t in self.truths.items()}
@@ -135,10 +142,8 @@ class Values:
         errors = []
         for name, error in found.items():
             moved = math.inf if rounding is None else rounding.get(name, 0)
-            # In 16 bits the CPU rounds where a device does, so only a few values can be lucky.
-            may_be_lucky = self.limits.sums > 1 or self.counts[name] < _FEW
-            least = level * moved if may_be_lucky and math.isfinite(moved) else 0
             own = None if noise is None else noise.get(name, 0)
+            least = min(level * moved if math.isfinite(moved) else 0, self._with_luck(name, own))
             errors.append(self._error(name, error, own, least, self.limits.sums * moved))
         return errors
 
@@ -148,6 +153,18 @@ class Values:
         noise, rounding = (None if t is None else self.distances(t) for t in (working, rounded))
         return self.errors(self.distances(results), noise, rounding)
 
+    def _with_luck(self, name: str, noise: float | None) -> float:
+        """Return the most that the CPU's error may stand for.
+
+        In 16 bits the CPU rounds where a device does, so only a few values can be lucky. There the
+        simulation also rounds what autocast keeps in float32, such as a time embedding's angles.
+        """
+        if self.limits.dtype is torch.float32:
+            return math.inf
+        if self.counts[name] >= _FEW:
+            return 0
+        return _MOST_LUCK * noise if noise and noise < self.sizes.get(name, 0) else math.inf
+
     def _size(self, truth: torch.Tensor) -> float:
         return norm(truth.nan_to_num(0, 0, 0).masked_fill_(_masked(truth), 0))
 
@@ -155,9 +172,10 @@ class Values:
         self, name: str, error: float, noise: float | None, least: float, most: float
     ) -> TensorError:
         size, allowed = self.sizes[name], self.limits
+        varying = self._varying.get(name, size)
         # Around a true zero, errors are absolute.
-        between = least, max(allowed.values_noise * (size or 1), most)
-        floor = allowed.values * size + _underflow(self.counts[name])
+        between = least, max(allowed.values_noise * (varying or 1), most)
+        floor = allowed.values * varying + _underflow(self.counts[name])
         return self._beside(name, error, noise or 0, between, floor, size)
 
     def _beside(

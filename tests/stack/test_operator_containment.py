@@ -131,6 +131,8 @@ def test_a_float64_form_that_computes_something_else_is_no_reference(cpu):
     survey = surveyed(cpu, lambda: by_type(torch.randn(64)))
     assert not survey.faults
     assert "no reference" in judge_survey(survey).detail
+    change = wrong(torch.ops.kit_test.by_type.default, lambda op, x: op(x) / 0)
+    assert surveyed(cpu, lambda: by_type(torch.randn(64)), change).faults
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

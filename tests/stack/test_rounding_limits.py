@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from kit.replay.limits import LIMITS, Values, noise_level
+from kit.replay.limits import LIMITS, Gradients, Values, noise_level
 from tests.stack.script_support import check, train, watch, wrong
 
 
@@ -146,3 +146,28 @@ def test_a_simulation_that_rounds_too_much_widens_no_limit():
     level = noise_level([(0.005, 0.5)], truths.limits)
     (simulated,), (plain,) = (truths.errors(noise, noise, r, level) for r in (rounding, {}))
     assert simulated.limit == pytest.approx(plain.limit)
+
+
+def test_a_tensor_that_only_the_simulation_drowns_keeps_its_limit():
+    truths = Gradients({"time": torch.ones(1)}, LIMITS["bf16"])
+    assert truths.errors({"time": 0.5}, {"time": 0.003}, {"time": 0.8}, level=0.5)[0].share > 1
+
+
+class MixesRows(nn.Module):
+    """Adds a large offset and, in 16 bits, a share of the next row."""
+
+    def __init__(self, share):
+        super().__init__()
+        self.share = share
+
+    def forward(self, inputs):
+        return (
+            inputs + 12 + inputs.detach().roll(1, 0) * self.share * (inputs.dtype is torch.bfloat16)
+        )
+
+
+def test_an_offset_that_a_norm_removes_hides_no_fault(cpu):
+    torch.manual_seed(0)
+    assert not wrong(watch(images(mix(), MixesRows(0), norm(), bf16=True), cpu, checked_steps=1))
+    faulty = watch(images(mix(), MixesRows(0.3), norm(), bf16=True), cpu, checked_steps=1)
+    assert wrong(faulty) == {"outputs": "failed"}

@@ -419,6 +419,19 @@ def test_an_update_that_no_operator_makes_is_no_pass(cpu):
     assert "No operator" in check(outcome, "updates").detail
 
 
+class BypassingInPart(Bypassing):
+    def step(self):
+        super().step()
+        for weight in self.param_groups[0]["params"]:
+            weight.detach().mul_(0.999)
+
+
+def test_an_update_that_operators_make_only_in_part_is_no_pass(cpu):
+    outcome = watch(train(optimizer=BypassingInPart), cpu, checked_steps=1)
+    assert wrong(outcome) == {"updates": "error"}
+    assert "bypasses" in check(outcome, "updates").detail
+
+
 def broken(*_, **__):
     raise TypeError("planted")
 

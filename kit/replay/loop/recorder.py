@@ -359,6 +359,7 @@ class LoopRecorder(ExitStack):
                 self._operators = self._operators or UpdateOperators(self.device, eager)
                 self._update.operators = self._operators
                 self._operators.resume()
+                self._operators.look_at(self._update.written)
 
     def _wants_operators(self, update: Update) -> bool:
         """Judging each costs much more than a copy's step, and torch's own optimizers copy well."""
@@ -402,6 +403,7 @@ class LoopRecorder(ExitStack):
         if (step := self.step) and update:
             with self.busy(), _noting_problem(update):
                 if update.operators:
+                    update.operators.look_at(update.written)
                     update.operators.finish()
                 self.finish()
                 step.stage.touch(update.weights.values(), on_all_ranks=True)

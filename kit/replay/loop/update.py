@@ -84,6 +84,11 @@ class Update:
     def moves_nothing(self) -> bool:
         return all(group.get("lr") == 0 for group in self.groups)
 
+    @property
+    def written(self) -> list[Any]:
+        """The weights and their state."""
+        return [*self._own.values(), *self._source.state.values()]
+
     def keep_state(self, known: Tensors) -> None:
         """`known` has copies of weights, which are shared if they still hold."""
         self.before = State({}, {}, self.state_on_host())

@@ -5,18 +5,22 @@ That needs no copy of an optimizer, and no error grows from one operator to the 
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.devices import Device
 from kit.replay.limits import TensorError
 from kit.replay.loop.tape import UnreplayableError
-from kit.replay.operators import calls
+from kit.replay.operators import calls, memory
+from kit.replay.operators.bench import unobserved
 from kit.replay.operators.calls import Call
 from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.judging import worst
@@ -30,7 +34,8 @@ class UpdateOperators:
     """Hears nothing until `resume`. With `eager`, compiled code runs as it was written."""
 
     def __init__(self, device: Device, eager: bool = False) -> None:
-        self._examiner, self._results, self._open = _Examiner(device), _Results(), ExitStack()
+        self._examiner, self._open = _Examiner(device), ExitStack()
+        self._results = _Results(can_read=not device.is_lazy)
         self._is_lazy, self._eager = device.is_lazy, eager
         self.is_listening = False
         self.ran_compiled = False
@@ -42,8 +47,13 @@ class UpdateOperators:
     def resume(self) -> None:
         if not self.is_listening:
             self.is_listening = True
+            self._results.forget_values()
             self._open.enter_context(recording(self._examiner, lambda _: "", eager=self._eager))
             self._open.enter_context(self._results)
+
+    def look_at(self, tensors: Any) -> None:
+        """Before and after the update, at the weights and state: only operators may change them."""
+        self._results.look_at(tensors)
 
     def pause(self) -> None:
         self.is_listening = False
@@ -85,6 +95,8 @@ class UpdateOperators:
         for name, weight in () if self._is_lazy else moved.items():
             if weight.untyped_storage()._cdata not in self._results.memory:
                 raise UnreplayableError(f"No operator of torch's gave {name} its new values.")
+        if self._results.was_bypassed:
+            raise UnreplayableError("A part of it is a kernel that bypasses torch's operators.")
 
 
 class _Examiner(Examiner):
@@ -95,25 +107,50 @@ class _Examiner(Examiner):
 
 
 class _Results(TorchDispatchMode):
-    """Notes which memory the operators fill, since a library's kernel may bypass them all."""
+    """Notes what the operators write, and where, since a library's kernel may bypass them."""
 
-    def __init__(self) -> None:
+    def __init__(self, can_read: bool) -> None:
         super().__init__()
+        self.can_read = can_read
         self.memory: set[int] = set()
-        self.drew = False
+        self.drew = self.was_bypassed = False
+        self._checksums = WeakIdKeyDictionary()  # by storage, and then by view
+
+    def forget_values(self) -> None:
+        self._checksums.clear()
+
+    def look_at(self, values: Any, are_new: bool = False) -> None:
+        """Note whether a tensor among these has changed since an operator last wrote to it."""
+        with unobserved(), suppress(calls.NotComparedError):
+            tensors = list(filter(_is_plain, tree_leaves(values))) if self.can_read else []
+            for tensor in tensors if are_new else ():
+                self._checksums.pop(tensor.untyped_storage(), None)
+            for tensor in tensors:
+                known = self._checksums.setdefault(tensor.untyped_storage(), {})
+                view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+                checksum = zlib.crc32(memory.stretch(memory.read(tensor)).view(torch.uint8).numpy())
+                self.was_bypassed |= known.setdefault(view, checksum) != checksum
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        computes = isinstance(func, torch._ops.OpOverload) and not func.is_view
+        self.look_at((args, kwargs) if computes else ())
         returned = func(*args, **(kwargs or {}))
-        if isinstance(func, torch._ops.OpOverload) and not func.is_view:
+        if computes:
             self.drew |= torch.Tag.nondeterministic_seeded in func.tags
             with torch._C.DisableTorchFunction():
                 results = calls.outcome(func, calls.by_name(func, args, kwargs or {}), returned)
                 self.memory |= {
                     t.untyped_storage()._cdata for t in results.values() if _is_stored(t)
                 }
+            self.look_at(results, are_new=True)
         return returned
+
+
+def _is_plain(value: Any) -> bool:
+    is_tensor = type(value) in (Tensor, torch.nn.Parameter) and _is_stored(value)
+    return is_tensor and memory.is_plain(value) and not (value.is_conj() or value.is_neg())
 
 
 def _is_stored(tensor: Tensor) -> bool:

@@ -37,6 +37,7 @@ RULES = {
 }
 _PLAINLY_RIGHT = 0.5  # of the limit for a single rounding, which spares working out the spread
 _CLEARLY_RIGHT = 0.7  # of the limit, so that chance alone does not put another device over it
+_LIKE_THE_CPU = 10  # times its error
 
 
 def worst(readings: Sequence[Reading]) -> Reading:
@@ -87,7 +88,7 @@ class Judge:
                 other = self.against(call, true_results(short))
                 readings = min(readings, other, key=lambda found: worst(found).share)
             if call.op.namespace != "aten" and worst(readings).share > 1:
-                self._require_reference(call, true)
+                self._require_reference(call, true, worst(readings).share)
             private = [r for r in readings if r.result in saved.saved_results(call)]
             if with_saved:
                 private = []
@@ -95,9 +96,13 @@ class Judge:
                 self._saved.note(call, private, true)
             return [r for r in readings if r not in private] + memory.trespasses(call)
 
-    def _require_reference(self, call: Call, true: Results) -> None:
-        """Another library's float64 call may compute something else, or in fewer bits."""
-        if worst(self.against(foreign.on_cpu(call), true)).share > _CLEARLY_RIGHT:
+    def _require_reference(self, call: Call, true: Results, share: float) -> None:
+        """Another library's float64 call may compute something else, or in fewer bits.
+
+        That excuses a device only if its `share` of the limit is like the CPU's.
+        """
+        on_cpu = worst(self.against(foreign.on_cpu(call), true)).share
+        if on_cpu > _CLEARLY_RIGHT and share <= _LIKE_THE_CPU * on_cpu:
             raise NotComparedError(
                 "On the CPU too it gives another result in float64, so the kit has no reference "
                 "for it. It is left to the step replay."
