@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from kit.replay.choices import Following
 from kit.replay.compare import KINDS, Comparison
-from kit.replay.limits import LIMITS, TensorError, branch_errors, distance
+from kit.replay.limits import LIMITS, TensorError, Ties, distance
 from kit.replay.operators import numbers
 from kit.replay.operators.calls import Call
 from kit.replay.operators.judging import Judge, worst
@@ -81,8 +81,8 @@ def _tie_limits(comparison: Comparison, imitation: Replayed) -> dict[str, float]
     """How far from a tie a device that errs as `imitation` does may choose another branch."""
     truth = comparison.replay(Arithmetic.EXACT)
     theirs, truths = (cast(Following, run.choices).branches for run in (imitation, truth))
-    noise_alone = replace(comparison.limits, values=0)
-    return {error.where: error.limit for error in branch_errors(theirs, truths, noise_alone)}
+    ties, noise_alone = Ties(truths), replace(comparison.limits, values=0)
+    return {error.where: error.limit for error in ties.errors(noise_alone, ties.gaps(theirs))}
 
 
 def _fail(errors: list[TensorError]) -> bool:

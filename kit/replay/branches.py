@@ -154,6 +154,11 @@ class Stepped(Branch):
     def follow(self, call: Operation, noted: list[Tensor]) -> tuple[Any, float]:
         inputs, pure = self.inputs(call), _out_of_place(call)
         own = pure.run()
+        # A NaN or an infinity that only the device has is near no tie, and is not followed.
+        noted = [
+            device.where(device.abs().lt(_HUGE) | ~mine.abs().lt(_HUGE), mine.detach().to(device))
+            for mine, device in zip(inputs, noted, strict=True)
+        ]
         # Such kernels have no 16-bit form, and autocast widens their inputs.
         theirs = _given(pure, [n if self.is_elementwise else n.float() for n in noted]).run()
         ways = [

@@ -15,7 +15,7 @@ from kit.errors import InputError
 from kit.replay import limits, masks
 from kit.replay.anchors import is_anchor, is_norms_input
 from kit.replay.choices import Following
-from kit.replay.limits import Distances, Gradients, Values
+from kit.replay.limits import Distances, Gradients, Ties, Values
 from kit.replay.parity import Parity
 from kit.replay.recording import RETURNED_LOSS, Recording, Seen
 from kit.replay.state import Tensors
@@ -101,16 +101,14 @@ class Comparison:
         self._require_repeatable(working)
         noise = self.distances(working)
         self._allow_for_short_weights(noise)
-        branches = cast(Following, working.choices).branches
-        kinks = {place: f for place, f in followed.branches.items() if not is_anchor(place)}
-        ties = limits.branch_errors(branches, kinks, self.limits)
+        ties = Ties({place: f for place, f in followed.branches.items() if not is_anchor(place)})
+        noise["ties"] = ties.gaps(cast(Following, working.choices).branches)
         parity.rewritten, linear_dtypes = working.rewritten, working.seen.linear_dtypes
         # Autocast finds nothing to lower in some steps, as in one of embeddings and sums.
         asked = limits.LIMITS[self.twin.precision].dtype
         lowers = asked in working.seen.dtypes or not working.seen.under_autocast
-        del working, branches
-        self._judge(found, noise)
-        parity.outputs += ties
+        del working
+        self._judge(found, noise, ties)
         if self.team.size > 1 and any(self.truths["gradients"].sizes.values()):
             true, own = self.truths["gradients"].sizes.values(), noise["gradients"].values()
             sizes = self._gradient_size, math.hypot(*true), math.hypot(*own)
@@ -174,17 +172,18 @@ class Comparison:
             for truths in self.truths.values():
                 truths.limits = self.limits
 
-    def _judge(self, found: dict[str, Distances], noise: dict[str, Distances]) -> None:
+    def _judge(self, found: dict[str, Distances], noise: dict[str, Distances], ties: Ties) -> None:
         """Set each tensor's limit. Rounding is simulated only while one fails."""
-        rounding: dict[str, dict[str, float]] = {kind: {} for kind in KINDS}
+        rounding: dict[str, dict[str, float]] = {kind: {} for kind in noise}
         level, within = 0.0, math.inf
         for shift in (*_SHIFTS, None):
             errors = [self.truths[k].errors(found[k], noise[k], rounding[k], level) for k in KINDS]
+            errors[0] += ties.errors(self.limits, noise["ties"], rounding["ties"])
             doubtful = [e for e in chain(*errors) if 1 < e.share < within]
             if shift is None or not self.team.any(bool(doubtful)):
                 break
             try:
-                moves = self.distances(self.replay(Arithmetic.ROUNDED, shift=shift))
+                moves = self._moved_by_rounding(shift, ties)
             except Exception:
                 # A model may insist that its probabilities add up. The CPU's noise must then do.
                 if self.team.size > 1 or any(error.capped for error in doubtful):
@@ -197,6 +196,11 @@ class Comparison:
             both = ((noise[k].get(n, 0), moved) for k in kinds for n, moved in rounding[k].items())
             level, within = limits.noise_level(both, self.limits), _PAST_LUCK
         self.parity.outputs, self.parity.gradients, self.parity.buffers = errors
+
+    def _moved_by_rounding(self, shift: float, ties: Ties) -> dict[str, Distances]:
+        rounded = self.replay(Arithmetic.ROUNDED, shift=shift)
+        gaps = ties.gaps(cast(Following, rounded.choices).branches)
+        return self.distances(rounded) | {"ties": gaps}
 
     def _doubt_skip(self, gradients: Tensors) -> str:
         if _finite(gradients):

@@ -166,7 +166,7 @@ class Values:
         return _MOST_LUCK * noise if noise and noise < self.sizes.get(name, 0) else math.inf
 
     def _size(self, truth: torch.Tensor) -> float:
-        return norm(truth.nan_to_num(0, 0, 0).masked_fill_(_masked(truth), 0))
+        return norm(_unmasked(truth, truth))
 
     def _error(
         self, name: str, error: float, noise: float | None, least: float, most: float
@@ -243,21 +243,41 @@ def noise_level(pairs: Iterable[tuple[float, float]], limits: Limits) -> float:
     return min(statistics.median(ratios or [0]), limits.sums)
 
 
-def branch_errors(
-    working: dict[str, Followed], truths: dict[str, Followed], limits: Limits
-) -> list[TensorError]:
+class Ties:
     """The device may choose another branch only where the input is within rounding of a tie."""
-    errors = []
-    for place, truth in truths.items():
-        inputs = truth.input.nan_to_num(0, 0, 0).masked_fill_(_masked(truth.input), 0)
-        rms = norm(inputs) / math.sqrt(inputs.numel())
-        theirs = working.get(place, truth).input
-        # After a choice that nobody follows, the two may have routed other rows here.
-        gap = theirs - truth.input if theirs.shape == inputs.shape else torch.zeros(())
-        noise = float(gap.nan_to_num(0, 0, 0).masked_fill(_masked(truth.input), 0).abs().max())
-        limit = limits.noise * noise + limits.values * rms
-        errors.append(relative(f"{place} branch", truth.distance, limit, 0, rms))
-    return errors
+
+    def __init__(self, truths: dict[str, Followed]) -> None:
+        self.truths = truths
+
+    def gaps(self, followed: dict[str, Followed]) -> dict[str, float]:
+        """Return the largest error among another reference's inputs at each place."""
+        gaps = {}
+        for place, truth in self.truths.items():
+            true, theirs = truth.input, followed.get(place, truth).input
+            # After a choice that nobody follows, the two may have routed other rows here.
+            is_alike = theirs.shape == true.shape
+            gaps[place] = float(_unmasked(theirs - true, true).abs().max()) if is_alike else 0
+        return gaps
+
+    def errors(
+        self, limits: Limits, noise: Distances, rounding: Distances | None = None
+    ) -> list[TensorError]:
+        """Both are `gaps`. `rounding` caps the noise, as the outputs hide a choice's input."""
+        errors = []
+        for place, truth in self.truths.items():
+            inputs = _unmasked(truth.input, truth.input)
+            rms, own = norm(inputs) / math.sqrt(inputs.numel()), noise[place]
+            moved = math.inf if rounding is None else rounding.get(place, 0)
+            ceiling = max(limits.values_noise * float(inputs.abs().max()), limits.sums * moved)
+            limit = limits.noise * min(own, ceiling) + limits.values * rms
+            errors.append(relative(f"{place} branch", truth.distance, limit, own, rms))
+            errors[-1].capped = own > ceiling
+        return errors
+
+
+def _unmasked(values: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """Return a copy with zeros for what is not finite, or is masked in `truth`."""
+    return values.nan_to_num(0, 0, 0).masked_fill_(_masked(truth), 0)
 
 
 def size_error(found: float, true: float, noise: float, limits: Limits) -> TensorError:

@@ -171,3 +171,28 @@ def test_an_offset_that_a_norm_removes_hides_no_fault(cpu):
     assert not wrong(watch(images(mix(), MixesRows(0), norm(), bf16=True), cpu, checked_steps=1))
     faulty = watch(images(mix(), MixesRows(0.3), norm(), bf16=True), cpu, checked_steps=1)
     assert wrong(faulty) == {"outputs": "failed"}
+
+
+class Gated(nn.Module):
+    """Nothing but a comparison reads what `change` gives."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, inputs):
+        return inputs * (self.change(inputs.detach()) > 0)
+
+
+GATES = {
+    "shifted": (lambda x: x + 0.3 * (x.dtype is torch.float32), "failed"),
+    "not finite": (lambda x: x * (torch.nan if x.dtype is torch.float32 else 1), "failed"),
+    "cancelling": (lambda x: x + 1e5 - 1e5, None),
+}
+
+
+@pytest.mark.parametrize(("change", "status"), GATES.values(), ids=GATES)
+def test_a_choice_is_followed_only_as_far_as_rounding_moves_its_input(cpu, change, status):
+    torch.manual_seed(0)
+    outcome = watch(images(mix(), Gated(change)), cpu, checked_steps=1)
+    assert wrong(outcome).get("outputs") == status
