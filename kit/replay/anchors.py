@@ -18,6 +18,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from kit.replay.branches import Branch, Operation
 
 _NORMS = (F.batch_norm, F.group_norm, F.instance_norm)
+_LARGEST_FROZEN = 2**20  # values
 
 
 class Anchor(Branch):
@@ -26,7 +27,10 @@ class Anchor(Branch):
 
     def note(self, call: Operation) -> list[Tensor]:
         is_short = call.input.dtype in (torch.bfloat16, torch.float16)
-        return super().note(call) if is_short else [torch.empty(0)]
+        # The step keeps none of a frozen encoder's activations, and copies would take gigabytes.
+        is_cheap = call.input.requires_grad or call.input.numel() <= _LARGEST_FROZEN
+        is_needed = is_cheap or isinstance(self, RoundedRows)
+        return super().note(call) if is_short and is_needed else [torch.empty(0)]
 
     def follow(self, call: Operation, noted: list[Tensor]) -> tuple[Any, float]:
         """No tie is at stake: the comparison takes the input as one of the step's outputs."""

@@ -66,6 +66,7 @@ class TensorError:
     step: int = 0
     evidence: dict[str, float | None] = field(default_factory=dict)
     remark: str = ""  # on the evidence
+    cause: str = ""  # in place of the distance, where the error is one operator's
 
     @property
     def share(self) -> float:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from kit.replay.choices import Noting
 from kit.replay.limits import LIMITS, Gradients, Values, noise_level
 from tests.stack.script_support import check, train, watch, wrong
 
@@ -196,3 +197,11 @@ def test_a_choice_is_followed_only_as_far_as_rounding_moves_its_input(cpu, chang
     torch.manual_seed(0)
     outcome = watch(images(mix(), Gated(change)), cpu, checked_steps=1)
     assert wrong(outcome).get("outputs") == status
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_large_norm_is_copied_only_if_it_trains(trains):
+    inputs = torch.ones(2, 8, 2**17, dtype=torch.bfloat16, requires_grad=trains)
+    with Noting() as noting:
+        F.group_norm(inputs, 2)
+    assert sum(map(torch.numel, noting.seen.choices.values())) == trains * inputs.numel()

@@ -131,6 +131,8 @@ def some(places: Collection[str]) -> str:
 
 
 def _describe(error: TensorError, precision: str) -> str:
+    if error.cause:
+        return f"At step {error.step} {error.cause}"
     if not math.isfinite(error.error):
         return f"At step {error.step} it is missing, not finite or of the wrong shape."
     sentence = f"At step {error.step} it is {error.error:.2g} from float64"

@@ -73,12 +73,12 @@ class UpdateOperators:
         if not found:
             return parity
         reading = found.reading
-        remark = f"that is the update's {found.operator} on {found.dtype} {found.shapes}"
+        call = f"the update's {found.operator} on {found.dtype} {found.shapes}"
         for name in dict.fromkeys([*trained, *moved]):
             error = TensorError(
                 name, float(reading.measured), float(reading.limit), blind=name not in moved
             )
-            error.remark = f"{remark}: {reading.text[0].lower()}{reading.text[1:-1]}"
+            error.cause = f"{call} differs from float64. {reading.text}"
             (parity.updates if name in trained else parity.state).append(error)
         return parity
 
