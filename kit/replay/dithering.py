@@ -6,6 +6,7 @@ sign near a tie, or a quantizer's nearest code.
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kit.replay.operators import calls
+from kit.replay.operators import calls, norms
 
 # In units of a type's epsilon. About five times a true rounding, so that a tie is rarely missed.
 _MOST_MOVED = 2
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_NORMS = (torch.ops.aten.linalg_vector_norm.default, torch.ops.aten.norm.Scalar)
 
 
 class Dithering(TorchDispatchMode):
@@ -54,18 +56,27 @@ class Dithering(TorchDispatchMode):
             truths = calls.outcome(func, wide, calls.invoke(func, wide))
         for name, result in results.items():
             if _is_real(result):
-                result.copy_(self.moved(truths[name], result.dtype))
+                lost = _lost_by_norm(wide) if self.sign and func in _NORMS else 0
+                result.copy_(self.moved(truths[name], result.dtype, lost))
         return returned
 
-    def moved(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    def moved(self, tensor: Tensor, dtype: torch.dtype, more: float = 0) -> Tensor:
         if not self.sign or not _is_real(tensor) or dtype.itemsize == 1:
             return tensor
-        tensor, most = tensor.double(), _MOST_MOVED * torch.finfo(dtype).eps
+        tensor, most = tensor.double(), _MOST_MOVED * torch.finfo(dtype).eps + more
         shares = torch.empty(tensor.shape, device="cpu").uniform_(
             -most, most, generator=self._generator
         )
         # Whole numbers are exact, and an optimizer counts with them.
         return tensor.addcmul(tensor, shares.masked_fill_(tensor.frac() == 0, 0), value=self.sign)
+
+
+def _lost_by_norm(arguments: dict[str, Any]) -> float:
+    """Return the share of a whole tensor's norm that a running sum of its squares loses."""
+    squares = arguments["self"].abs().double().square().reshape(1, -1)
+    if arguments.get("dim") is not None or not 0 < squares.sum() < math.inf:
+        return 0
+    return float(norms.lost(squares, torch.float32) / squares.sum()) / 2
 
 
 def _changes_type(op: Any, arguments: dict[str, Any]) -> bool:

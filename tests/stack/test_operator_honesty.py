@@ -244,3 +244,13 @@ def test_repeating_a_custom_operator_leaves_the_hosts_random_numbers_alone(cpu):
     np.random.seed(0)
     assert not surveyed(cpu, lambda: noisy(torch.ones(2))).faults
     assert np.random.rand() == expected
+
+
+@pytest.mark.parametrize("scale", [0.1, 3])
+def test_a_matrix_exponential_may_lean_by_its_series_and_its_squarings(cpu, scale):
+    def work():
+        torch.matrix_exp((matrix := torch.randn(64, 64) * scale) - matrix.T)
+
+    assert not surveyed(cpu, work).faults
+    change = kernels.scaled(1e-3, "float32", torch.ops.aten.linalg_matrix_exp.default)
+    assert surveyed(cpu, work, change).faults

@@ -128,7 +128,8 @@ class _Results(TorchDispatchMode):
             for tensor in tensors:
                 known = self._checksums.setdefault(tensor.untyped_storage(), {})
                 view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-                checksum = zlib.crc32(memory.stretch(memory.read(tensor)).view(torch.uint8).numpy())
+                data = memory.stretch(memory.read(tensor)).view(torch.uint8).numpy().data
+                checksum = zlib.crc32(data)
                 self.was_bypassed |= known.setdefault(view, checksum) != checksum
 
     def __torch_dispatch__(

@@ -36,7 +36,8 @@ def drift(call: Call, name: str, true: Results, stated: Coarseness | None) -> Te
     if plain == "_ctc_loss_backward":
         return _of_alignments(call, result)
     if re.fullmatch(allowance.OF_MATRICES, plain):
-        return allowance.of_compound(call, {name: result})[name]
+        spread = allowance.of_compound(call, {name: result})[name]
+        return spread + _of_series(call, result) if plain == "linalg_matrix_exp" else spread
     size = result.abs().maximum(result.abs().square().nanmean().sqrt())
     largest = max((tensor.numel() for tensor in call.tensors), default=1)
     length = largest / min(tensor.numel() for tensor in true.values() if tensor.numel())
@@ -120,6 +121,13 @@ def _repetition(tensor: Tensor) -> float:
         line = np.moveaxis(values, axis, 0)
         most = max(most, int(np.count_nonzero((line[1:] == line[:-1]) & (line[1:] != 0))))
     return most / max(int(np.count_nonzero(values)), 1)
+
+
+def _of_series(call: Call, result: Tensor) -> Tensor:
+    """A matrix's exponential is a series of rounded constants, squared as often as it is large."""
+    length = torch.linalg.matrix_norm(numbers.widened(call.tensors[0]), 1, keepdim=True)
+    found: Tensor = 16 * ACCUMULATOR * length.clamp(min=1) * result.abs()
+    return found
 
 
 def _of_betas(call: Call, name: str, true: Results) -> Tensor:

@@ -42,7 +42,7 @@ def of_vector(call: Call, name: str, result: Tensor) -> Tensor:
         return torch.zeros_like(result)
     axes = call.argument("dim") or list(range(inputs.dim()))
     rows = inputs.movedim(axes, list(range(-len(axes), 0))).reshape(result.numel(), -1)
-    terms = rows.abs().pow(power).sort(descending=True).values
+    terms = -torch.from_numpy(np.sort(-rows.abs().pow(power).numpy()))  # far faster than torch's
     share = lost(terms, torch.float32) / terms.sum(1)
     root = 1 if "powsum" in plain_name(call.op) else power
     return share.view(result.shape).nan_to_num(0, 0) / root * result.abs()
