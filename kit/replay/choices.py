@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -127,6 +128,16 @@ class Choices(TorchFunctionMode):
     def inside(self) -> TorchDispatchMode:
         """Return a mode for code that calls its operators from C++, where this one hears none."""
         return _Inside(self._choose_operator)
+
+    def inside_torchscript(self) -> AbstractContextManager[Any]:
+        """Return a context in which that mode hears the scripted functions that a model calls."""
+        usual = torch.jit.ScriptFunction.__call__
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self.inside() if self.running or recomputing() else nullcontext():
+                return usual(*args, **kwargs)
+
+        return mock.patch.object(torch.jit.ScriptFunction, "__call__", call)
 
     def _choose_operator(self, call: Operation) -> Any:
         if branch := branch_of(call):

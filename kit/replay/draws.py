@@ -19,7 +19,7 @@ from kit.replay.branches import Operation
 # With the number of trailing dimensions that share one draw.
 DROPOUTS = {
     F.dropout: 0, torch.dropout: 0, torch.dropout_: 0, F.dropout1d: 1, F.dropout2d: 2,
-    F.dropout3d: 3,
+    F.dropout3d: 3, torch.ops.aten.dropout.default: 0,
 }  # fmt: skip
 # Kernels that keep their mask to themselves, with the place of their argument `dropout_p`.
 FUSED_DROPOUTS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}

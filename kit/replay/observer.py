@@ -101,7 +101,8 @@ class Observer(ExitStack):
         call = name if self._calls[name] == 1 else f"{name} #{self._calls[name]}"
         with choices.guard():
             for key, tensor in tensors.items():
-                seen.outputs[f"{call}: {key or 'output'}"] = tensor.detach().clone()
+                rows = tensor.detach().values() if tensor.is_nested else tensor.detach()
+                seen.outputs[f"{call}: {key or 'output'}"] = rows.clone()
         return None
 
 

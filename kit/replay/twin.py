@@ -92,7 +92,10 @@ class Replayed:
 
 
 class Twin:
-    """Holds no weights between runs. `initial` is the host's model, which `copy_model` copies."""
+    """Holds no weights between runs. `initial` is the host's model, which `copy_model` copies.
+
+    Each run of a model that `keeps_state` in its attributes gets a new copy.
+    """
 
     def __init__(
         self,
@@ -100,7 +103,9 @@ class Twin:
         copy_model: Callable[[], nn.Module],
         make_optimizer: Callable[[nn.Module], torch.optim.Optimizer],
         precision: str,
+        keeps_state: bool = False,
     ) -> None:
+        self.keeps_state = keeps_state
         self.initial = initial
         self.copy_model = copy_model
         self.make_optimizer = make_optimizer
@@ -135,6 +140,8 @@ class Twin:
         finally:
             for weight in model.parameters():
                 empty(weight, exact)
+            if self.keeps_state:
+                self._hollow.pop(exact, None)
 
     def run(
         self,
@@ -168,7 +175,7 @@ class Twin:
             observer = stack.enter_context(Observer(state.modules(model)))
             contexts: list[AbstractContextManager[Any]] = [
                 compiled.eagerly(), tracer, *under, *rounding, observer.watching(choices),
-                widening.running(),
+                choices.inside_torchscript(), widening.running(),
             ]  # fmt: skip
             versions = {name: weight._version for name, weight in state.weights(model).items()}
             with ExitStack() as running:

@@ -1,6 +1,7 @@
 """Loops as people write them: honest ones pass unchanged, and faults and blind spots show."""
 
 import copy
+import itertools
 import threading
 from types import SimpleNamespace
 
@@ -457,9 +458,10 @@ def test_weights_that_overflow_after_the_checked_steps_are_not_finite(cpu):
     assert wrong(watch(loop, cpu, to_end=True)) == {"finite": "failed"}
 
 
-def locked():
+def with_an_iterator():
     model = network()
-    model.lock = threading.Lock()
+    model.scales = (1 + number / 10 for number in range(99))
+    model.register_forward_hook(lambda module, _, output: output * next(module.scales))
     return model
 
 
@@ -482,7 +484,8 @@ def in_another_thread(model, inputs, labels):
 
 
 def set_from_data(model):
-    model[0].weight.grad = torch.from_numpy(model[0].weight.grad.numpy().copy())
+    gradient, model[0].weight.grad = model[0].weight.grad.numpy(), None
+    model[0].weight.grad = torch.from_numpy(gradient)
 
 
 def vendors_loss(model, inputs, labels):
@@ -490,14 +493,13 @@ def vendors_loss(model, inputs, labels):
 
 
 class Counting(nn.Sequential):
-    calls = 0
+    calls = itertools.count(1)
 
     def __init__(self):
         super().__init__(*network())
 
     def forward(self, inputs):
-        Counting.calls += 1
-        return super().forward(inputs) * (Counting.calls / 10)
+        return super().forward(inputs) * (next(Counting.calls) / 10)
 
 
 def cached_in_a_hook(model, inputs, labels):
@@ -513,7 +515,7 @@ def compiled_in_place():
 
 
 BLIND_SPOTS = {
-    "cannot be copied": (train(locked), "gradients"),
+    "cannot be copied": (train(with_an_iterator), "gradients"),
     "no kernel for the CPU": (train(loss=vendors_loss), "gradients"),
     "cannot follow": (train(loss=in_another_thread), "gradients"),
     "other numbers in the replay": (train(Counting), "gradients"),

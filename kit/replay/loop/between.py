@@ -18,6 +18,7 @@ from kit.replay.choices import BACKWARDS
 from kit.replay.loop import operations, tape
 from kit.replay.loop.operations import any_gradient, tensors_in
 from kit.replay.loop.writer import Writer
+from kit.tensors import host_copy
 
 
 def take(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
@@ -118,13 +119,27 @@ def _assign_gradient(writer: Writer, call: Operation) -> None:
     weight, value = call.args
     if writer.stage.sharding.manages_gradient(weight):
         return
+    is_followed = writer.stage.follows_gradient(weight)
     if value is not None and value in writer.labels:
         writer.stage.admit(weight)
         writer.load(gradients=True, weights=False)
+    elif value is not None and is_followed and _has_own_gradient(writer, weight):
+        # The backward pass's result is judged, and its replacement is taken on trust.
+        name = writer.stage.names.of(weight)
+        writer.keep_gradients([name], {name: host_copy(weight.grad)})
+        writer.add(call)
+        writer.label(writer.add(Operation(tape.gradients_of, ([weight],), {})), [value], True)
+        return
     elif value is not None:
         writer.assigned.add(writer.stage.names.of(weight))
     if writer.stage.follows_gradient(weight):
         writer.add(call)
+
+
+def _has_own_gradient(writer: Writer, weight: Tensor) -> bool:
+    """Whether a twin has it too by now. Ranks average theirs only once an optimizer steps."""
+    is_alone = writer.stage.sharding.team.size == 1
+    return is_alone and weight.grad is not None and weight.grad in writer.labels
 
 
 def backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import copy
+import io
+import threading
+import traceback
 from collections.abc import Callable, Iterable
-from typing import Any
+from types import ModuleType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +18,11 @@ from kit.replay import compiled
 from kit.replay.compiling.regions import region_of
 from kit.replay.loop import quantized
 from kit.replay.loop.sharding import Sharding
+from kit.replay.loop.tape import UnreplayableError
 from kit.tensors import host_copy
+
+# They hold nothing that a result depends on.
+_SHARED = (ModuleType, type(threading.Lock()), type(threading.RLock()), io.TextIOWrapper)
 
 
 def hollow(weight: Tensor, shape: torch.Size | None = None) -> Tensor:
@@ -48,8 +56,45 @@ def copy_hollow(
         if isinstance(thing, nn.Module):
             copy_scripted(thing.modules(), copies)
             _copy_stripped(thing, copies, sharding)
-        copy.deepcopy(thing, copies)
+        copy_around(thing, copies)
     return originals[known:]
+
+
+def copy_around(thing: Any, copies: dict[int, Any]) -> Any:
+    """Deep-copy it, but for the parts that refuse. `copies` is deepcopy's memo."""
+    originals = copies.setdefault(id(copies), [])
+    while True:
+        before, known = dict(copies), len(originals)
+        try:
+            return copy.deepcopy(thing, copies)
+        except Exception as error:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            part = [f for f in frames if f.f_code is copy.deepcopy.__code__][-1].f_locals["x"]
+            if part is thing or isinstance(part, nn.Module | Tensor) or id(part) in before:
+                raise
+        copies.clear()  # of half-made copies
+        copies |= before | {id(part): part if isinstance(part, _SHARED) else _Absent(repr(part))}
+        del originals[known:]
+
+
+class _Absent:
+    """Stands for what has no copy. Its state has moved on, so no twin may use the original."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __deepcopy__(self, _copies: dict[int, Any]) -> _Absent:
+        return self
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnreplayableError(f"The model uses {self._name}, which cannot be copied.")
+
+    __call__ = __next__ = __iter__ = __getitem__ = __enter__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # the kit's and torch's probes
+            raise AttributeError(name)
+        self._refuse()
 
 
 def copy_scripted(modules: Iterable[nn.Module], copies: dict[int, Any]) -> None:
@@ -84,7 +129,7 @@ def _copy_stripped(model: nn.Module, copies: dict[int, Any], sharding: Sharding)
     for wrapper in sharded_wrappers:  # a twin does without them
         copies[id(wrapper)] = copy.deepcopy(sharding.inner(wrapper), copies)
     for module, attributes in reversed(changed.items()):
-        vars(copies[id(module)]).update(copy.deepcopy(attributes, copies))
+        vars(copies[id(module)]).update(copy_around(attributes, copies))
         copies[id(copies)].append(module)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -76,7 +77,8 @@ def users_numbers(call: Operation, frame: FrameType | None) -> list[tuple[str, f
         frame = frame.f_back
     is_users = numbers and frame and is_local(frame.f_code.co_filename)
     name = getattr(call.func, "__name__", "")
-    return [(name, float(number)) for number in numbers if number == number] if is_users else []
+    # As floats: comparing a tensor here would pass for one of the model's own comparisons.
+    return [(name, n) for n in map(float, numbers) if not math.isnan(n)] if is_users else []
 
 
 def _is_number(value: Any) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from kit.replay import optimizers
 from kit.replay.loop.hollowing import hollow
@@ -46,9 +45,7 @@ class OptimizerCopy:
         ):
             raise UnreplayableError("The optimizer holds a generator, or a function with state.")
         states = optimizer.state
-        if any(id(key) not in self._names for key in states) or not all(
-            isinstance(leaf, (Tensor, *_PLAIN)) for leaf in tree_leaves(list(states.values()))
-        ):
+        if not all(id(key) in self._names and _is_numbers(own) for key, own in states.items()):
             raise UnreplayableError("The optimizer's state is more than numbers for each weight.")
         if _needs_arguments(optimizer):
             raise UnreplayableError("The optimizer's step needs a closure, or other arguments.")
@@ -139,6 +136,13 @@ def _parts(value: Any, homes: set[str]) -> list[Any]:
     if is_own or isinstance(value, Namespace | SimpleNamespace):
         return [v for key, v in getattr(value, "__dict__", {}).items() if key[:2] != "__"]
     return []
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether `map_tensors` copies all of it. A copy would share any other container."""
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_numbers, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, (Tensor, *_PLAIN))
 
 
 def _is_shared(item: Any) -> bool:

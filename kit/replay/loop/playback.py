@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -42,6 +43,8 @@ class Playback:
         for place, event in enumerate(events):
             if packed := tape.packed_in(event):
                 self._last_use |= dict.fromkeys(packed.values, place)
+            if isinstance(event, tape.Settings):
+                self._last_use |= dict.fromkeys(event.values, place)
             for term in event.loss_terms if isinstance(event, Op) else ():
                 self._last_use[term.label] = place
 
@@ -59,6 +62,8 @@ class Playback:
                 weight.requires_grad_(self.stage.trainable[name])
                 for hook in self.stage.hooks[name]:
                     stack.enter_context(weight.register_hook(hook))
+                for hook in self.stage.later_hooks.get(name, ()):
+                    stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
             stack.enter_context(torch.jit.optimized_execution(False))
             if not all(weight.is_cpu for weight in live.weights.values()):
                 stack.enter_context(_nms_as_on_accelerators())
@@ -218,9 +223,13 @@ class _Run(TorchFunctionMode):
                 module.training = attributes["training"]  # which it keeps in C++
             else:
                 vars(module).update(attributes)
+        for name, attributes in settings.of_weights.items():
+            vars(self.weights[name]).update(attributes)
         for space, values in settings.shared:
             self.undo.callback(space.update, {key: space[key] for key in values if key in space})
-            space.update(values)
+            for key, value in values.items():
+                is_tensor = isinstance(value, Named | Constant)
+                space[key] = self._resolve(value) if is_tensor else deepcopy(value)
 
     def _hand_over(self, handover: tape.Handover) -> None:
         is_last = not any(isinstance(e, Op) for e in self.playback.events[self.place :])

@@ -273,6 +273,8 @@ class LoopRecorder(ExitStack):
             )
         elif step.writer.open or self._is_due or (recomputing() and not self._hears_backward):
             step.writer.problem = "An optimizer steps inside a forward or backward pass."
+        if recomputing():  # the weights' hooks step it, which a twin's must not
+            step.stage.later_hooks.clear()
         self._update, self._closures = None, 0
         others = len(given) - callable(closure)
         obstacle = "The optimizer's step takes arguments of its own." if others else ""

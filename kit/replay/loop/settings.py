@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
+import copy
+import random
 import sys
-from argparse import Namespace
+from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -12,10 +16,35 @@ from torch import Tensor, nn
 
 from kit.imports import is_local
 from kit.replay.compiling.regions import region_of
+from kit.replay.loop.tape import Namespace
 
 _PLAIN = (bool, int, float, str, type(None))
 _REGISTERS = ("_parameters", "_buffers", "_modules")
 _MOST_ITEMS = 256  # of a dict or list that counts as a setting
+
+
+class _Attributes(MutableMapping[str, Any]):
+    """Those of a class or of a closure's cell, which have no dict to write to."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self._owner, self._names = owner, names
+
+    def __getitem__(self, name: str) -> Any:
+        with suppress(AttributeError, ValueError):  # deleted since, or an empty cell
+            return getattr(self._owner, name)
+        return None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -26,22 +55,43 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     }
 
 
-def shared_values(model: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """The globals of the user's own modules, and the options and small dicts among them."""
-    spaces = [
-        vars(sys.modules[name])
-        for name in {type(m).__module__ for m in model.modules()}
-        if _is_own(name)
+def namespaces(model: nn.Module) -> list[Namespace]:
+    """Return the globals, closures and classes of the user's code in a model.
+
+    With the options and small dicts among them.
+    """
+    modules = list(model.modules())
+    classes = {c for kind in set(map(type, modules)) for c in kind.__mro__ if _is_own(c.__module__)}
+    held = [value for owner in (*classes, *modules) for value in vars(owner).values()]
+    held += [
+        h for m in modules for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())
     ]
-    for value in [value for space in spaces for key, value in space.items() if key[:2] != "__"]:
+    functions = {f for f in held if type(f) is FunctionType and _is_own(f.__module__)}
+    spaces: list[Namespace] = [
+        *(vars(sys.modules[name]) for name in {own.__module__ for own in classes | functions}),
+        *(_Attributes(c, [key for key in vars(c) if key[:2] != "__"]) for c in classes),
+        *(_Attributes(cell, ["cell_contents"]) for f in functions for cell in f.__closure__ or ()),
+    ]
+    for value in [v for space in spaces for key, v in space.items() if key[:2] != "__"]:
         kind = type(value)
         if kind is dict and len(value) <= _MOST_ITEMS:
             spaces.append(value)
-        elif kind in (Namespace, SimpleNamespace) or _is_own(kind.__module__):
+        elif kind in (argparse.Namespace, SimpleNamespace) or _is_own(kind.__module__):
             spaces += (
                 [] if isinstance(value, nn.Module | type) else [getattr(value, "__dict__", {})]
             )
-    return [(s, {key: v for key, v in s.items() if type(v) in _PLAIN}) for s in spaces]
+    return spaces
+
+
+def plain_values(space: Namespace) -> dict[str, Any]:
+    """Return copies of its numbers and words, short lists of them, and random generators."""
+    numpy = sys.modules.get("numpy.random")
+    generators = (random.Random, *([numpy.Generator, numpy.RandomState] if numpy else []))
+    return {
+        key: copy.deepcopy(value)
+        for key, value in space.items()
+        if type(value) in generators or _is_made_of(value, _PLAIN)
+    }
 
 
 def _is_own(module: str) -> bool:
@@ -53,5 +103,9 @@ def _is_setting(value: Any) -> bool:
     kind = type(value)
     if kind is FunctionType or (kind is partial and not value.args):
         return region_of(value) is None  # a twin has its own, which is not compiled
-    items = value.values() if kind is dict else value if kind in (list, tuple) else [value]
-    return len(items) <= _MOST_ITEMS and all(type(item) in (*_PLAIN, Tensor) for item in items)
+    return _is_made_of(list(value.values()) if kind is dict else value, (*_PLAIN, Tensor))
+
+
+def _is_made_of(value: Any, kinds: tuple[type, ...]) -> bool:
+    items = value if type(value) in (list, tuple) else [value]
+    return len(items) <= _MOST_ITEMS and all(type(item) in kinds for item in items)

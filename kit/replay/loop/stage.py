@@ -52,6 +52,7 @@ class Stage:
         self.before = State({}, {})  # each tensor as it was at its first use
         self.trainable: dict[str, bool] = {}  # likewise
         self.hooks: dict[str, list[Any]] = {}  # that change a weight's gradient
+        self.later_hooks: dict[str, list[Any]] = {}  # that run once it is in `.grad`
         self.swaps_weights = False  # for gathered ones, while a module computes
         self.hides_float64 = False  # from a model's code, which refuses it
         self._layers: dict[int, nn.Module] = {}  # that hold the weights, by id
@@ -155,6 +156,9 @@ class Stage:
         self._staged[id(weight)], self.trainable[name] = name, weight.requires_grad
         hooks = (weight._backward_hooks or {}).values()
         self.hooks[name] = [hook for hook in hooks if not self.sharding.belongs(hook)]
+        if weight.requires_grad and self.sharding.team.size == 1:  # with ranks, they communicate
+            hooks = (weight._post_accumulate_grad_hooks or {}).values()
+            self.later_hooks[name] = [hook for hook in hooks if not self.sharding.belongs(hook)]
         value = self.values(weight)
         if not weight.requires_grad:
             earlier = self._frozen.get(name, value)

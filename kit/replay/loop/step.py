@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import torch
 
 from kit.replay import draws, limits, state
 from kit.replay.compare import Comparison
+from kit.replay.loop.hollowing import copy_around
 from kit.replay.loop.playback import Playback
 from kit.replay.loop.tape import UnreplayableError
 from kit.replay.loop.taping import Taping
@@ -46,7 +46,13 @@ class LoopStep:
 
     def twin(self) -> Twin:
         hollow = self.stage.hollow
-        return Twin(hollow, lambda: copy.deepcopy(hollow), idle_optimizer, self.precision)
+        return Twin(
+            hollow,
+            lambda: copy_around(hollow, {}),
+            idle_optimizer,
+            self.precision,
+            keeps_state=True,
+        )
 
     def playback(self) -> Playback:
         if self.writer.problem:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Literal
@@ -18,6 +18,8 @@ _NEVER_COPIED = (
     type, FunctionType, BuiltinFunctionType, ModuleType, torch.dtype, torch.layout,
     torch.memory_format, torch.Generator, torch.optim.Optimizer, torch._C.ScriptFunction,
 )  # fmt: skip
+
+Namespace = MutableMapping[str, Any]
 
 
 class UnreplayableError(Exception):
@@ -113,7 +115,13 @@ class Settings:
     """Plain values that a module's code may read, such as `training`, as they were at its call."""
 
     of_modules: Packed  # attributes, by the module's name
-    shared: list[tuple[dict[str, Any], dict[str, Any]]]  # the user's namespaces, with their values
+    of_weights: dict[str, dict[str, Any]]  # likewise
+    shared: list[tuple[Namespace, dict[str, Any]]]  # the user's variables, with their values
+
+    @property
+    def values(self) -> list[str]:
+        """The labels of the earlier results that those variables hold."""
+        return [v.name for _, values in self.shared for v in values.values() if type(v) is Named]
 
 
 @dataclass

@@ -71,6 +71,7 @@ class Taping(Noting):
         self._patches.close()
         self._patch(stateless, "_functional_call", self._functional_call)
         self._patch(torch._C.ScriptFunction, "__call__", self.function_call)
+        self._patches.enter_context(self.inside_torchscript())
         for owner, name in _TRANSFORMS:
             self._patch(owner, name, self._transform)
         return self
@@ -128,6 +129,8 @@ class Taping(Noting):
             return self._labeller.around_module(self.stage.names.of(module), call.run)
         if not _is_model(module, call):  # a loss or an activation: its operators count
             return call.run()
+        if writer.open and self._only_wraps(module):
+            return call.run()
         with ExitStack() as hooks:
             name = None
             with writer.aside():
@@ -180,7 +183,7 @@ class Taping(Noting):
         return result
 
     def function_call(self, call: Operation) -> Any:
-        """For a function with a backward pass of its own, which no mode sees as one call."""
+        """For a function in TorchScript or with its own backward pass, which no mode hears."""
         writer, carries = self.writer, False
         if not (writer.is_off or writer.open or recomputing()):
             with writer.aside():
@@ -296,6 +299,11 @@ class Taping(Noting):
 
         return between.backward(writer, Operation(Tensor.backward, (scaled,), {}), aside)
 
+    def _only_wraps(self, module: nn.Module) -> bool:
+        """Whether it is new and has no tensor of its own. A twin makes such a wrapper again."""
+        tensors = (*module.parameters(), *module.buffers())
+        return module not in self.stage and all(map(self.stage.holds, tensors))
+
     def _is_worth_taping(self, module: nn.Module, call: Operation) -> bool:
         """Of the calls with no gradient, as in an evaluation, each module's first is enough.
 
@@ -389,6 +397,7 @@ class Taping(Noting):
                 if isinstance(tensor, nn.Parameter) and not self._is_known(tensor):
                     self.stage.admit(tensor)
             writer.note_autocast(op, tensors)
+            writer.keep_variables(tensors)
             if isinstance(anchor_of(call), RoundedRows):  # its kernel takes and gives fp16
                 writer.precisions.add("fp16")
             if op.precision and any(map(quantized.is_quantized, tensors)):

@@ -6,6 +6,7 @@ is a constant.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -44,6 +45,8 @@ class Writer:
         self.open: Op | None = None  # a call that is under way
         self.is_aside = self.is_closed = False
         self.in_hook = False  # one that the loop put on a tensor is running
+        # By a tensor's id: each variable that holds it, with the values that a twin will get.
+        self._variables: dict[int, list[tuple[tape.Namespace, str, dict[str, Any]]]] = {}
 
     @property
     def is_off(self) -> bool:
@@ -97,11 +100,34 @@ class Writer:
         self.label(op, [weight.grad for weight in weights], from_gradient=True)
 
     def settle(self) -> None:
-        live = self.stage.live
-        unsplit = self.stage.sharding.unsplit
-        attributes = {name: unsplit(m, settings.attributes(m)) for name, m in live.members.items()}
+        live, sharding = self.stage.live, self.stage.sharding
+        attributes = {
+            name: sharding.unsplit(m, settings.attributes(m)) for name, m in live.members.items()
+        }
         packed = Packed(attributes, partial(self._refer, is_used=False))
-        self._precede(tape.Settings(packed, settings.shared_values(live)))
+        of_weights = {
+            name: settings.plain_values(vars(weight))
+            for name, weight in live.weights.items()
+            if type(weight) is nn.Parameter and vars(weight) and not sharding.is_sharded(weight)
+        }
+        shared = [(space, settings.plain_values(space)) for space in settings.namespaces(live)]
+        self._variables = defaultdict(list)
+        for space, values in shared:
+            for key, value in space.items():
+                if type(value) is Tensor and not self.stage.holds(value):
+                    self._variables[id(value)].append((space, key, values))
+        self._precede(tape.Settings(packed, of_weights, shared))
+
+    def keep_variables(self, tensors: list[Tensor]) -> None:
+        """Keep those that the user's variables hold, as a model is about to read them."""
+        for tensor in tensors:
+            for space, key, values in self._variables.pop(id(tensor), ()):
+                if space.get(key) is not tensor:
+                    continue
+                if tensor in self.labels:
+                    values[key] = Named("value", self.labels[tensor])
+                elif not tensor.requires_grad:
+                    values[key] = Constant(host_copy(tensor))
 
     def label(self, op: Op, result: Any, from_gradient: bool, prefix: str = "") -> None:
         untraced = self.is_untraced(op)
@@ -137,10 +163,14 @@ class Writer:
             )
         staged = [name for name, weight in weights.items() if weight in self.stage]
         self.gradient_problem = self.gradient_problem or self._doubt(weights, gradients)
+        self.keep_gradients(staged, gradients)
+
+    def keep_gradients(self, weights: list[str], gradients: Tensors) -> None:
+        """Have these weights' gradients compared with a twin's, as they are at this place."""
         taken = {n for e in self.events if isinstance(e, tape.Handover) for n in e.names.values()}
-        names = {name: numbered(name, taken) for name in staged}
+        names = {name: numbered(name, taken) for name in weights}
         self.events.append(tape.Handover(names))
-        self.seen.gradients |= {names[n]: gradients[n] for n in staged if n in gradients}
+        self.seen.gradients |= {names[n]: gradients[n] for n in weights if n in gradients}
 
     def close(self) -> None:
         self.is_aside = self.is_closed = True
