@@ -46,6 +46,11 @@ def stepping(model, loss):
     return loop
 
 
+def test_experts_that_train_with_their_routers_loss_still_decode(cpu):
+    model = llama(tf.MixtralForCausalLM, num_local_experts=4, output_router_logits=True)
+    assert of_script("cache", model, cpu).check().status is Status.PASSED
+
+
 def test_a_model_whose_forward_a_wrapper_calls_is_found_with_its_batch(cpu):
     class Embedder(nn.Sequential):
         def forward(self, features):

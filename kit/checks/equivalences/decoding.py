@@ -110,6 +110,8 @@ class _Text:
         options: dict[str, Any] = {"pad_token_id": rows.pad, "num_beams": 1 + beams}
         options |= {"decoder_start_token_id": int(ids[0, 0])} if self.key == _DECODER else {}
         options |= {"cache_implementation": "static"} if static else {}
+        if traits.setting(self.subject.model, "output_router_logits"):
+            options["output_router_logits"] = False  # the routers' loss cannot be made with a cache
         offers = _crossing_beams(tokens, rows.other_tokens(tokens)) if beams else _greedy(tokens)
         arguments = {"inputs": inputs, "steps": offers, "options": options}
         arguments |= {"earlier": self._prompt(cached)} if cached else {}
