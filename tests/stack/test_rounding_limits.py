@@ -129,6 +129,7 @@ def test_a_layer_norm_may_add_up_many_rows_in_bf16_as_the_cpus_does(cpu):
 
     outcome = watch(train(model(), loss), cpu, checked_steps=1)
     assert not wrong(outcome) and max(error.error for error in outcome.parity.gradients) > 0.3
+    assert any("1.bias" in text and "16 bits" in text for text in outcome.warnings)
     faulty = watch(train(model(Off(backward=1.5)), loss), cpu, checked_steps=1)
     assert wrong(faulty) == {"gradients": "failed"}
 

@@ -12,6 +12,7 @@ from kit.checks.script.watched import Watched
 from kit.checks.step import execution
 from kit.checks.step.parity import some
 from kit.checks.step.timing import summarize_timing
+from kit.replay.limits import LIMITS
 from kit.replay.loop import tape
 from kit.replay.loop.by_hand import ByHand
 from kit.replay.loop.playback import UNSCALE
@@ -77,6 +78,12 @@ def warnings(watched: Watched) -> Iterator[str]:
             "-p checked_steps chooses other steps."
         )
     yield from sorted(watched.replays.doubts)[:1]
+    if stalled := _stalled_sums(watched):
+        yield (
+            f"The gradients of {some(stalled)} are up to {max(stalled.values()):.0%} off. torch's "
+            "layer norm on the CPU adds them up in 16 bits, and long sums stall. Give those "
+            "layers float32 inputs."
+        )
     if watched.clips and not any(in_time for *_, in_time in watched.clips):
         yield (
             "The script's clipping comes after the optimizer's step, where it changes no update. "
@@ -142,6 +149,19 @@ def timing(watched: Watched, rows: int = 0) -> Timing | None:
 def _weights(watched: Watched) -> Tensors:
     held = {n: w for step in watched.steps for u in step.updates for n, w in u.weights.items()}
     return held | {n: w for step in watched.steps for n, w in step.stage.live.weights.items()}
+
+
+def _stalled_sums(watched: Watched) -> dict[str, float]:
+    """Return the errors of layer norms' gradients that pass only as the CPU's own rounding."""
+    parity, modules = watched.parity, watched.steps[-1].stage.live.members
+    if parity.precision == "float32" or watched.device.torch_device.type != "cpu":
+        return {}
+    return {
+        error.where: error.error
+        for error in parity.deciding("gradients")
+        if isinstance(modules.get(error.where.rpartition(".")[0]), torch.nn.LayerNorm)
+        if LIMITS[parity.precision].gradients < error.error <= error.limit and not error.truly_zero
+    }
 
 
 def _starved(watched: Watched) -> set[str]:
