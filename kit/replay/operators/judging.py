@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kit.devices.base import Coarseness
+from kit.replay.limits import distance, norm
 from kit.replay.operators import (
     allowance,
     calls,
@@ -37,6 +38,7 @@ RULES = {
 }
 _PLAINLY_RIGHT = 0.5  # of the limit for a single rounding, which spares working out the spread
 _CLEARLY_RIGHT = 0.7  # of the limit, so that chance alone does not put another device over it
+_ANOTHER_FORM = 0.1  # of a result: fewer bits or another epsilon explain no more
 _LIKE_THE_CPU = 10  # times its error
 
 
@@ -101,8 +103,13 @@ class Judge:
 
         That excuses a device only if its `share` of the limit is like the CPU's.
         """
-        on_cpu = worst(self.against(foreign.on_cpu(call), true)).share
-        if on_cpu > _CLEARLY_RIGHT and share <= _LIKE_THE_CPU * on_cpu:
+        repeated = foreign.on_cpu(call)
+        on_cpu = worst(self.against(repeated, true)).share
+        is_near = all(
+            distance(repeated.results.get(name), wanted) <= _ANOTHER_FORM * norm(wanted)
+            for name, wanted in true.items()
+        )
+        if is_near and on_cpu > _CLEARLY_RIGHT and share <= _LIKE_THE_CPU * on_cpu:
             raise NotComparedError(
                 "On the CPU too it gives another result in float64, so the kit has no reference "
                 "for it. It is left to the step replay."
