@@ -49,6 +49,7 @@ def compare_update(twin: Twin, recording: Recording) -> Parity:
             dtype = twin.dtypes[name]
             errors[name] = update_limits.update_error(name, old, new, true, dtype, drift)
             prior, now = (optimizers.numbers(name, side.optimizer) for side in (before, after))
+            _drop_placeholders(truth.optimizer.get(name, {}), after.optimizer.get(name, {}))
             for place, true in optimizers.numbers(name, truth.optimizer).items():
                 errors[place] = update_limits.optimizer_state_error(
                     place, prior.get(place), now.get(place), true, dtype, drift
@@ -78,6 +79,13 @@ def true_updates(
     for truth in map(replay.truth, replay.slices()):
         for name in list(truth.weights):
             yield name, optimizers.values(truth.weights.pop(name)), truth.optimizer.pop(name)
+
+
+def _drop_placeholders(true: dict[str, Any], on_device: Mapping[str, Any]) -> None:
+    """An optimizer's plain path may compute a tensor that its `foreach` path leaves at 0.0."""
+    for key, value in on_device.items():
+        if type(value) is float and not value and isinstance(true.get(key), Tensor):
+            del true[key]
 
 
 def _rounding_explains(

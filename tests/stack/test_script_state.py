@@ -102,6 +102,12 @@ def a_weights_attribute_and_hook():
     return loop_of(model)
 
 
+def trained_tensors_that_are_no_parameters():
+    gain, shift = (torch.ones(16, requires_grad=True) for _ in range(2))
+    model = Around(lambda model, hidden: hidden * gain + model.shift, shift=shift)
+    return loop_of(model, optimizer=lambda weights: torch.optim.Adam([*weights, gain, shift], 0.01))
+
+
 def gradients_replaced_by_data():
     def blur(model):
         for weight in model.parameters():
@@ -157,6 +163,7 @@ LOOPS = [
     a_bank_of_earlier_rows, parts_that_have_no_copy, a_weights_attribute_and_hook,
     gradients_replaced_by_data, a_loop_over_scalar_tensors, a_dropout_in_torchscript,
     a_dropout_of_an_exported_model, a_wrapper_made_in_a_function,
+    trained_tensors_that_are_no_parameters,
 ]  # fmt: skip
 
 
@@ -190,6 +197,22 @@ def test_an_optimizers_queue_is_left_alone(cpu):
     torch.manual_seed(0)
     loop_of(plain, optimizer=Delayed, steps=4)()
     assert all(map(torch.equal, watched.parameters(), plain.parameters()))
+
+
+class WithTwoPaths(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1, "foreach": True})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            self.state[weight]["size"] = 0.0 if group["foreach"] else weight.norm()
+            weight.sub_(weight.grad, alpha=group["lr"])
+
+
+def test_state_that_only_an_optimizers_plain_path_computes_is_no_fault(cpu):
+    assert not wrong(watch(loop_of(Around(), optimizer=WithTwoPaths), cpu, checked_steps=1))
 
 
 def test_a_nested_tensor_is_compared_by_its_values(cpu):

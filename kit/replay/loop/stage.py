@@ -129,10 +129,12 @@ class Stage:
         except Exception as error:
             subject = f"{name or 'The model'} ({type(thing).__name__})"
             raise UnreplayableError(f"{subject} cannot be copied: {error!r}.") from None
+        held = self.names.held()  # a plain tensor may be trained too
         for original in (item for item in originals if isinstance(item, Tensor)):
             if (
                 isinstance(original, nn.Parameter)
                 or original is thing
+                or original in held
                 or id(original) in self._layers
             ):
                 self._add_weight(original)

@@ -394,7 +394,7 @@ class Taping(Noting):
         tensors, writer = operations.tensors_of(call), self.writer
         with self.guard():
             for tensor in () if self.stage.swaps_weights else tensors:
-                if isinstance(tensor, nn.Parameter) and not self._is_known(tensor):
+                if writer.is_weight(tensor) and not self._is_known(tensor):
                     self.stage.admit(tensor)
             writer.note_autocast(op, tensors)
             writer.keep_variables(tensors)
