@@ -128,7 +128,7 @@ class _Results(TorchDispatchMode):
             for tensor in tensors:
                 known = self._checksums.setdefault(tensor.untyped_storage(), {})
                 view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-                data = memory.stretch(memory.read(tensor)).view(torch.uint8).numpy().data
+                data: Any = memory.stretch(memory.read(tensor)).view(torch.uint8).numpy().data
                 checksum = zlib.crc32(data)
                 self.was_bypassed |= known.setdefault(view, checksum) != checksum
 
