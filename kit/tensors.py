@@ -67,6 +67,15 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (is_packed or tensor.is_nested or tensor.is_meta)
 
 
+def decoded(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return a quantized subclass's real values, if it has a method of its own for them."""
+    for name in ("get_original_weight", "dequantize"):
+        if getattr(type(tensor), name, None) is not getattr(torch.Tensor, name, None):
+            values: torch.Tensor = getattr(tensor, name)()
+            return values.to(tensor.dtype)
+    return None
+
+
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the CPU that later training cannot change. For a DTensor, every rank must ask."""
     tensor = tensor.detach()

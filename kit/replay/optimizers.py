@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transfor
 from torch.utils.hooks import RemovableHandle
 
 from kit.replay.state import State, Tensors
-from kit.tensors import host_copy, is_distributed, map_tensors
+from kit.tensors import decoded, host_copy, is_distributed, map_tensors
 
 # How an optimizer computes, not what.
 KERNELS = ("foreach", "fused", "capturable")
@@ -66,6 +66,8 @@ def values(weight: Tensor) -> Tensor:
     """Return a quantized weight's values as a plain tensor, and any other as it is."""
     if not is_quantized(weight):
         return weight
+    if (own := decoded(weight.detach())) is not None:
+        return own
     return torch.empty(weight.shape, dtype=weight.dtype, device=weight.device).copy_(
         weight.detach()
     )

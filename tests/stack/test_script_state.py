@@ -221,3 +221,16 @@ def test_a_nested_tensor_is_compared_by_its_values(cpu):
         return model(rows).values().square().mean()
 
     assert not wrong(watch(train(lambda: nn.Linear(6, 4), loss), cpu, checked_steps=1))
+
+
+def test_a_move_that_swaps_the_weights_works_as_it_does_unwatched(cpu):
+    def move(model):
+        model.zero_grad()
+        model.to(torch.float32)
+
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        loop = train(lambda: Around().to("cpu"), after_step=move, steps=6)
+        assert not wrong(watch(loop, cpu, checked_steps=[2]))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)

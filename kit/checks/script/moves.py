@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.replay.branches import Operation
+from kit.tensors import is_dense
 
 Place = tuple[weakref.ref[nn.Module], str]
 
@@ -36,7 +37,7 @@ class Moves:
             if len(_weights(tied)) > 1 and tied not in self._untied:
                 self._untied.append(tied)
             for moved in _weights({place}):
-                if moved.device.type not in ("cpu", "meta") and moved.dtype == value.dtype:
+                if is_dense(moved) and not moved.is_cpu and moved.dtype == value.dtype:
                     arrived = moved.detach().cpu()
                     if not torch.equal(arrived.nan_to_num(), value.nan_to_num()):
                         self.damaged[moved] = True

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.weak import WeakIdRef
 
 from kit.errors import headline
 from kit.replay.loop.tape import UnreplayableError
@@ -23,3 +30,16 @@ def guarded(task: str, note: Callable[[str], object]) -> Iterator[None]:
         note(str(error))
     except Exception as error:
         note(kits_failure(task, error))
+
+
+def allowing_swaps() -> AbstractContextManager[Any]:
+    """Let torch swap a tensor's contents though the kit's weak dictionaries know that tensor.
+
+    `Module.to` swaps quantized weights. A swap keeps the object, so those entries stay right.
+    """
+
+    def others(tensor: torch.Tensor) -> list[Any]:
+        entries = (WeakIdRef, weakref.KeyedRef)
+        return [ref for ref in weakref.getweakrefs(tensor) if not isinstance(ref, entries)]
+
+    return mock.patch.object(torch.utils, "weakref", SimpleNamespace(getweakrefs=others))

@@ -67,6 +67,11 @@ class Playback:
             stack.enter_context(torch.jit.optimized_execution(False))
             if not all(weight.is_cpu for weight in live.weights.values()):
                 stack.enter_context(_nms_as_on_accelerators())
+            if fabric := sys.modules.get("lightning.fabric.wrappers"):
+                # The script called fabric.backward, which the model's outputs insist on.
+                stack.enter_context(
+                    mock.patch.object(fabric, "_in_fabric_backward", True, create=True)
+                )
             run = _Run(self, reference, stack)
             stack.enter_context(
                 mock.patch.object(nn.Module, "__call__", _calling(run, nn.Module.__call__))

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 from kit.replay.anchors import int8_vectorwise_quant
 from kit.replay.loop.tape import UnreplayableError
-from kit.tensors import is_distributed, is_wrapper
-
-_DECODERS = ("get_original_weight", "dequantize")  # the methods that a tensor subclass may have
+from kit.tensors import decoded, is_distributed, is_wrapper
 
 
 class Dequantized(nn.Module):
@@ -40,8 +38,8 @@ def is_quantized(weight: Tensor) -> bool:
 def dequantized(weight: Any, layer: nn.Module | None) -> Tensor:
     """Return its values on the host. `layer` holds it, and may keep its scales."""
     with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-        values = _unpacked(weight, layer) if _is_packed(weight) else _decoded(weight)
-    if values is None:
+        values = _unpacked(weight, layer) if _is_packed(weight) else decoded(weight)
+    if values is None or getattr(weight, "act_quant_kwargs", None):  # which rounds the inputs too
         raise UnreplayableError(
             f"The kit cannot follow the arithmetic of a {type(weight).__name__}. It judges "
             "quantized weights that a layer multiplies by its inputs as they are."
@@ -61,15 +59,6 @@ def plain_layer(layer: nn.Module) -> dict[str, Any] | None:
 def compute_types(model: nn.Module) -> set[torch.dtype]:
     """Return the types that its packed layers cast their inputs to."""
     return {(plain_layer(m) or {}).get("compute_dtype") for m in model.modules()} - {None}  # type: ignore[return-value]
-
-
-def _decoded(weight: Any) -> Tensor | None:
-    kind = type(weight)
-    own = [n for n in _DECODERS if getattr(kind, n, None) is not getattr(Tensor, n, None)]
-    if not own or getattr(weight, "act_quant_kwargs", None):  # which rounds the inputs too
-        return None
-    values: Tensor = getattr(weight, own[0])()
-    return values.to(weight.dtype)
 
 
 # bitsandbytes keeps its scales beside the weight, and its kernels in the layer.

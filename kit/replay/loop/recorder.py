@@ -29,7 +29,7 @@ from kit.replay.compiling.monitor import Monitor
 from kit.replay.compiling.regions import Region
 from kit.replay.loop import between
 from kit.replay.loop.by_hand import ByHand, HandWatch
-from kit.replay.loop.guard import guarded
+from kit.replay.loop.guard import allowing_swaps, guarded
 from kit.replay.loop.names import Names
 from kit.replay.loop.sharding import Sharding
 from kit.replay.loop.stage import Stage
@@ -148,6 +148,7 @@ class LoopRecorder(ExitStack):
         apply = getattr(apply, "__func__", apply)  # from torch 2.14 on it is written in C++
         applying = classmethod(wrapper(apply, self._apply))
         self.enter_context(mock.patch.object(torch.autograd.Function, "apply", applying))
+        self.enter_context(allowing_swaps())
         self.enter_context(self.compiler.listening())
         self.enter_context(self._recording)
         self.callback(self._leave_hand)
