@@ -22,6 +22,7 @@ _CANCELLING = {
     _aten._log_softmax, _aten._log_softmax_backward_data, _aten.binary_cross_entropy_with_logits,
     _aten.log_sigmoid_backward, _aten.gelu, _aten.gelu_backward, _aten.softplus_backward,
 }  # fmt: skip
+_NORMS = (_aten.native_batch_norm.default, _aten.native_group_norm.default)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Rounding(TorchDispatchMode):
                 with Rounding(Grid(torch.float32, self.grid.shift)):  # as in a 16-bit kernel too
                     in_steps = decomposition_table[func](*args, **(kwargs or {}))
                 result.copy_(in_steps)
+            if func in _NORMS and result[0].numel() and result[2].numel():
+                self._scale_before_centring(result[0], result[2], *args[:2])
             if func is _aten.native_layer_norm_backward.default and self.grid.dtype.itemsize == 2:
                 self._sum_rows_in_turn(result, *args[:5])
             if not aliases:
@@ -69,6 +72,15 @@ class Rounding(TorchDispatchMode):
             if aliases[0].is_write and torch.Tag.pointwise in func.tags:
                 tree_map_only(Tensor, lambda made: made.copy_(self.grid.round(made)), result)
         return result
+
+    def _scale_before_centring(
+        self, output: Tensor, rstd: Tensor, inputs: Tensor, weight: Tensor | None
+    ) -> None:
+        """Kernels compute x * scale - mean * scale, which leaves rounding in a constant group."""
+        scale = rstd.repeat_interleave(inputs.shape[1] // rstd.shape[-1], -1)
+        scale = scale if weight is None else scale * weight
+        scaled = inputs * scale.reshape(-1, inputs.shape[1], *[1] * (inputs.dim() - 2))
+        output.add_(Grid(torch.float32, self.grid.shift).round(scaled) - scaled)
 
     def _sum_rows_in_turn(
         self,

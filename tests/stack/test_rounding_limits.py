@@ -75,6 +75,19 @@ def test_inputs_far_from_zero_are_no_fault(cpu):
     assert not wrong(watch(images(mix(), norm(), nn.Tanh(), offset=1e4), cpu, checked_steps=2))
 
 
+def test_a_norm_over_groups_of_one_value_is_no_fault(cpu):
+    class Residual(nn.Sequential):
+        def forward(self, inputs):
+            return inputs + super().forward(inputs[..., None])[..., 0]
+
+    def model():
+        nn.init.normal_((norm := nn.GroupNorm(8, 8)).bias, std=1e-6)
+        return nn.Sequential(nn.Linear(6, 8), Residual(norm, nn.ReLU()))
+
+    loop = train(model, optimizer=lambda weights: torch.optim.SGD(weights, 1e-3))
+    assert "failed" not in wrong(watch(loop, cpu, checked_steps=1)).values()
+
+
 def sure(logits, labels):
     return F.cross_entropy(logits + 13 * F.one_hot(labels, 3), labels)
 
