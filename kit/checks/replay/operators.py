@@ -125,10 +125,14 @@ def _coverage(survey: Survey) -> str:
     steps = f"step {first}" if first == last else f"steps {first} to {last}"
     if last - first >= len(set(survey.steps)):  # a script's phases
         steps = f"steps {', '.join(map(str, survey.steps))}"
+    sampled = (
+        f" To stay within the budget, {survey.sampled:,} of those were judged on samples, and "
+        f"{survey.passed_over:,} further calls, which repeat them or only view, were passed over."
+    )
     return (
         f"{survey.compared:,} of {survey.calls:,} calls of {steps} were compared, "
         f"and {survey.repeats:,} repeats in other layouts."
-    )
+    ) + sampled * bool(survey.sampled or survey.passed_over)
 
 
 def _left_out(survey: Survey) -> list[str]:

@@ -17,6 +17,7 @@ from kit.replay.operators import calls, memory
 from kit.replay.operators.calls import Call, Caller, NotComparedError, Operand
 from kit.replay.operators.kinds import OpKind, kind_of
 from kit.replay.operators.layouts import laid_out
+from kit.replay.operators.samples import Sample
 
 # A lazy device compiles a graph for each reading, so so many bytes of calls wait for the next.
 BATCH_BYTES = 1 << 29
@@ -48,14 +49,19 @@ class CallRunner:
     def is_here(self, place: Any) -> bool:
         return isinstance(place, torch.device) and place.type == self.device.torch_device.type
 
-    def begin(self, op: Any, arguments: dict[str, Any], caller: Caller) -> Call:
+    def begin(self, op: Any, arguments: dict[str, Any], caller: Caller, sample: Sample) -> Call:
         """Read the inputs of a call that is about to be made."""
         with unobserved():
-            return Call(op, calls.each(arguments, self._operand), caller)
+            own, _ = sample.items(arguments)
+            call = Call(op, calls.each(sample.arguments(own), self._operand), caller)
+            if sample.cut:
+                call.whole_shapes = calls.shapes_of(t for _, t in calls.named(own, Tensor))
+                call.whole = None if calls.written(op) else (sample, arguments)
+            return call
 
-    def end(self, call: Call, arguments: dict[str, Any], returned: Any) -> None:
+    def end(self, call: Call, arguments: dict[str, Any], returned: Any, sample: Sample) -> None:
         """Read its results. The call then waits for `collect`."""
-        self._read_results(call, arguments, returned, reads_inputs=True)
+        self._read_results(call, *sample.items(arguments, returned), True, sample)
         self._waiting.append(call)
 
     def repeat(self, call: Call, layout: str = "") -> None:
@@ -72,18 +78,23 @@ class CallRunner:
         return self._on_host(waiting)
 
     def _again(self, call: Call, layout: str) -> Call:
+        sample = Sample()
         with unobserved():
-            arguments = laid_out(call, layout, self.device.torch_device)
-            # A lazy device would compile a kernel for each view that is read.
-            if self.device.is_lazy:
+            if call.whole and not layout:  # a fault may need the whole call's shapes
+                sample, arguments = call.whole
+                again = self.begin(call.op, arguments, call.caller, sample)
+            elif self.device.is_lazy:  # which would compile a kernel for each view that is read
+                arguments = laid_out(call, layout, self.device.torch_device)
                 again = call.with_tensors(lambda tensor: tensor)
             else:
+                arguments = laid_out(call, layout, self.device.torch_device)
                 again = replace(call, arguments=calls.each(arguments, self._operand), results={})
         again.layout = layout
         with torch.no_grad(), torch._C._DisableAutocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of layouts that are slow
             returned = calls.invoke(call.op, arguments)
-        self._read_results(again, arguments, returned, reads_inputs=not self.device.is_lazy)
+        reads_inputs = not self.device.is_lazy
+        self._read_results(again, *sample.items(arguments, returned), reads_inputs, sample)
         return again
 
     def _on_host(self, waiting: list[Call]) -> Iterator[Call]:
@@ -114,22 +125,30 @@ class CallRunner:
         )
 
     def _read_results(
-        self, call: Call, arguments: dict[str, Any], returned: Any, reads_inputs: bool
+        self,
+        call: Call,
+        arguments: dict[str, Any],
+        returned: Any,
+        reads_inputs: bool,
+        sample: Sample,
     ) -> None:
         with unobserved():
             if arguments.get("non_blocking") and not self.device.is_lazy:
                 self.device.synchronize()  # a copy to the host may not have arrived
             outcome = calls.outcome(call.op, arguments, returned)
-            call.results = {name: self._hold(tensor) for name, tensor in outcome.items()}
+            call.results = {
+                name: self._hold(sample.take(name, tensor))
+                for name, tensor in sample.results(outcome).items()
+            }
             changed = {self._memory(outcome[name]) for name in outcome if name in call.operands}
             reads_inputs &= kind_of(call) not in (OpKind.VIEW, OpKind.UNSET)
             for name, tensor in calls.named(arguments, Tensor):
                 operand = call.operands[name]
                 operand.may_change = bool(changed) and self._memory(tensor) in changed
-                if name in outcome:
+                if name in call.results:
                     operand.after = call.results[name]
                 elif reads_inputs:
-                    operand.after = self._hold(tensor)
+                    operand.after = self._hold(sample.take(name, tensor))
             starts = [t.data_ptr() for t in self._written(call, outcome)]
             if len(set(starts)) < len(starts):  # as a moving average of tied weights does
                 raise NotComparedError("It is given the same memory to write to twice.")

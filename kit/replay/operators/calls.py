@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -50,6 +50,10 @@ class Call:
     caller: Caller = field(default_factory=Caller)
     results: dict[str, Tensor] = field(default_factory=dict)  # also the arguments that it wrote
     layout: str = ""  # of a repeat, whose inputs the kit laid out
+    # If it is a sample: the whole call's shapes, and while it can be made again, its arguments.
+    whole_shapes: str = ""
+    is_further: bool = False  # another sample of the call before
+    whole: tuple[Any, dict[str, Any]] | None = None
 
     @property
     def operator(self) -> str:
@@ -76,8 +80,7 @@ class Call:
 
     @property
     def shapes(self) -> str:
-        shapes = [str(list(tensor.shape)) for tensor in self.tensors or self.results.values()]
-        return " ".join(shapes[:4]) + " …" * (len(shapes) > 4)
+        return self.whole_shapes or shapes_of(self.tensors or self.results.values())
 
     def argument(self, name: str) -> Any:
         """Return an argument, or its default. A tensor comes as it was before the call."""
@@ -101,7 +104,13 @@ class Call:
             is_tensor = isinstance(value, Operand)
             return Operand(change(value.before), value.on_device) if is_tensor else value
 
-        return replace(self, arguments=each(self.arguments, changed), results={})
+        arguments = each(self.arguments, changed)
+        return replace(self, arguments=arguments, results={}, whole_shapes="", whole=None)
+
+
+def shapes_of(tensors: Iterable[Tensor]) -> str:
+    shapes = [str(list(tensor.shape)) for tensor in tensors]
+    return " ".join(shapes[:4]) + " …" * (len(shapes) > 4)
 
 
 def each(arguments: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:

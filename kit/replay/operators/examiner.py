@@ -17,6 +17,7 @@ from kit.replay.operators.judging import Judge, worst
 from kit.replay.operators.kinds import OpKind, kind_of
 from kit.replay.operators.layouts import layouts_for
 from kit.replay.operators.measures import Reading
+from kit.replay.operators.sampler import Sampler
 from kit.replay.operators.shrinking import shrunk
 from kit.replay.operators.survey import Survey
 
@@ -29,7 +30,10 @@ _TRIES = 3  # of a failing call by itself, since a race does not show each time
 
 
 class Examiner:
-    def __init__(self, device: Device, explain: Explain | None = None) -> None:
+    tries_layouts = True
+
+    def __init__(self, device: Device, explain: Explain | None = None, sampler: Sampler | None = None) -> None:
+        self.sampler = sampler or Sampler()
         self.bench, self.judge, self.survey = CallRunner(device), Judge(device.coarseness), Survey()
         self.explain = explain
         self.examples: dict[str, Call] = {}  # for each fault's place
@@ -75,7 +79,7 @@ class Examiner:
         return self.survey
 
     def _judge(self, call: Call) -> None:
-        for subject, readings in self.judge.in_step(call):
+        for subject, readings in self.judge.in_step(call, self.sampler.allowance > 0):
             # A draw cannot be made again without moving the user's generator.
             can_repeat = subject is call and not call.layout and kind_of(call) is not OpKind.RANDOM
             if can_repeat and worst(readings).share > 1:
@@ -144,6 +148,7 @@ class Examiner:
             self.judge_waiting()
 
     def _keep(self, call: Call, readings: list[Reading], is_new: bool) -> None:
+        call.whole = None  # the device's own tensors
         self.survey.add(call, worst(readings), is_new)
         if stated := self.judge.stated(call):
             self.survey.notes.add(stated.reason)
@@ -152,7 +157,7 @@ class Examiner:
             place = self.survey.add_fault(call, reading, evidence)
             if self.survey.faults[place].reading is reading:
                 self.examples[place] = call
-        if not call.layout and layouts_for(call):
+        if self.tries_layouts and not (call.layout or call.is_further) and layouts_for(call):
             key = self._distinguishing(call)
             earlier = self._distinct.get(key)
             if earlier is None or len(layouts_for(earlier)) < len(layouts_for(call)):

@@ -63,13 +63,18 @@ class Judge:
         rule, stated = RULES[kind_of(call)], self.stated(call)
         return replace(rule, bias=max(rule.bias, allowance.stated_bias(call, result, stated)))
 
-    def in_step(self, call: Call) -> list[tuple[Call, list[Reading]]]:
+    def in_step(self, call: Call, has_seen_all: bool = True) -> list[tuple[Call, list[Reading]]]:
         """Judge a call of the step.
 
         A backward call may also show that its forward call saved something wrong.
         """
         readings, unusual = self.alone(call), self._saved.behind(call)
         if unusual is None:
+            if not has_seen_all and worst(readings).share > 1 and self._saved.may_be_unusual(call):
+                raise NotComparedError(
+                    "Its forward kernel saves results in a form of its own, so a sample of it "
+                    "cannot be judged."
+                )
             return [(call, readings)]
         again = self.alone(saved.with_true_inputs(call, unusual))
         if worst(again).share <= 1:

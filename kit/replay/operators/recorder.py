@@ -22,12 +22,15 @@ from kit.replay.operators import calls, memory
 from kit.replay.operators.bench import BATCH_BYTES
 from kit.replay.operators.callers import Callers
 from kit.replay.operators.calls import NotComparedError
+from kit.replay.operators.cuts import Arguments
 from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.kinds import is_attention
+from kit.replay.operators.samples import Sample
 from kit.tensors import named_tensors
 
 FUSED_DROPOUT = "Fused attention hides its dropout's mask, so it was judged in a call without."
 EVALUATION = "Of a model's many calls with no gradient, only the first few were looked at."
+Part = tuple[Arguments, list[Sample]]
 _LARGEST_BUFFER = 2**27  # values. DeepSpeed's buckets have 5e8, however small the model.
 
 
@@ -97,40 +100,51 @@ class _Mode(TorchDispatchMode):
             return func(*args, **kwargs)
         if isinstance(func, torch._ops.OpOverload) and any(map(_has_own_dispatch, types)):
             return NotImplemented  # a subclass turns it into calls on plain tensors
-        parts = []
+        parts: list[Part] = []
         with self.examiner.containing(func), torch._C.DisableTorchFunction():
             parts = self._to_judge(func, args, kwargs)
         with _lazy_signs():
             if not parts:
                 return _settled(func, func(*args, **kwargs))
             if len(parts) == 1:
-                return self.run(func, args, kwargs, parts[0])
-            returned = [self.run(func, *calls.split(func, part), part) for part in parts]
+                return self.run(func, args, kwargs, *parts[0])
+            returned = [self.run(func, *calls.split(func, part[0]), *part) for part in parts]
         return [tensor for part in returned for tensor in part] if func._schema.returns else None
 
-    def run(self, op: Any, args: Sequence[Any], kwargs: Any, arguments: dict[str, Any]) -> Any:
+    def run(
+        self, op: Any, args: Any, kwargs: Any, arguments: Arguments, samples: list[Sample]
+    ) -> Any:
         """Make the user's call, once and as it came. Only it may raise."""
-        call, hides_mask = None, is_attention(op) and arguments.get("dropout_p")
+        begun, hides_mask = [], is_attention(op) and arguments.get("dropout_p")
         with self.examiner.containing(op):
-            call = self.bench.begin(op, arguments, self.callers.now())
+            if hides_mask:
+                self.survey.notes.add(FUSED_DROPOUT)
+                arguments["dropout_p"] = 0.0
+            caller = self.callers.now()
+            begun = [(self.bench.begin(op, arguments, caller, s), s) for s in samples]
         returned = op(*args, **kwargs)
-        if call:
+        if begun:
             with self.examiner.containing(op):
-                if hides_mask:
-                    self.survey.notes.add(FUSED_DROPOUT)
-                    call.arguments["dropout_p"] = arguments["dropout_p"] = 0.0
-                self.bench.end(
-                    call, arguments, calls.invoke(op, arguments) if hides_mask else returned
-                )
-        del call  # so that it goes as soon as it is judged
+                judged = calls.invoke(op, arguments) if hides_mask else returned
+                for sample in self.examiner.sampler.suspects(op, arguments, judged, samples):
+                    begun.append((self.bench.begin(op, arguments, caller, sample), sample))
+                for number, (call, sample) in enumerate(begun):
+                    call.is_further = number > 0
+                    self.bench.end(call, arguments, judged, sample)
+                del begun, call  # so that each goes as soon as it is judged
         if self.bench.is_due:
             self.examiner.judge_waiting()
         return returned
 
-    def _to_judge(self, op: Any, args: Any, kwargs: Any) -> list[dict[str, Any]]:
-        """Return the call's arguments by name, in parts. No part, if no kernel runs here."""
+    def _to_judge(self, op: Any, args: Any, kwargs: Any) -> list[Part]:
+        """Return the call's arguments by name, in parts. No part, if it is not to be judged."""
         if not isinstance(op, torch._ops.OpOverload):
             raise NotComparedError("It runs a function, and is no kernel.")
+        sampler = self.examiner.sampler
+        is_whole = sampler.takes_whole(args)
+        if not (is_whole or sampler.is_due(op, args)):
+            self.survey.passed_over += 1
+            return []
         arguments = calls.by_name(op, args, kwargs)
         tensors = [tensor for _, tensor in calls.named(arguments, Tensor)]
         places = [arguments.get("device"), *(tensor.device for tensor in tensors)]
@@ -140,7 +154,12 @@ class _Mode(TorchDispatchMode):
             raise NotComparedError("It is captured in a graph, where no result can be read.")
         if reason := _unreadable(op, arguments, tensors):
             raise NotComparedError(reason)
-        return list(_parts(arguments)) if calls.is_on_lists(op) else [arguments]
+        if is_whole:
+            parts = _parts(arguments) if calls.is_on_lists(op) else [arguments]
+            return [(part, [Sample()]) for part in parts]
+        samples = sampler.samples(op, arguments)
+        self.survey.passed_over += not samples
+        return [(arguments, samples)] if samples else []
 
 
 @contextmanager

@@ -66,6 +66,11 @@ class Saved:
         values = {s: true[result] for result, s in saved_results(call).items() if result in true}
         self._unusual[_key(call)] = Unusual(call, readings, values)
 
+    def may_be_unusual(self, call: Call) -> bool:
+        """Return whether some forward call of this backward call's kind saved something unusual."""
+        kinds = (tuple(saved_results(u.call).values()) for u in self._unusual.values())
+        return bool(wanted := saved_inputs(call)) and wanted in kinds
+
     def behind(self, call: Call) -> Unusual | None:
         """Return what was unusual about the forward call that this backward call belongs to."""
         unusual = self._unusual.get(_key(call)) if self._unusual and saved_inputs(call) else None

@@ -47,6 +47,8 @@ class Survey:
     unjudged: Counter[tuple[str, str]] = field(default_factory=Counter)  # with what the kit raised
     unsteady: Counter[str] = field(default_factory=Counter)  # wrong in the step, and right alone
     compared: int = 0
+    sampled: int = 0  # of those, in a part of their values
+    passed_over: int = 0  # beyond the budget: repeats of a sampled call, and large views
     repeats: int = 0  # in other layouts
     refused: Counter[str] = field(default_factory=Counter)  # such repeats, by operator
     notes: set[str] = field(default_factory=set)
@@ -66,6 +68,8 @@ class Survey:
             whole.unjudged += part.unjudged
             whole.unsteady += part.unsteady
             whole.compared += part.compared
+            whole.sampled += part.sampled
+            whole.passed_over += part.passed_over
             whole.repeats += part.repeats
             whole.refused += part.refused
             whole.notes |= part.notes
@@ -79,11 +83,12 @@ class Survey:
 
     def add(self, call: Call, reading: Reading, is_new: bool = True) -> None:
         found = Worst.of(call, reading)
-        counts = is_new and not call.layout
+        counts = is_new and not (call.layout or call.is_further)
         _keep(
             self.rows, (found.operator, found.dtype, call.caller.direction), found
         ).calls += counts
         self.compared += counts
+        self.sampled += counts and bool(call.whole_shapes)
         self.repeats += bool(call.layout)
 
     def add_fault(self, call: Call, reading: Reading, evidence: dict[str, float]) -> str:

@@ -59,6 +59,8 @@ def _reproducer(examiner: Examiner, call: Call, reading: Reading) -> Reproducer 
     """Write a script, on made-up numbers if they show the fault: a run's own must stay private."""
     failing = partial(_failing, examiner, reading)
     if not (own := failing(call)):
+        if call.whole_shapes:
+            return "No script shows it: it needs the whole call, of which only a sample was kept."
         return "No script shows it, since the same call is right when it is made alone."
     for other in _stand_ins(call):
         if whole := failing(other):

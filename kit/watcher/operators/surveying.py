@@ -14,6 +14,7 @@ from kit.records import write_record
 from kit.replay import state
 from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.recorder import recording
+from kit.replay.operators.sampler import Sampler
 from kit.replay.operators.survey import Survey
 from kit.watcher.operators.evidence import evidence_for
 from kit.watcher.operators.reproducing import reproducers
@@ -22,8 +23,8 @@ USUAL_STEP = 2  # the first in which an optimizer has a state
 
 
 class Surveyor:
-    def __init__(self, device: Device) -> None:
-        self._examiner = Examiner(device, evidence_for)
+    def __init__(self, device: Device, sampler: Sampler | None = None) -> None:
+        self._examiner = Examiner(device, evidence_for, sampler)
 
     def watching(
         self, step: int, name_of: Callable[[nn.Module], str], lasting: Sequence[Any] | None = None
