@@ -154,6 +154,16 @@ class Timing:
 
 
 @dataclass
+class Curve:
+    """A measurement of a whole run. Each point stands for the steps since the one before."""
+
+    name: str
+    steps: list[int]
+    values: list[float | None]  # None is not finite
+    limit: float | None = None
+
+
+@dataclass
 class Scope:
     """What a case's verdict covers."""
 
@@ -301,6 +311,7 @@ class CaseResult:
     traps: list[str] = field(default_factory=list)  # known ones that it met, each with its cure
     bisect: str = ""  # the command
     allow: dict[str, bool] = field(default_factory=dict)  # each allowance, and whether it matched
+    curves: list[Curve] = field(default_factory=list)
 
     def reproduced(self) -> list[Location | WrongOperator]:
         """Return the faults that may have a reproducer."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import codecs
 import io
 import math
+import uuid
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE, BOM_UTF32_BE, BOM_UTF32_LE
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -102,3 +103,15 @@ def _guess(path: Path, sample: bytes, wide: bool) -> str:
     mess = math.inf if wide else _MOST_MESS
     match = from_bytes(sample, threshold=mess, cp_isolation=choice).best()
     return match.encoding if match else ""
+
+
+def write_atomically(path: Path, parts: Iterable[str]) -> None:
+    """Write a file so that a reader, or a full disk, meets the old one or the new, never half."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(parts)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
 
 from kit.devices import Device
+from kit.errors import InputError
 from kit.live.block import Block
+from kit.live.job.block import JobBlock
 from kit.live.options import Options
 from kit.live.run import Run
 
@@ -22,6 +27,8 @@ def watch(
     equivalences: bool = False,
     allow: str | Sequence[str] = (),
     name: str | None = None,
+    whole_run: bool = False,
+    out: str | os.PathLike[str] | None = None,
 ) -> AbstractContextManager[Run]:
     """Check the training that a `with` block does, and let it run to its end.
 
@@ -35,8 +42,19 @@ def watch(
     equivalences: whether to check padding, caching and their like, on a Hugging Face model.
     allow: intended findings, as CHECK or CHECK:PLACE, beside those of `[tool.kit] allow`.
     name: of the case in a saved run. By default that of the calling function or file.
+    whole_run: follow every step with the cheap checks, and change nothing, as `kit watch` does.
+    out: the folder that a whole run keeps current. By default a new one under outputs/.
     """
     __tracebackhide__ = True
     caller = sys._getframe(1)
     options = Options.read(device, checked_steps, operators, equivalences, allow, name, caller)
-    return Block(options)
+    if not whole_run:
+        if out is not None:
+            raise InputError("out is for whole_run=True.", "Call run.save(folder) after the block.")
+        return Block(options)
+    if device or checked_steps or equivalences or operators is not None:
+        raise InputError(
+            "A whole run takes no device, checked_steps, operators or equivalences.",
+            "Leave them out, or check a few steps in a block of its own.",
+        )
+    return JobBlock(replace(options, out=None if out is None else Path(out).expanduser()))

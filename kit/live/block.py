@@ -11,6 +11,7 @@ from types import TracebackType
 from kit.checks.outcome import Outcome
 from kit.errors import InputError, KitError, headline, passes_on
 from kit.live import display
+from kit.live.case import case_of
 from kit.live.concluding import Concluded, conclude
 from kit.live.options import Options
 from kit.live.ranks import refuse_xla_replica
@@ -27,14 +28,7 @@ class Block:
 
     def __enter__(self) -> Run:
         __tracebackhide__ = True
-        refuse_xla_replica()
-        if OPEN:  # torch's hooks are the whole process's
-            raise InputError(
-                "The kit is already watching this process, in an outer kit.watch block or under "
-                "`kit run`.",
-                "That checks all that trains here: remove the inner block, or put it after the "
-                "outer one.",
-            )
+        require_alone()
         run, watcher = Run(self._options), BlockWatcher(self._options.plan, self._options.device)
         with ExitStack() as on_failure:
             on_failure.callback(watcher.close)
@@ -49,7 +43,7 @@ class Block:
         run, watcher = self._open.pop()
         is_first = watcher.rank == 0
         crash = None if isinstance(error, SystemExit) and not error.code else error
-        _drop_own_frames(frames)
+        drop_own_frames(frames)
         try:
             found = self._conclude(watcher, crash)
         except KeyboardInterrupt as interrupt:
@@ -60,7 +54,9 @@ class Block:
             gc.collect()  # the copies of the weights are large, and in cycles
         if crash is not None:
             found.outcome.error = KitError(f"The block raised {headline(crash).rstrip('.: ')}.")
-        case = run.finish(found, is_first, is_told=crash is not None or display.is_notebook())
+        case = case_of(found, self._options, run.seconds)
+        is_told = crash is not None or display.is_notebook()
+        run.finish(case, is_first, is_told, found.files, found.excerpts)
         if is_first:
             display.show(case, found.files)
         if crash is not None and error is None:  # the replay was interrupted
@@ -82,7 +78,19 @@ class Block:
             return conclude(watcher, self._options)
 
 
-def _drop_own_frames(frames: TracebackType | None) -> None:
+def require_alone() -> None:
+    __tracebackhide__ = True
+    refuse_xla_replica()
+    if OPEN:  # torch's hooks are the whole process's
+        raise InputError(
+            "The kit is already watching this process, in an outer kit.watch block or under "
+            "`kit run` or `kit watch`.",
+            "That checks all that trains here: remove the inner block, or put it after the "
+            "outer one.",
+        )
+
+
+def drop_own_frames(frames: TracebackType | None) -> None:
     """Make a traceback read as it would unwatched, unless the kit itself has raised."""
     entries = []
     while frames:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import platform
 import re
 import sys
@@ -12,10 +11,9 @@ from kit.allowances import matched, without_allowed
 from kit.live.concluding import Concluded
 from kit.live.options import Options
 from kit.records import read_check
-from kit.results import CaseResult, Status, to_json, worst
+from kit.results import CaseResult, Status, to_json
 from kit.secrets import Secrets
-from kit.wording.labels import tally
-from kit.wording.margin import measurement
+from kit.wording.labels import verdict_of
 
 _PARAMETER = re.compile(r"-p (\w+)(?:=(\w+))?")  # as the checks name one, for `kit run`
 
@@ -45,23 +43,8 @@ def case_of(found: Concluded, options: Options, seconds: float) -> CaseResult:
         operators=found.operators,
         allow=matched(options.allow, checks),
     )
-    case.status, case.reason = _verdict(case)
+    case.status, case.reason = verdict_of(case)
     return Secrets().hide_within(case)
-
-
-def _verdict(case: CaseResult) -> tuple[Status, str]:
-    status = worst(check.status for check in case.checks)
-    if case.crash and status is not Status.FAILED:
-        return Status.ERROR, case.crash
-    if status is Status.PASSED:
-        return status, f"{tally(case.checks, ' passed')}."
-    if status is Status.SKIPPED or not case.checks:
-        return Status.UNVALIDATED, "No check was judged."
-    first, *others = (check for check in case.checks if check.status is status)
-    also = f" (also {', '.join(check.name for check in others)})" if others else ""
-    has_number = first.measured is not None and math.isfinite(first.measured)
-    said = measurement(first) if has_number else first.detail.rstrip(".")
-    return status, f"{first.name}: {said}{also}."
 
 
 def _reworded(text: str) -> str:

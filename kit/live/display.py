@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from kit.job.curves import as_svg
 from kit.results import DOES_NOT_APPLY, OFF, CaseResult, Check, Status
 from kit.wording.labels import applying, label_counts, reason_lines, tally
 from kit.wording.margin import margin, measurement
@@ -61,6 +62,7 @@ def as_html(case: CaseResult, files: Path | None) -> str:
         head = "".join(f'<th style="{_CELL}">{name}</th>' for name in header)
         table = f"<thead><tr>{head}</tr></thead><tbody>{rows}</tbody>"
         parts.append(f'<table style="margin-left: 0; table-layout: auto">{table}</table>')
+    parts += ["<div>", *map(as_svg, case.curves), "</div>"] if case.curves else []
     parts += [f"<p>{escape(note)}</p>" for note in _notes(case, files)]
     for label in (OFF, DOES_NOT_APPLY):
         if checks := [check for check in case.checks if check.label == label]:
@@ -68,6 +70,16 @@ def as_html(case: CaseResult, files: Path | None) -> str:
             summary = f'<summary style="cursor: pointer">{label_counts(checks)}</summary>'
             parts.append(f"<details>{summary}<ul>{items}</ul></details>")
     return "".join(parts)
+
+
+def as_page(case: CaseResult) -> str:
+    style = "font: 15px/1.5 system-ui, sans-serif; color-scheme: light dark; margin: 20px"
+    return (
+        f'<!DOCTYPE html><html lang="en" style="{style}"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width"><style>td, th { padding: 2px 8px }'
+        f"</style><title>{escape(_headline(case))}</title><p>{escape(case.reason)}</p>"
+        f"{as_html(case, None)}</html>"
+    )
 
 
 def _judged(case: CaseResult) -> list[Check]:

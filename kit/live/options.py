@@ -31,6 +31,7 @@ class Options:
     name: str
     file: str  # of the call
     line: int
+    out: Path | None = None  # the folder of a whole run
 
     @property
     def place(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -31,6 +32,22 @@ def refuse_xla_replica() -> None:
             "kit.watch cannot judge a replica of torch_xla.launch.",
             "Remove the block, and check the script with `kit run`.",
         )
+
+
+def from_first_rank(make: Callable[[], str]) -> str:
+    """Return on every rank what the first one makes. A rank that is left alone makes its own."""
+    rank, size = world()
+    if size == 1:
+        return make()
+    store, key = distributed.distributed_c10d._get_default_store(), f"kit.watch {next(_blocks)}"
+    if rank == 0:
+        store.set(key, text := make())
+        return text
+    try:
+        store.wait([key], PATIENCE)
+        return str(store.get(key).decode())
+    except RuntimeError:
+        return make()
 
 
 def meet_ranks(rank: int, size: int) -> Any:

@@ -6,13 +6,12 @@ import os
 import time
 import warnings
 import weakref
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
 from kit.errors import InputError
 from kit.live import display, saving
-from kit.live.case import case_of
-from kit.live.concluding import Concluded
 from kit.live.options import Options
 from kit.records import RECORDS_VARIABLE
 from kit.results import CaseResult, Check, Status
@@ -29,6 +28,7 @@ class Run:
     """
 
     def __init__(self, options: Options) -> None:
+        self.folder: Path | None = None  # that a whole run has kept current
         self._options = options
         self._started, self._began = datetime.now(timezone.utc), time.monotonic()
         self._case: CaseResult | None = None
@@ -90,18 +90,27 @@ class Run:
     def _repr_html_(self) -> str | None:
         return display.as_html(self._read(), self._files) if self._case else None
 
-    def finish(self, found: Concluded, is_first_rank: bool, is_told: bool) -> CaseResult:
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def finish(
+        self,
+        case: CaseResult,
+        is_first_rank: bool,
+        is_told: bool,
+        files: Path | None = None,
+        excerpts: Sequence[str] = (),
+    ) -> None:
         """Take the block's results. Unless the user `is_told` of a failure, it must be read."""
-        self._case = case = case_of(found, self._options, time.monotonic() - self._began)
-        self._files, self._is_first_rank = found.files, is_first_rank
-        self._excerpts = found.excerpts
+        self._case, self._files, self._is_first_rank = case, files, is_first_rank
+        self._excerpts = list(excerpts)
         if case.status is not Status.PASSED and is_first_rank and not is_told:
             text = f"Nobody looked at this run, which did not pass. {case.reason} Call assert_ok()."
             where = self._options.file, self._options.line
             self._unasked = weakref.finalize(
                 self, warnings.warn_explicit, text, UserWarning, *where
             )
-        return case
 
     def _read(self) -> CaseResult:
         __tracebackhide__ = True

@@ -23,18 +23,12 @@ def save(case: CaseResult, started: datetime, files: Path | None, folder: Path) 
     """Write results.json and the reproducers. Nothing that exists is ever replaced."""
     __tracebackhide__ = True
     case, secrets = deepcopy(case), Secrets()
-    case.packages = _packages()
+    case.packages = installed_packages()
     own = Path("cases", case.id.replace("/", "@"))
     has_files = bool(files and files.is_dir())
     for fault in case.reproduced():
         fault.reproducer = f"{own}/{fault.reproducer}" if fault.reproducer and has_files else None
-    run = RunResult(
-        kit_version=__version__,
-        started=started.isoformat(timespec="seconds"),
-        seconds=case.seconds,
-        machine=describe_machine(),
-        cases=[case],
-    )
+    run = run_of(case, started)
     text = json.dumps(to_json(secrets.hide_within(run)), indent=1, allow_nan=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,7 +49,17 @@ def save(case: CaseResult, started: datetime, files: Path | None, folder: Path) 
         ) from None
 
 
-def _packages() -> dict[str, str]:
+def run_of(case: CaseResult, started: datetime) -> RunResult:
+    return RunResult(
+        kit_version=__version__,
+        started=started.isoformat(timespec="seconds"),
+        seconds=case.seconds,
+        machine=describe_machine(),
+        cases=[case],
+    )
+
+
+def installed_packages() -> dict[str, str]:
     """Return the installed versions. Of two on the path, the first is the one that is imported."""
     found: dict[str, str] = {}
     for package in metadata.distributions():

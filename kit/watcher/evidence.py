@@ -135,6 +135,7 @@ class Evidence:
     schedules: list[Lapse]
     timed: TimedSteps
     losses: dict[str, float]  # by place, as "loss at step 3"
+    origin: str  # of the first loss that is not finite
     non_finite: dict[str, int]  # how many values of each weight and buffer, at the end
     placement: Placement
     compilation: Compilation

@@ -35,6 +35,7 @@ class Losses:
     ) -> None:
         self._swaps: list[tuple[Any, str, Any, Any]] = []
         self.is_listening = False
+        self.on_suspect: Callable[[Tensor], None] = lambda loss: None
         self._step, self._guard = step, guard
         self._unread: list[tuple[int, Tensor]] = []
         self._values: dict[int, float] = {}  # by step: a loss that is not finite, or its first
@@ -68,12 +69,12 @@ class Losses:
             setattr(owner, name, own) if own else delattr(owner, name)
         self.is_listening = False
 
-    def backward(self, roots: Any) -> None:
+    def backward(self, roots: Any, keeps: bool = True) -> None:
         """Keep the losses. They are read much later, so that no step waits for the device."""
         with torch._C.DisableTorchFunction():
             for root in (root for root in roots if _is_number(root) and root.grad_fn):
                 self._trained_up_to = max(self._trained_up_to, root.grad_fn._sequence_nr())
-                self._unread.append((self._step(), root.detach()))
+                self._unread += [(self._step(), root.detach())] if keeps else []
             if len(self._unread) >= _MOST_UNREAD:
                 self._read_all()
 
@@ -100,6 +101,7 @@ class Losses:
             nodes = list(_graph(loss.grad_fn))
             if all(node._sequence_nr() > self._trained_up_to for node in nodes):
                 self._suspects[key := object()] = self._step()
+                self.on_suspect(loss)
                 for node in nodes:
                     node.register_prehook(lambda _, key=key: self._suspects.pop(key, None) and None)
 

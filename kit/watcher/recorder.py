@@ -194,6 +194,15 @@ class LoopRecorder(ExitStack):
         return stack
 
     @property
+    def hears_loop(self) -> bool:
+        """Whether probes hear the torch functions that the loop calls outside its models."""
+        return self.step is not None
+
+    @property
+    def is_foreign_thread(self) -> bool:
+        return threading.get_ident() != self._thread
+
+    @property
     def has_begun(self) -> bool:
         return bool(self.names.optimizers or self.by_hand.watch or self.number > 1)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
@@ -29,6 +29,7 @@ from kit.watcher import recorder
 from kit.watcher.losses import Losses
 from kit.watcher.operators.surveying import Surveyor
 from kit.watcher.plan import Plan
+from kit.watcher.probes.probe import Probe
 from kit.watcher.probes.shipped import PROBES
 from kit.watcher.ranks.merging import merged_survey
 from kit.watcher.ranks.recorder import RankRecorder
@@ -68,6 +69,7 @@ class Watcher(RankRecorder):
     skips_still_steps = True  # whose learning rate is zero
     traces_handlers = True  # that could hide a crash of the loop
     hears_backward = True
+    probe_kinds: Sequence[type[Probe]] = PROBES
 
     def __init__(
         self, plan: Plan, device: Device, stop: Callable[[], None], team: Team | None = None
@@ -103,7 +105,7 @@ class Watcher(RankRecorder):
         self.enter_context(self.losses.prepared())
         self.callback(self.swallowed.close)
         self.enter_context(self._survey_open)
-        for kind in PROBES if self.is_checking else ():
+        for kind in self.probe_kinds if self.is_checking else ():
             self.probes.append(probe := self.enter_context(kind(self)))
             probe.start()
         return self

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 
-from kit.results import ALLOWED, DOES_NOT_APPLY, NOT_JUDGED, OFF, Check, Status
+from kit.results import ALLOWED, DOES_NOT_APPLY, NOT_JUDGED, OFF, CaseResult, Check, Status, worst
+from kit.wording.margin import measurement
 from kit.wording.text import listing, plural
 
 _WRONG = (Status.FAILED, Status.ERROR, Status.UNVALIDATED, Status.KNOWN)
@@ -48,3 +50,19 @@ def reason_lines(checks: list[Check], label: str) -> list[str]:
     """Return `padding and packing: REASON` for each reason that checks have this label."""
     groups = names_by_reason(checks, label).items()
     return [f"{listing(names)}: {reason}".removesuffix(": ") for reason, names in groups]
+
+
+def verdict_of(case: CaseResult) -> tuple[Status, str]:
+    """Return the status and reason of a case that no notebook ran."""
+    status = worst(check.status for check in case.checks)
+    if case.crash and status is not Status.FAILED:
+        return Status.ERROR, case.crash
+    if status is Status.PASSED:
+        return status, f"{tally(case.checks, ' passed')}."
+    if status is Status.SKIPPED or not case.checks:
+        return Status.UNVALIDATED, "No check was judged."
+    first, *others = (check for check in case.checks if check.status is status)
+    also = f" (also {', '.join(check.name for check in others)})" if others else ""
+    has_number = first.measured is not None and math.isfinite(first.measured)
+    said = measurement(first) if has_number else first.detail.rstrip(".")
+    return status, f"{first.name}: {said}{also}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from kit.checks.replay.parity import failing_checks, failing_steps
 from kit.devices import Device
 from kit.errors import AbsentError
 from kit.records import FILES_VARIABLE, write_record
-from kit.replay.operators.survey import Survey, Worst
+from kit.replay.operators.survey import UNREPEATABLE, Survey, Worst
 from kit.replay.parity import Parity
 from kit.results import Check, Finding, Operators, Status, WrongOperator
 from kit.watcher.evidence import Evidence
@@ -115,6 +116,11 @@ def _describe(worst: Worst) -> str:
     caller = ", ".join(filter(None, [worst.caller.direction, worst.caller.module]))
     inputs = f"{worst.layout} inputs " if worst.layout else ""
     sentence = f"{worst.reading.text} The call is on {inputs}{worst.shapes} ({caller})."
+    if UNREPEATABLE in worst.evidence:
+        return (
+            f"{sentence} The same call was right when it was repeated, so the hardware is "
+            f"unrepeatable: host {socket.gethostname()}, rank {os.environ.get('RANK', 0)}."
+        )
     if re.search("scaled_dot_product.*backward", worst.operator):
         sentence += " Or its forward kernel saved a wrong logsumexp: the two are judged as a pair."
     return sentence
@@ -125,6 +131,8 @@ def _coverage(survey: Survey) -> str:
     steps = f"step {first}" if first == last else f"steps {first} to {last}"
     if last - first >= len(set(survey.steps)):  # a script's phases
         steps = f"steps {', '.join(map(str, survey.steps))}"
+    if len(survey.steps) > 8:
+        steps = f"{len(survey.steps):,} steps from {first:,} to {last:,}"
     sampled = (
         f" To stay within the budget, {survey.sampled:,} of those were judged on samples, and "
         f"{survey.passed_over:,} further calls, which repeat them or only view, were passed over."

@@ -16,8 +16,9 @@ def finite(evidence: Evidence) -> Check:
     losses, counts = evidence.losses, evidence.non_finite
     if not (losses or counts):
         return unjudged("finite", "No loss or weight was seen.")
+    origin = f" {evidence.origin}".rstrip() if evidence.has("origin") else ""
     problems = [
-        Finding(where, 1, 0, detail=f"It is not finite: {loss}.")
+        Finding(where, 1, 0, detail=f"It is not finite: {loss}.{origin}")
         for where, loss in losses.items()
         if not math.isfinite(loss)
     ][:_MOST_LOSSES]

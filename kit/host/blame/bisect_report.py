@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kit.host.blame.conclusion import Bisection, Culprit, changes_text, short
-from kit.host.report.files import write_atomically
 from kit.host.report.markdown import markdown_block, markdown_table, markdown_text
 from kit.host.report.pages import write_page
 from kit.results import to_json
+from kit.textfiles import write_atomically
 from kit.wording.text import listing, one_line, plural
 
 REPORTS = ("bisect.json", "index.html", "issue.md")

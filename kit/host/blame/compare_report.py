@@ -15,11 +15,11 @@ from kit.host.blame.changes import Kind
 from kit.host.blame.compare import Move, RunDiff
 from kit.host.blame.conclusion import short
 from kit.host.blame.performance import Performance
-from kit.host.report.files import write_atomically
 from kit.host.report.markdown import markdown_block, markdown_code, markdown_text
 from kit.host.report.pages import write_page
 from kit.host.report.tables import LEADING_PACKAGES
 from kit.results import Status, to_json
+from kit.textfiles import write_atomically
 from kit.wording.text import GLYPHS, duration, listing, memory, one_line, printable
 
 _SECTIONS = (

@@ -13,12 +13,12 @@ from kit.host.blame.search import END_RUNS, PAIR, Boundary, FlakyError, Mix, Ver
 from kit.host.blame.symptoms import Symptom, WrongCheck, checks_in
 from kit.host.blame.trials import Trial, Trials, UnrepeatableError, UntimedError
 from kit.host.planning.options import rerun_command
-from kit.host.report.files import write_atomically
 from kit.host.stacks import Overrides
 from kit.host.stacks.credentials import without_credentials
 from kit.machine import describe_machine
 from kit.results import FORMAT, MATCHES_PINNED, Check, Location
 from kit.secrets import hide_named
+from kit.textfiles import write_atomically
 from kit.wording.text import listing
 
 Outcome = Literal["found", "flaky", "not-reproduced", "inconclusive"]

@@ -19,6 +19,7 @@ from kit.host.cli import (
     listing,
     running,
     selftest,
+    watching,
 )
 from kit.host.cli.console import complain
 from kit.host.cli.options import WithScriptArguments
@@ -28,6 +29,7 @@ from kit.host.execution.stopping import stop_signals
 EXAMPLES = """\b
 Examples:
   kit run train.py -- --lr 3e-4    your own script, unchanged
+  kit watch -- python train.py     the real job, to its end
   kit run                          four tiny models on the CPU and on torch_xla
   kit run bert/xla-cpu -p steps=20
   kit run llama/cpu --upgrade transformers
@@ -48,6 +50,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command(cls=WithScriptArguments, epilog=running.EXAMPLES)(running.run)
+app.command(epilog=watching.EXAMPLES, context_settings={"allow_interspersed_args": False})(
+    watching.watch
+)
 app.command("list")(listing.list_catalog)
 app.command()(doctor.doctor)
 app.command()(environments.lock)

@@ -23,12 +23,12 @@ from kit.host.execution.schedule import accelerator
 from kit.host.execution.searching import bisect_command
 from kit.host.execution.shell import shown_variables, stack_variables
 from kit.host.planning.plan import Job
-from kit.host.report.files import write_atomically
 from kit.host.stacks import Environment, LackingError, UnsupportedPlatformError
 from kit.records import FILES_VARIABLE, KEPT_VARIABLE, PINNED_VARIABLE
 from kit.results import MATCHES_PINNED, CaseResult, Status
 from kit.secrets import Secrets, hide_named
 from kit.supervision import private_folder
+from kit.textfiles import write_atomically
 
 
 @dataclass(frozen=True)

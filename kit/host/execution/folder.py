@@ -16,9 +16,9 @@ from kit.errors import InputError
 from kit.fields import read_as
 from kit.host.execution import inputs
 from kit.host.report import read_run
-from kit.host.report.files import write_atomically
 from kit.host.report.migration import migrate
 from kit.results import FORMAT, CaseResult, Status, to_json
+from kit.textfiles import write_atomically
 
 OUTPUTS = Path("outputs")
 _MARK = ".kit-run"

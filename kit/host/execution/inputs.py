@@ -11,9 +11,9 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from kit.host.report.files import write_atomically
 from kit.host.stacks.cache import key_of
 from kit.imports import NATIVE
+from kit.textfiles import write_atomically
 
 FILE = "inputs.json"
 _MOST_FILES = 200_000  # under one name. With more, no result is kept.

@@ -12,10 +12,10 @@ from kit.host.execution.environments import Built
 from kit.host.execution.folder import case_folder
 from kit.host.execution.tracebacks import NOTEBOOK, OWN
 from kit.host.planning.plan import Job
-from kit.host.report.files import write_atomically
 from kit.host.stacks import Environment
 from kit.host.stacks.direct import recorded_url
 from kit.results import MATCHES_PINNED, CaseResult, Status
+from kit.textfiles import write_atomically
 
 UNKNOWN_GOOD = "GOOD_RUN_OR_PINS"
 

@@ -1,25 +1,11 @@
-"""Reading and writing the files of a run's folder."""
+"""Reading the files of a run's folder."""
 
 from __future__ import annotations
 
 import os
-import uuid
-from collections.abc import Iterable
 from pathlib import Path
 
 LOG_TAIL_BYTES = 32_000
-
-
-def write_atomically(path: Path, parts: Iterable[str]) -> None:
-    """Write a file so that a reader, or a full disk, meets the old one or the new, never half."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.writelines(parts)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def file_inside(folder: Path, relative: str | None) -> Path | None:

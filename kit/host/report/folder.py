@@ -9,13 +9,13 @@ from typing import Any
 
 from kit.errors import InputError
 from kit.host.report.digest import Digest
-from kit.host.report.files import write_atomically
 from kit.host.report.junit import junit_xml
 from kit.host.report.markdown import summary_markdown
 from kit.host.report.migration import migrate
 from kit.host.report.pages import write_page
 from kit.host.report.sweep import sweeps
 from kit.results import FORMAT, RunResult, to_json
+from kit.textfiles import write_atomically
 
 RESULTS = "results.json"
 

@@ -14,9 +14,11 @@ import jinja2
 from markupsafe import Markup, escape
 
 from kit.host.report import cases, coverage, digest, keywords, rows, sweep, tables, terms
-from kit.host.report.files import file_inside, read_tail, write_atomically
+from kit.host.report.files import file_inside, read_tail
 from kit.host.report.links import fragment, link
+from kit.job.curves import as_svg
 from kit.results import CaseResult, Status
+from kit.textfiles import write_atomically
 from kit.wording import labels, text
 from kit.wording.margin import margin, measurement
 
@@ -134,6 +136,7 @@ def _templates() -> jinja2.Environment:
     environment.filters.update({helper.__name__: helper for helper in helpers})
     environment.filters.update(
         fragment=fragment,
+        plot=lambda curve: Markup(as_svg(curve)),
         parameter=_parameter,
         link=lambda path, page="index.html": link(page, path),
     )

@@ -10,7 +10,12 @@ def _enter_kit() -> None:
     from kit.isolation import ENTER_VARIABLE, commands, journal, renaming, uploads
 
     words = [word for word in sys.orig_argv[1:] if not word.startswith("-")]
-    if words and os.path.basename(words[0]).rstrip("0123456789.") in commands.INSTALLERS:
+    is_real_job = os.environ.get(ENTER_VARIABLE) == "kit.job.entering"
+    if (
+        not is_real_job
+        and words
+        and os.path.basename(words[0]).rstrip("0123456789.") in commands.INSTALLERS
+    ):
         commands.leave_out_install(words[1:])
     if journal.current():
         uploads.hold_back_uploads()

@@ -47,7 +47,11 @@ def cuts_of(op: Any, arguments: Arguments) -> list[Cut]:
     """Return the cuts that together cover a call's results, or none if it has no parts."""
     name = plain_name(op)
     given = {key: arguments.get(key, usual) for key, usual in calls.parameters(op).items()}
-    if op.namespace != "aten" or name.startswith("_amp") or any(a.is_out for a in op._schema.arguments):
+    if (
+        op.namespace != "aten"
+        or name.startswith("_amp")
+        or any(a.is_out for a in op._schema.arguments)
+    ):
         return []
     if is_attention(op):
         found = _attention(given)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from kit.devices import Device
 from kit.errors import headline
+from kit.replay.operators import calls
 from kit.replay.operators.bench import CallRunner, unobserved
 from kit.replay.operators.calls import BrokenReferenceError, Call, NotComparedError
 from kit.replay.operators.judging import Judge, worst
@@ -19,23 +21,27 @@ from kit.replay.operators.layouts import layouts_for
 from kit.replay.operators.measures import Reading
 from kit.replay.operators.sampler import Sampler
 from kit.replay.operators.shrinking import shrunk
-from kit.replay.operators.survey import Survey
+from kit.replay.operators.survey import UNREPEATABLE, Survey
 
 # Further measurements of a failing result, which tell a documented fault from another.
 Explain = Callable[[Judge, Call, Reading], dict[str, float]]
 
 _MOST_REPEATED = 1 << 18  # elements of a call that waits to be repeated
 _LARGEST_KEPT = 1 << 22  # where it cannot be cut
+_GROSS = 4  # times its limit, which no order of a sum's terms explains
 _TRIES = 3  # of a failing call by itself, since a race does not show each time
 
 
 class Examiner:
     tries_layouts = True
 
-    def __init__(self, device: Device, explain: Explain | None = None, sampler: Sampler | None = None) -> None:
+    def __init__(
+        self, device: Device, explain: Explain | None = None, sampler: Sampler | None = None
+    ) -> None:
         self.sampler = sampler or Sampler()
         self.bench, self.judge, self.survey = CallRunner(device), Judge(device.coarseness), Survey()
         self.explain = explain
+        self.seconds, self._depth = 0.0, 0  # of the kit's own work
         self.examples: dict[str, Call] = {}  # for each fault's place
         self._distinct: dict[str, Call] = {}
         self._suspects: list[tuple[Call, list[Reading]]] = []  # they failed in the step
@@ -43,16 +49,19 @@ class Examiner:
     @contextmanager
     def containing(self, op: Any, layout: str = "") -> Iterator[None]:
         """Keep an exception of the kit's out of the user's step, and note it for the verdict."""
-        operator = str(getattr(op, "overloadpacket", op))
+        began, self._depth = time.perf_counter(), self._depth + 1
         try:
             yield
         except NotComparedError as error:
             if not layout:  # else the kit cut its inputs, and the call that it repeats was counted
                 is_broken = isinstance(error, BrokenReferenceError)
                 counts = self.survey.unjudged if is_broken else self.survey.not_compared
-                counts[operator, str(error)] += 1
+                counts[_name(op), str(error)] += 1
         except Exception as error:
-            self.survey.unjudged[operator, headline(error)] += 1
+            self.survey.unjudged[_name(op), headline(error)] += 1
+        finally:
+            self._depth -= 1
+            self.seconds += 0 if self._depth else time.perf_counter() - began
 
     def judge_waiting(self) -> None:
         """Judge the calls that were made so far. It never raises."""
@@ -101,6 +110,9 @@ class Examiner:
                         self._keep(call, readings, is_new=True)
                 elif kind_of(call) is OpKind.VIEW:
                     raise NotComparedError("Something else wrote to the memory that it views.")
+                elif _is_unrepeatable(call, readings):
+                    self.survey.add(call, reading := worst(readings))
+                    self.survey.add_fault(call, reading, {UNREPEATABLE: 1})
                 else:
                     self.survey.unsteady[call.operator] += 1
 
@@ -176,3 +188,18 @@ class Examiner:
         if kind_of(call) in (OpKind.ELEMENTWISE, OpKind.EXACT):
             return call.signature(lambda tensor: [side > 1 for side in tensor.shape])
         return call.signature()
+
+
+def _name(op: Any) -> str:
+    return str(getattr(op, "overloadpacket", op))
+
+
+def _is_unrepeatable(call: Call, readings: list[Reading]) -> bool:
+    """Return whether only the device can be why a wrong call was right when it was repeated.
+
+    Another thread may have changed an input, or memory that the call wrote to. And a sample that
+    is made by itself has other shapes than the whole call.
+    """
+    is_same_call = bool(call.whole) or not call.whole_shapes
+    is_alone = not (calls.written(call.op) or any(r.measure == "touched" for r in readings))
+    return is_same_call and is_alone and worst(readings).share > _GROSS

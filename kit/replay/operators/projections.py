@@ -47,7 +47,9 @@ def suspects(
             if axis is None:
                 continue
             along = axis if is_linear else -1
-            gap = torch.linalg.vector_norm(mixed(name, result) - again[name], 2, along, True).float()
+            gap = torch.linalg.vector_norm(
+                mixed(name, result) - again[name], 2, along, True
+            ).float()
             size = torch.linalg.vector_norm(result, 2, along, True).float()
             if not is_linear:  # a wrong place shows twice: where it is, and where it was moved to
                 gap = gap.minimum(gap.roll(-(result.shape[axis] // cut.lengths[letter]), axis))

@@ -16,7 +16,7 @@ from kit.replay.operators import calls, projections
 from kit.replay.operators.bench import unobserved
 from kit.replay.operators.calls import NotComparedError
 from kit.replay.operators.cuts import Arguments, cuts_of
-from kit.replay.operators.kinds import OpKind, kind_of_operator
+from kit.replay.operators.kinds import OpKind, kind_of_operator, plain_name
 from kit.replay.operators.samples import Sample, counts_within, drawn
 
 _LARGEST = 1 << 23  # values of a sample, or of a call that cannot be cut
@@ -42,6 +42,7 @@ class Sampler:
     def next_step(self) -> None:
         self._before, self._seen = self._seen, Counter()
         self.seed += 1
+        self.turn = None if self.turn is None else self.turn + 1
 
     def takes_whole(self, args: Any) -> bool:
         """Spend the allowance on a call, if it covers it. Once one is refused, all are."""
@@ -85,7 +86,8 @@ class Sampler:
         arguments, _ = Sample(item=item).items(arguments)
         if (values := _values(arguments)) <= self.size:
             return [Sample(item=item)]
-        if kind_of_operator(op) in (OpKind.VIEW, OpKind.UNSET):  # which compute nothing
+        is_view = kind_of_operator(op) is OpKind.VIEW or plain_name(op) == "_unsafe_view"
+        if is_view or kind_of_operator(op) is OpKind.UNSET:  # which compute nothing
             return []
         found = []
         for cut in cuts_of(op, arguments):

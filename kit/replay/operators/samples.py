@@ -49,10 +49,14 @@ class Sample:
         tensor = tensor.detach().permute(order)
         found = [(axis, letter, group) for axis, letter, group in found if letter in self.picks]
         lengths = self.cut.lengths
-        for axis, letter, group in sorted(found, key=lambda f: len(self.picks[f[1]]) / lengths[f[1]]):
+        for axis, letter, group in sorted(
+            found, key=lambda f: len(self.picks[f[1]]) / lengths[f[1]]
+        ):
             picks = self.picks[letter].to(tensor.device)
             if group > 1:
-                picks = (picks[:, None] * group + torch.arange(group, device=picks.device)).flatten()
+                picks = (
+                    picks[:, None] * group + torch.arange(group, device=picks.device)
+                ).flatten()
             tensor = tensor.index_select(order.index(axis), picks)
         return tensor.permute([order.index(axis) for axis in range(tensor.dim())])
 

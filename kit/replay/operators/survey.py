@@ -9,6 +9,8 @@ from typing import Any
 from kit.replay.operators.calls import Call, Caller
 from kit.replay.operators.measures import Reading
 
+UNREPEATABLE = "unrepeatable"  # in a fault's evidence: the same call was right when it was repeated
+
 
 @dataclass
 class Worst:
@@ -59,22 +61,26 @@ class Survey:
         """Merge surveys, with each one's key before its modules."""
         whole = Survey()
         for owner, part in surveys.items():
-            for kept, found in ((whole.rows, part.rows), (whole.faults, part.faults)):
-                for key, worst in found.items():
-                    caller = replace(worst.caller, module=f"{owner}: {worst.caller.module}")
-                    _keep(kept, key, replace(worst, caller=caller, calls=0)).calls += worst.calls
-            whole.steps = part.steps
-            whole.not_compared += part.not_compared
-            whole.unjudged += part.unjudged
-            whole.unsteady += part.unsteady
-            whole.compared += part.compared
-            whole.sampled += part.sampled
-            whole.passed_over += part.passed_over
-            whole.repeats += part.repeats
-            whole.refused += part.refused
-            whole.notes |= part.notes
-            whole.reproducers = part.reproducers | whole.reproducers
+            whole.absorb(part, f"{owner}: ")
+            whole.steps = list(part.steps)
         return whole
+
+    def absorb(self, part: Survey, prefix: str = "") -> None:
+        for kept, found in ((self.rows, part.rows), (self.faults, part.faults)):
+            for key, worst in found.items():
+                caller = replace(worst.caller, module=prefix + worst.caller.module)
+                _keep(kept, key, replace(worst, caller=caller, calls=0)).calls += worst.calls
+        self.steps += part.steps
+        self.not_compared += part.not_compared
+        self.unjudged += part.unjudged
+        self.unsteady += part.unsteady
+        self.compared += part.compared
+        self.sampled += part.sampled
+        self.passed_over += part.passed_over
+        self.repeats += part.repeats
+        self.refused += part.refused
+        self.notes |= part.notes
+        self.reproducers = part.reproducers | self.reproducers
 
     @property
     def calls(self) -> int:
@@ -95,6 +101,7 @@ class Survey:
         """Keep a failing call, and return its place."""
         found = Worst.of(call, reading)
         parts = [found.dtype, reading.result.partition("[")[0], call.layout and "other layouts"]
+        parts += ["unrepeatable"] * (UNREPEATABLE in evidence)
         place = f"{found.operator} ({', '.join(p for p in parts if p and p != 'result')})"
         found.evidence = evidence
         _keep(self.faults, place, found).calls += 1

@@ -38,7 +38,9 @@ _DRAWS = 3  # of made-up numbers, since a fault may show on few elements
 def reproducers(examiner: Examiner) -> dict[str, Reproducer | str]:
     """Return a script for each of the worst places, or why there is none."""
     faults, found = examiner.survey.faults, dict[str, Reproducer | str]()
-    for place in sorted(faults, key=lambda place: -faults[place].reading.share)[:_MOST]:
+    for place in sorted(
+        faults.keys() & examiner.examples.keys(), key=lambda place: -faults[place].reading.share
+    )[:_MOST]:
         write_record("progress", f"Shrinking a call of {faults[place].operator}")
         try:
             found[place] = _reproducer(examiner, examiner.examples[place], faults[place].reading)

@@ -87,7 +87,7 @@ class Clearing(LapseProbe):
         self._before, self._offered = {}, {}
         if made.weights:
             self._passes.append(made)
-            if self.is_checked:
+            if self.loop.hears_loop:
                 self._is_read.setdefault(made.path, False)
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -140,7 +140,7 @@ class Clearing(LapseProbe):
     def _look(self) -> None:
         """Catch up with what the loop has done to the gradients by itself."""
         for weight, held in list(self._sums.items()):
-            mark, is_unknown = _mark(weight), not (held.passes or self.is_checked)
+            mark, is_unknown = _mark(weight), not (held.passes or self.loop.hears_loop)
             if mark is None or (mark != held.mark and is_unknown):
                 del self._sums[weight]
             elif held.mark and mark[0] != held.mark[0]:  # replaced, by who knows what
@@ -149,7 +149,7 @@ class Clearing(LapseProbe):
 
     def _confirm(self, stale: list[Tensor]) -> None:
         """Drop the sums that are zero, since `grad.data.zero_()` leaves no mark."""
-        may_read, self._has_read = self.is_checked or not self._has_read, True
+        may_read, self._has_read = self.loop.hears_loop or not self._has_read, True
         if may_read:
             self.loop.finish()
         for weight in stale:

@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -23,6 +22,7 @@ from kit.replay import compiled, draws
 from kit.replay.loop import operations
 from kit.replay.operation import Operation
 from kit.watcher.probes.lapses import Lapse, LapseProbe
+from kit.watcher.probes.listening import Listening
 from kit.watcher.probes.sites import Site, call_path
 
 _MOST_CALLS, _MOST_FUNCTIONS = 16, 20_000  # that are followed of one evaluation
@@ -56,7 +56,7 @@ class Evaluations(LapseProbe):
         self._suspects: dict[Any, _Suspect] = {}
         self._known: set[Any] = set()  # the paths that need no more following
         self._running: _Suspect | None = None
-        self._mode: _Listening | None = None  # where no tape hears the functions
+        self._mode: Listening | None = None  # where no tape hears the functions
         self._has_batch, self._heard = False, 0
         self.wrap(_BaseDataLoaderIter, "__next__", lambda _: setattr(self, "_has_batch", True))
         self.callback(self._conclude)
@@ -85,7 +85,7 @@ class Evaluations(LapseProbe):
             suspect.inputs[given] = True
         self._running = suspect
         if not (self.is_checked or self._mode):
-            self._mode = _Listening(partial(self.tell, self.after_function))
+            self._mode = Listening(partial(self.tell, self.after_function))
             operations.put_below(self._mode)
 
     def after_call(self, call: Operation, result: Any) -> None:
@@ -154,20 +154,6 @@ class Evaluations(LapseProbe):
             if is_evaluation and found.effects and not found.is_harmless:
                 kind = "evaluates in training mode" if found.is_training else "dropout stays on"
                 self.note(kind, found.site, [found.model], effects=found.effects)
-
-
-class _Listening(TorchFunctionMode):
-    def __init__(self, hear: Any) -> None:
-        super().__init__()
-        self._hear = hear
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
-            self._hear(Operation(func, args, kwargs or {}), result)
-        return result
 
 
 def _effects(call: Operation, is_training: bool) -> list[str]:

@@ -37,6 +37,14 @@ class LapseProbe(Probe):
         lapse = Lapse(kind, site, self.loop.number, [], facts)
         self._noted.setdefault((kind, site), (lapse, list(things)))
 
+    def so_far(self) -> list[Lapse]:
+        """Return the result as if the loop ended here. A habit that it seems to have may pass."""
+        noted = dict(self._noted)
+        try:
+            return self.result()
+        finally:
+            self._noted = noted
+
     def result(self) -> list[Lapse]:
         for lapse, things in self._noted.values():  # naming is too slow for a timed step
             lapse.names = sorted({self.loop.names.of(thing) or "model" for thing in things})

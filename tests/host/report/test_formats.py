@@ -14,9 +14,9 @@ from rich.console import Console
 
 from kit.errors import KitError
 from kit.host.report import append_step_summary, case_line, print_recap, read_run, write_reports
-from kit.host.report.files import write_atomically
 from kit.host.report.markdown import MOST_BYTES
 from kit.results import CaseResult, KnownFault, MovedPackage, Scope, Status
+from kit.textfiles import write_atomically
 from tests.host.report.runs import (
     FAULT,
     crashed,
