@@ -7,6 +7,7 @@ import platform
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def cores() -> int:
@@ -25,6 +26,17 @@ def memory() -> int:
     with suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
+
+
+def free_memory() -> int:
+    """Return the bytes that this process could still take."""
+    free = memory()
+    with suppress(OSError, TypeError, ValueError):
+        found: Any = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+        free = min(free, int(found[1]) * 1024)
+        used = re.search(r"(?m)^anon (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text())
+        free = min(free, memory() - int(used[1] if used else 0))
+    return free
 
 
 def describe_machine() -> dict[str, str]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+THIN = 1 << 13  # values that `thinned` leaves at most
+
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """Return nested dicts, tuples and lists with `change` applied to each tensor."""
@@ -94,6 +96,20 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     tensor = detached(tensor)
     copy = (tensor.full_tensor() if is_distributed(tensor) else tensor).cpu()  # type: ignore[attr-defined]
     return copy.clone() if tensor.device.type == "cpu" else copy
+
+
+def thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a large tensor's first and last values, and some evenly between, in one row.
+
+    It takes the same places of any tensor of that shape. Of a DTensor it takes this rank's.
+    """
+    tensor = detached(tensor)
+    tensor = tensor.to_local() if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
+    if not is_dense(tensor) or tensor.numel() <= THIN:
+        return tensor
+    flat, edge = tensor.reshape(-1), THIN // 8
+    stride = len(flat) // (THIN // 2) | 1  # odd, so that it meets every column
+    return torch.cat([flat[:edge], flat[edge:-edge:stride][: THIN - 2 * edge], flat[-edge:]])
 
 
 def to_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

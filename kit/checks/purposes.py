@@ -21,6 +21,7 @@ from typing_extensions import Self
 
 from kit.checks import table
 from kit.checks.compiling.compiled import compiler_facts
+from kit.checks.display import Explanation
 from kit.checks.locating import explanation, locate, traced
 from kit.checks.outcome import Outcome
 from kit.checks.plots import gradient_errors
@@ -46,6 +47,8 @@ from kit.watcher.ranks.merging import merged_sentences
 from kit.watcher.replays import Replays
 from kit.watcher.second_epoch import SecondEpoch
 from kit.watcher.watcher import Watcher
+
+_BY_BLOCK = "Each block was replayed from its own inputs, so a failing place names the wrong one."
 
 
 class Checking(Watcher):
@@ -123,6 +126,10 @@ class Checking(Watcher):
         outcome.failing, outcome.has_masks = parity.failing_checks(found), bool(found.masks)
         outcome.step_to_locate, outcome.last_checked = parity.first_failing_step(found), numbers[-1]
         covers = f"step{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))} of {name}"
+        if evidence.blocks is not None:
+            covers += ", sampled"
+            if outcome.step_to_locate is not None:  # a search would replay the whole model
+                outcome.step_to_locate, outcome.explanation = None, Explanation(_BY_BLOCK)
         outcome.scope = Scope("own", name, evidence.caveats, covers)
         return outcome
 

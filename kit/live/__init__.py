@@ -15,6 +15,7 @@ from kit.live.block import Block
 from kit.live.job.block import JobBlock
 from kit.live.options import Options
 from kit.live.run import Run
+from kit.watcher.plan import BUDGET_SECONDS
 
 __all__ = ["Run", "watch"]
 
@@ -27,6 +28,8 @@ def watch(
     equivalences: bool = False,
     allow: str | Sequence[str] = (),
     name: str | None = None,
+    budget_gb: float | None = None,
+    budget_seconds: float = BUDGET_SECONDS,
     whole_run: bool = False,
     out: str | os.PathLike[str] | None = None,
 ) -> AbstractContextManager[Run]:
@@ -42,12 +45,22 @@ def watch(
     equivalences: whether to check padding, caching and their like, on a Hugging Face model.
     allow: intended findings, as CHECK or CHECK:PLACE, beside those of `[tool.kit] allow`.
     name: of the case in a saved run. By default that of the calling function or file.
+    budget_gb, budget_seconds: of the host, for the replay. Beyond them the kit samples.
     whole_run: follow every step with the cheap checks, and change nothing, as `kit watch` does.
     out: the folder that a whole run keeps current. By default a new one under outputs/.
     """
     __tracebackhide__ = True
     caller = sys._getframe(1)
-    options = Options.read(device, checked_steps, operators, equivalences, allow, name, caller)
+    options = Options.read(
+        device,
+        checked_steps,
+        operators,
+        equivalences,
+        allow,
+        name,
+        (budget_gb, budget_seconds),
+        caller,
+    )
     if not whole_run:
         if out is not None:
             raise InputError("out is for whole_run=True.", "Call run.save(folder) after the block.")

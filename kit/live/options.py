@@ -47,13 +47,19 @@ class Options:
         equivalences: bool,
         allow: str | Sequence[str],
         name: str | None,
+        budget: tuple[float | None, float],
         caller: FrameType,
     ) -> Options:
         if operators not in (None, True, False) or equivalences not in (True, False):
             raise InputError("operators and equivalences are switches.", "Give True or False.")
         steps = _steps(checked_steps)
         plan = Plan(
-            to_end=True, checked_steps=steps, operators=operators, equivalences=equivalences
+            to_end=True,
+            checked_steps=steps,
+            operators=operators,
+            equivalences=equivalences,
+            budget_gb=budget[0],
+            budget_seconds=budget[1],
         )
         file, function = Path(caller.f_code.co_filename), caller.f_code.co_name
         usual = "cell" if _OF_CELL.fullmatch(file.stem) else file.stem

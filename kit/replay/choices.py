@@ -134,6 +134,14 @@ class Choices(TorchFunctionMode):
         finish, self._finish = self._finish, None
         return finish(result) if finish and result is not None else None
 
+    @property
+    def keeps_values(self) -> bool:
+        """Whether outputs, draws and branches are kept. Of a step over its budget they are not."""
+        return True
+
+    def note_kept(self, tensor: Tensor) -> None:
+        """Hear of a tensor that is kept."""
+
     def guard(self) -> AbstractContextManager[Any]:
         """Return the context for the kit's own work, whose failure a subclass may keep."""
         return nullcontext()
@@ -227,7 +235,7 @@ class Noting(Choices):
 
     def _branch(self, branch: Branch, call: Operation) -> Any:
         # Another expert changes the outputs too, where another side of a ReLU's tie does not.
-        if recomputing() or not (self.branches or branch.jumps):
+        if recomputing() or not (self.keeps_values and (self.branches or branch.jumps)):
             return call.run()
         noted = []
         with self.guard():
@@ -237,11 +245,13 @@ class Noting(Choices):
             place = self._place(self._kind(branch, call))
             noted += branch.note_result(result)
             self.seen.choices.update(zip(_keys(place, len(noted)), noted, strict=True))
+            for tensor in noted:
+                self.note_kept(tensor)
         return result
 
     def _draw(self, call: Operation, dropout: Dropout | None = None) -> Any:
         result = call.run()
-        if recomputing():
+        if recomputing() or not self.keeps_values:
             return result
         with self.guard():
             drawn = draws.drawn_by(call, result).detach()
@@ -252,12 +262,13 @@ class Noting(Choices):
         return result
 
     def _dropout(self, dropout: Dropout, inputs: Tensor) -> tuple[Tensor, Finish]:
-        if recomputing() or not is_dense(inputs):
+        if recomputing() or not (self.keeps_values and is_dense(inputs)):
             return inputs, lambda result: result
         place, reader, seen = self._place("dropout"), draws.MaskReader(inputs), self.seen
 
         def finish(result: Tensor) -> Tensor:
             result, seen.choices[place], seen.dropout_samples[place] = reader.read(result)
+            self.note_kept(seen.choices[place])
             return result
 
         return reader.input, finish

@@ -69,6 +69,7 @@ class Comparison:
         self._compiled = any(recording.seen.compiled for recording in recordings)
         self._noted = [part for r in recordings for part in self.team.of_peers(r.seen.choices)]
         self._gradient_size = 0.0  # on the device
+        self._slopes: dict[str, float] = {}
         self._compare()
 
     def replay(self, arithmetic: Arithmetic, *under: Under, **changes: Any) -> Replayed:
@@ -100,6 +101,7 @@ class Comparison:
         found = self._device_distances(truth)
         working = self.replay(Arithmetic.WORKING)
         self._require_repeatable(working)
+        own_slopes = self._slopes_of(working.seen.gradients)
         noise = self.distances(working)
         self._allow_for_short_weights(noise)
         ties = Ties({place: f for place, f in followed.branches.items() if not is_anchor(place)})
@@ -110,6 +112,10 @@ class Comparison:
         lowers = asked in working.seen.dtypes or not working.seen.under_autocast
         del working
         self._judge(found, noise, ties)
+        for error in parity.gradients if parity.precision != "float32" else ():
+            if error.where in self._slopes and error.where in own_slopes:
+                slopes = self._slopes[error.where], own_slopes[error.where]
+                cast(Gradients, self.truths["gradients"]).sharpen(error, *slopes)
         if self.team.size > 1 and any(self.truths["gradients"].sizes.values()):
             true, own = self.truths["gradients"].sizes.values(), noise["gradients"].values()
             sizes = self._gradient_size, math.hypot(*true), math.hypot(*own)
@@ -145,8 +151,13 @@ class Comparison:
         }
         for name in filter(is_norms_input, true["outputs"]):
             self.truths["outputs"].centre(name)
+        self._slopes = self._slopes_of(gradients)
         results = {"outputs": outputs, "gradients": gradients, "buffers": recording.after.buffers}
         return {kind: self.truths[kind].distances(results[kind]) for kind in KINDS}
+
+    def _slopes_of(self, gradients: Tensors) -> dict[str, float]:
+        is_short = self.twin.coarsest != "float32"
+        return cast(Gradients, self.truths["gradients"]).slopes(gradients) if is_short else {}
 
     def _device_outputs(self, truths: Tensors) -> Tensors:
         """Join all ranks' outputs. A mean over one rank's rows is no part of the whole batch's."""

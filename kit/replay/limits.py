@@ -38,6 +38,8 @@ LIMITS = {
 _MASKED, _MASKED_IN_FP16 = -1e8, torch.finfo(torch.float16).min
 _FEW = 16  # values, whose errors may all be small by chance
 _MOST_LUCK = 10  # times smaller than a device's, in 16 bits
+# A slope's limit: this share of the least limit of a distance, and this of the CPU's own distance.
+_SLOPE, _LEANING = 0.12, 0.75
 _CHUNK = 2**20  # values that are widened to float64 at a time
 
 WHOLE_GRADIENT = "the size of the whole gradient"
@@ -93,6 +95,11 @@ def distance(result: torch.Tensor | None, truth: torch.Tensor) -> float:
     return math.hypot(
         *(float((a.double() - b.double()).masked_fill_(a == b, 0).norm()) for a, b in pairs)
     )
+
+
+def _along(result: torch.Tensor, truth: torch.Tensor) -> float:
+    pairs = zip(_chunks(result), _chunks(truth), strict=True)
+    return sum(float(a.double() @ b.double()) for a, b in pairs)
 
 
 def _masked(truth: torch.Tensor) -> torch.Tensor:
@@ -215,6 +222,26 @@ class Gradients(Values):
             name: distance(results[name], truth) if name in results else self.sizes[name]
             for name, truth in self.truths.items()
         } | {name: norm(result) for name, result in extra.items()}
+
+    def slopes(self, results: Tensors) -> dict[str, float]:
+        """Return each matrix's error along its true gradient, as a share of that."""
+        return {
+            name: _along(results[name], truth) / self.sizes[name] ** 2 - 1
+            for name, truth in self.truths.items()
+            if name in results and results[name].shape == truth.shape and self.sizes[name] > 1e-150
+            if truth.dim() > 1 and truth.numel() >= _FEW**2
+        }
+
+    def sharpen(self, error: TensorError, slope: float, noise: float) -> None:
+        """Fail a 16-bit gradient for its slope. Rounding points anywhere, and a factor does not.
+
+        `noise` is the CPU's own slope.
+        """
+        limit = _SLOPE * self.limits.gradients + _LEANING * error.noise + abs(noise)
+        if error.share <= 1 and abs(slope) > limit and not (error.blind or error.truly_zero):
+            error.error, error.limit = abs(slope), limit
+            way = "large" if slope > 0 else "small"
+            error.cause = f"it is {abs(slope):.1%} too {way} along the true gradient."
 
     def _size(self, truth: torch.Tensor) -> float:
         return norm(truth)

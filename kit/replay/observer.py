@@ -98,7 +98,7 @@ class Observer(ExitStack):
         for tensor in tensors.values():
             seen.dtypes.add(tensor.dtype)
             seen.output_devices[name] = tensor.device
-        if choices.running:
+        if choices.running or not choices.keeps_values:
             return None
         self._calls[name] += 1
         call = name if self._calls[name] == 1 else f"{name} #{self._calls[name]}"
@@ -106,6 +106,7 @@ class Observer(ExitStack):
             for key, tensor in tensors.items():
                 rows = tensor.detach().values() if tensor.is_nested else tensor.detach()
                 seen.outputs[f"{call}: {key or 'output'}"] = rows.clone()
+                choices.note_kept(rows)
         return None
 
 

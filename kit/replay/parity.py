@@ -44,6 +44,7 @@ class Parity:
     trusted_draws: set[str] = field(default_factory=set)
     narrowed: set[str] = field(default_factory=set)
     unheld: set[str] = field(default_factory=set)
+    shared: set[str] = field(default_factory=set)  # a block's weights that others use too
     rewritten: set[str] = field(default_factory=set)
     hidden_masks: set[str] = field(default_factory=set)  # why dropout was switched off
 

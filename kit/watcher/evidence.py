@@ -162,6 +162,7 @@ class Evidence:
     def __init__(self, device: Device, team: Team | None = None, **parts: Any) -> None:
         self.device, self.team = device, team or Team()
         self.phases: list[int] = []  # the first steps of later phases, which have new weights
+        self.blocks: list[str] | None = None  # the modules that were replayed, if not all
         self.seeded_alike = False  # the ranks were given one seed
         self.gaps: dict[str, list[str]] = defaultdict(list)  # what a check cannot see, by its name
         self.timing: Timing | None = None

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from kit.errors import AbsentError, UnjudgedError
+from kit.replay.budget import Budget
 from kit.replay.compiling.account import Compilation
 from kit.replay.layout import Place, Placement, count_non_finite
 from kit.replay.loop.step import apart
@@ -19,6 +20,7 @@ from kit.replay.state import Tensors
 from kit.replay.team import TeamError
 from kit.replay.twin import Repeatable
 from kit.watcher import description
+from kit.watcher.blocks.shallow import LAYERS, shallow_step
 from kit.watcher.evidence import EQUIVALENCES_OFF, Evidence, Later
 from kit.watcher.probes.loaders import NOT_SEEN, Loaders
 from kit.watcher.probes.probe import Probe
@@ -106,6 +108,8 @@ def _gather(watcher: Watcher) -> Evidence:
     warnings = [*description.warnings(watched, replays.parity), *sorted(replays.doubts)[:1]]
     evidence.warnings = merged_sentences([*warnings, *watcher.warnings], watched.team)
     evidence.caveats = [*watcher.caveats, *description.caveats(watched, replays.parity)]
+    if watcher.budget:
+        _add_coverage(evidence, watcher.budget, watched, replays)
     if replaced := watcher.names.adapted.replaced:
         evidence.caveats.append(
             f"The adapter put modules of its own at {some(replaced)}, and the references run those."
@@ -116,6 +120,43 @@ def _gather(watcher: Watcher) -> Evidence:
             "share of each timed step."
         )
     return evidence
+
+
+def _add_coverage(evidence: Evidence, budget: Budget, watched: Watched, replays: Replays) -> None:
+    """Say what stood for the steps that were over the budget."""
+    if budget.was_exceeded and not budget.is_over:
+        evidence.caveats.append(
+            "It is over the budget, and was replayed whole all the same: compiled code and tensor "
+            "parallelism hide single modules."
+        )
+    if not (outlines := [step for step in watched.steps if step.stage.is_outline]):
+        return
+    remedy = "-p budget_gb and -p budget_seconds raise it."
+    weights, parity = outlines[-1].stage.live.weights, replays.parity
+    sizes = {
+        n: outlines[-1].stage.sharding.shape(w).numel()
+        for n, w in weights.items()
+        if w.requires_grad
+    }
+    compared = sum(sizes.get(name, 0) for name in {error.where for error in parity.gradients})
+    evidence.blocks = list(dict.fromkeys(replays.blocks))
+    evidence.observed["replayed blocks"] = ", ".join(evidence.blocks) or "none"
+    evidence.caveats.append(
+        f"Sampled: {len(evidence.blocks)} blocks with {compared / (sum(sizes.values()) or 1):.0%} of "
+        f"the trained weights, parts of each update and operator, and {LAYERS} layers for the "
+        f"equivalences. {budget.estimate} {remedy}"
+    )
+    evidence.warnings += [
+        f"{name} was not replayed. {why}" for name, why in replays.lost_blocks.items()
+    ]
+    why = next(iter(replays.lost_blocks.values()), outlines[0].writer.problem)
+    why = why or f"{budget.estimate} No single module fits it, or can be recorded alone. {remedy}"
+    for name in ("outputs", "gradients") if not parity.gradients else ():
+        evidence.gaps[name].append(why)
+    if not (replays.played or evidence.gaps["accumulation"]):
+        evidence.add(
+            windows=AbsentError("In sampled steps it needs a loss of 32 bits.", applies=True)
+        )
 
 
 def _epochs(watcher: Watcher) -> str:
@@ -198,4 +239,6 @@ def _add_compilation(evidence: Evidence, watcher: Watcher) -> None:
 def _repeatable(watched: Watched) -> Repeatable:
     step = watched.steps[-1]
     playback = step.playback()
+    if step.stage.is_outline:
+        return shallow_step(step)
     return Repeatable(step.twin(), playback, step.stage.before, [playback.redirection])

@@ -24,6 +24,7 @@ from typing_extensions import Self
 
 from kit.devices import Device
 from kit.replay import state, threads
+from kit.replay.budget import Budget
 from kit.replay.choices import recomputing
 from kit.replay.compiling.monitor import CompileTracker
 from kit.replay.compiling.regions import Region
@@ -39,6 +40,7 @@ from kit.replay.loop.update import Gathered, Update
 from kit.replay.operation import Operation
 from kit.replay.tracing import Tracer
 from kit.tensors import host_copy
+from kit.watcher.blocks.choosing import Blocks
 from kit.watcher.by_hand import UpdatesByHand
 from kit.watcher.intents import Intents
 from kit.watcher.patching import wrapped, wrapper
@@ -75,6 +77,8 @@ class LoopRecorder(ExitStack):
     """
 
     device: Device
+    budget: Budget | None = None  # with none, each step is recorded whole
+    blocks: Blocks | None = None
     hears_backward = False  # whether a subclass calls `after_backward`
     # Each update starts from the state that the last one left, so that a library that loses it
     # shows. Not for a user's loop, which may change that state on purpose.
@@ -239,11 +243,21 @@ class LoopRecorder(ExitStack):
 
     def _call_module(self, call: Operation) -> Any:
         self.end_if_over()
-        taping, module = self.taping(), call.args[0]
+        taping, module, step = self.taping(), call.args[0], self.step
+        if self.blocks and step and (taping or (recomputing() and not self.is_busy)):
+            # Inside the step's own taping of it, where the model's call is known to be open.
+            blocks, plain = self.blocks, call
+            is_root = not step.writer.open
+
+            def chosen(*_: Any, **__: Any) -> Any:
+                return blocks.around(step, plain, plain.run, is_root)
+
+            call = Operation(chosen, call.args, call.kwargs)
         if not taping or isinstance(module, nn.DataParallel):
             return call.run()
-        if taping.writer.backwards > MOST_BACKWARDS and not taping.writer.problem:
-            taping.writer.problem = f"A step has more than {MOST_BACKWARDS} backward passes."
+        most = MOST_BACKWARDS * (16 if taping.stage.is_outline else 1)
+        if taping.writer.backwards > most and not taping.writer.problem:
+            taping.writer.problem = f"A step has more than {most} backward passes."
             self.stalled()
         return taping.module_call(call)
 
@@ -372,7 +386,11 @@ class LoopRecorder(ExitStack):
     def _begin(self) -> None:
         if self.wants(self.number):
             self._thread = threading.get_ident()
-            taping = Taping(Stage(self.names, self.finish, self._frozen), self.tracer())
+            if self.budget:
+                self.budget.next_step()
+            taping = Taping(
+                Stage(self.names, self.finish, self._frozen, self.budget), self.tracer()
+            )
             taping.listener = functools.partial(self.probes.tell, "after_function")
             self.step = LoopStep(self.number, taping)
             self._listen()
@@ -394,6 +412,8 @@ class LoopRecorder(ExitStack):
         with self.busy():
             if step:
                 step.writer.close()
+                if self.blocks:
+                    self.blocks.end_step(step)
                 step.buffers = {n: host_copy(b) for n, b in step.stage.live.named_buffers()}
             self.ended(step)
         self.number += 1

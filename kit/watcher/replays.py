@@ -8,6 +8,7 @@ from collections import defaultdict
 from kit.records import write_record
 from kit.replay.compare import Comparison, HiddenDrawsError
 from kit.replay.loop.guard import kits_failure
+from kit.replay.loop.outline import Slopes
 from kit.replay.loop.playback import Playback
 from kit.replay.loop.step import LoopStep
 from kit.replay.loop.tape import UnreplayableError
@@ -23,7 +24,9 @@ class Replays:
     def __init__(self, steps: list[LoopStep], team: Team) -> None:
         self.team = team
         self.parity = Parity("float32")
-        self.played: list[tuple[LoopStep, Playback]] = []
+        self.played: list[tuple[LoopStep, Playback | Slopes]] = []
+        self.blocks: list[str] = []  # that stood for the steps that were over the budget
+        self.lost_blocks: dict[str, str] = {}  # each with the cause
         self._is_distrusted = False
         self.doubts: set[str] = set()  # of a failure
         self.problems: dict[str, list[str]] = defaultdict(list)  # what a check could not see
@@ -36,6 +39,9 @@ class Replays:
         self.parity.add(step.parity)
         self.problems["updates"] += [update.problem for update in step.updates if update.problem]
         if self.team.any(self._is_distrusted):
+            return
+        if step.stage.is_outline:
+            self._add_blocks(step)
             return
         try:
             with self.team.together():
@@ -67,6 +73,23 @@ class Replays:
         comparison.parity.hidden_masks = step.taping.hidden_masks
         self.parity.add(comparison.parity)
         self.played.append((step, playback))
+
+    def _add_blocks(self, step: LoopStep) -> None:
+        """Replay an outline's blocks. One that cannot be replayed is only left out."""
+        self.parity.hidden_masks |= step.taping.hidden_masks
+        self.parity.fused_dropouts |= set(step.taping.fused)
+        while step.blocks:
+            block = step.blocks.pop(0)
+            try:
+                self.parity.add(block.compare())
+                self.blocks.append(block.name)
+                self.parity.shared |= block.left_out
+            except Exception as error:
+                self.lost_blocks[block.name] = cause_of(error)
+        if problem := step.writer.problem:
+            self.problems["accumulation"].append(problem)
+        elif not self.team.any(not step.writer.slopes.is_exact):
+            self.played.append((step, step.writer.slopes))
 
     def _compare(self, step: LoopStep) -> tuple[Playback, Comparison]:
         try:

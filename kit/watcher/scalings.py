@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kit.replay.loop import tape
+from kit.replay.loop.outline import Slopes
 from kit.replay.loop.playback import Playback
 from kit.replay.loop.tape import Constant, Op
 from kit.watcher.probes.sites import Site
@@ -63,7 +64,9 @@ class Pass:
         return round(1 / self.factor) if self.library and 0 < self.factor < 1 else 1
 
 
-def pass_of(backward: Op, makers: dict[str, Op], playback: Playback, unscale: float) -> Pass:
+def pass_of(
+    backward: Op, makers: dict[str, Op], playback: Playback | Slopes, unscale: float
+) -> Pass:
     reader = _Reader(makers, playback)
     label, library, factor = next(iter(backward.arguments.values), ""), None, unscale
     while (op := makers.get(label)) and op.caller in LIBRARIES:
@@ -83,7 +86,7 @@ def site_of(op: Op) -> Site:
 @dataclass
 class _Reader:
     makers: dict[str, Op]
-    playback: Playback
+    playback: Playback | Slopes
 
     def terms(self, label: str) -> Iterator[Term]:
         waiting: list[tuple[str, list[Factor], bool]] = [(label, [], True)]

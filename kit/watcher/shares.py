@@ -18,6 +18,7 @@ from torch import Tensor
 from kit.replay.choices import BACKWARDS
 from kit.replay.limits import TensorError
 from kit.replay.loop import operations, tape
+from kit.replay.loop.outline import Slopes
 from kit.replay.loop.playback import UNSCALE, Playback
 from kit.replay.loop.reach import is_compiled_call
 from kit.replay.loop.step import LoopStep
@@ -75,7 +76,7 @@ class Window:
     wiped: int = 0  # earlier ones, whose gradients were cleared before it
 
 
-def window_of(step: LoopStep, playback: Playback) -> Window:
+def window_of(step: LoopStep, playback: Playback | Slopes) -> Window:
     """Read a replayed step's shares. Call it on every rank."""
     ranks, ops, kept = step.stage.sharding.team.size, dict(_ops(step)), backward_passes(step)
     makers, unscale = _makers(ops), _unscale(step)
@@ -130,7 +131,7 @@ def _rank_share(step: LoopStep) -> float:
     return 1 if step.writer.sums_gradients else len(team.peers) / team.size
 
 
-def _micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
+def _micro_batches(step: LoopStep, playback: Playback | Slopes) -> list[MicroBatch]:
     team, factor = step.stage.sharding.team, _rank_share(step)
     with team.together():
         own = _own_micro_batches(step, playback)
@@ -143,7 +144,7 @@ def _micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
     ]
 
 
-def _own_micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
+def _own_micro_batches(step: LoopStep, playback: Playback | Slopes) -> list[MicroBatch]:
     ops, passes = dict(_ops(step)), backward_passes(step)
     makers, unscale = _makers(ops), _unscale(step)
     found = []
@@ -159,7 +160,7 @@ def _own_micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
         handed, library = _handed_to_library(ops[place], makers)
         slope = sum(slopes.values())
         scaling = playback.slopes.get(handed, {}).get(place, slope)
-        if math.isclose(scaling * unscale, 1):
+        if math.isclose(scaling * unscale, 1, rel_tol=1e-6):
             library = None
         labels = _count_labels(op, targets)
         of_mean = _times_the_mean(op, given, labels, playback, slope) * unscale
@@ -173,7 +174,9 @@ def _own_micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
                 scaling * of_mean,
                 LIBRARIES["transformers"] if _is_by_trainer(step) else library,
                 math.isclose(
-                    playback.scalars.get(handed, math.nan) * scaling, playback.scalars[loss] * slope
+                    playback.scalars.get(handed, math.nan) * scaling,
+                    playback.scalars[loss] * slope,
+                    rel_tol=1e-6,
                 ),
                 getattr(config, "is_encoder_decoder", False) is False
                 and getattr(model, "can_generate", bool)(),
@@ -182,7 +185,7 @@ def _own_micro_batches(step: LoopStep, playback: Playback) -> list[MicroBatch]:
     return found
 
 
-def _own_losses(step: LoopStep, playback: Playback) -> list[float]:
+def _own_losses(step: LoopStep, playback: Playback | Slopes) -> list[float]:
     """Return the shares of a mean loss that the loop computes itself, if each pass has just one."""
     passes, shares = backward_passes(step), []
     for _, op in _ops(step):
@@ -257,7 +260,7 @@ def _count_labels(op: Op, labels: Tensor) -> int:
 
 
 def _times_the_mean(
-    op: Op, given: dict[str, Any], labels: int, playback: Playback, slope: float
+    op: Op, given: dict[str, Any], labels: int, playback: Playback | Slopes, slope: float
 ) -> float:
     """Return its loss over its mean loss. Given the step's count, it returns only a part."""
     terms, count = op.loss_terms, given.get(COUNT)

@@ -166,7 +166,8 @@ class Updates:
             self._recorder.finish()
             gathered = gather() if gather else None
             given = hand.gradients if (hand := self._recorder.by_hand.watch) else None
-            update = self.current = Update(optimizer, self._recorder.names, gathered, given)
+            names, is_sampled = self._recorder.names, step.stage.is_outline
+            update = self.current = Update(optimizer, names, gathered, given, is_sampled)
             step.updates.append(update)
             with _noting_problem(update):
                 update.cannot_copy(obstacle)
@@ -179,7 +180,9 @@ class Updates:
         if self.current and self._wants_operators(self.current):
             with _noting_problem(self.current):
                 eager = bool(self.current.obstacle)  # nothing else could judge its compiled parts
-                self.operators = self.operators or UpdateOperators(self._recorder.device, eager)
+                self.operators = self.operators or UpdateOperators(
+                    self._recorder.device, eager, self.current.is_sampled
+                )
                 self.current.operators = self.operators
                 self.operators.resume()
                 self.operators.look_at(self.current.written)
@@ -188,6 +191,8 @@ class Updates:
         """Return whether a copy may not do. Judging each operator costs much more."""
         if update.is_sharded or update.problem or self._recorder.compiler.is_inside:
             return False
+        if update.is_sampled:
+            return bool(update.obstacle)
         optimizer = update.optimizer
         return (
             bool(update.obstacle)

@@ -16,6 +16,7 @@ from kit.devices import Device
 from kit.isolation import journal
 from kit.records import write_record
 from kit.replay import compiled, threads
+from kit.replay.budget import Budget
 from kit.replay.choices import RootEdge, recomputing
 from kit.replay.loop.guard import guarded
 from kit.replay.loop.names import Names
@@ -23,9 +24,11 @@ from kit.replay.loop.step import LoopStep
 from kit.replay.loop.update import Update
 from kit.replay.operation import Operation
 from kit.replay.operators.recorder import active_modes
+from kit.replay.operators.sampler import Sampler
 from kit.replay.operators.survey import Survey
 from kit.replay.team import Team
 from kit.watcher import recorder
+from kit.watcher.blocks.choosing import Blocks
 from kit.watcher.losses import Losses
 from kit.watcher.operators.surveying import Surveyor
 from kit.watcher.plan import Plan
@@ -95,6 +98,17 @@ class Watcher(RankRecorder):
         self._surveying: Surveyor | None = None
         self._survey_open = ExitStack()
         self._lasting = active_modes()
+        asked = plan.checked_steps
+        self._limits = plan.budget_seconds and Budget(
+            plan.budget_gb, plan.budget_seconds, asked if isinstance(asked, int) else len(asked)
+        )
+        if self._limits and self.is_checking:
+            self.budget, self.blocks = self._limits, Blocks(self._limits)
+            self.budget.has_blocks, self.budget.counts_passes = (
+                self._has_blocks,
+                not team or team.size == 1,
+            )
+            self.callback(self.blocks.close)
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -115,6 +129,8 @@ class Watcher(RankRecorder):
         was_alone = self.sharding.team.size == 1
         self.sharding.team.join(rank, size, connect)
         self.watched.spread = Spread()
+        if self.budget:
+            self.budget.counts_passes = size == 1
         if was_alone and size > 1:
             self._watch_ranks()
 
@@ -235,7 +251,7 @@ class Watcher(RankRecorder):
             self.watched.unchecked |= {self.names.of(w) for weights in new for w in weights}
 
     def begin_survey(self, number: int) -> None:
-        self._surveying, self._survey_is_due = self.surveyor or Surveyor(self.device), False
+        self._surveying, self._survey_is_due = self.surveyor or self._new_surveyor(), False
         # Names of its own, so that the report lists no model for having been met here.
         names = Names(lambda *_: self.device.use_full_precision(), self.sharding)
         names.optimizers = self.names.optimizers
@@ -260,6 +276,16 @@ class Watcher(RankRecorder):
         assert self.surveyor
         return merged_survey(self.surveyor.finish(), self.sharding.team)
 
+    def _new_surveyor(self) -> Surveyor:
+        return Surveyor(
+            self.device, Sampler(self._limits.operator_values) if self._limits else None
+        )
+
+    def _has_blocks(self) -> bool:
+        """Return whether single modules can be recorded, which compiled or split ones cannot."""
+        is_split = len(self.sharding.team.peers) > 1 or threads.current()
+        return not (self.compiles or self.compiler.uncalled or is_split)
+
     def _surveys_now(self) -> bool:
         """Return whether this run can. Otherwise it takes the replay's verdict, or an eager run."""
         asked = self.plan.operators
@@ -283,6 +309,8 @@ class Watcher(RankRecorder):
                 if not any(update.optimizer in self._unchecked() for update in step.updates):
                     return
             if step.updates and step.moves_nothing and self.skips_still_steps:
+                if self.blocks:
+                    self.blocks.forget(step)
                 return
             if step.number == 1 and step.taping.is_setting_up:
                 self.caveats.append(f"Step 1 was not checked. {step.writer.problem}")
@@ -294,6 +322,13 @@ class Watcher(RankRecorder):
         if found and all(error.blind for error in found):  # an optimizer may only listen at first
             waits = isinstance(self.plan.checked_steps, int) and self.patience
             self._owed = max(self._owed, bool(waits) and len(watched.steps) < _MOST_SILENT_STEPS)
+        if (
+            step.stage.is_outline
+            and len(watched.steps) == 1
+            and not step.blocks
+            and self._has_blocks()
+        ):
+            self._owed = max(self._owed, 1)  # it outgrew the budget only after its modules had run
         for update in step.updates:
             trained = (
                 w for n, w in update.weights.items() if w.requires_grad or n in update.gradients
@@ -343,11 +378,17 @@ class Watcher(RankRecorder):
             ):  # or it is torch.autograd.grad
                 self._before_backward(roots)
         is_outermost = call.kwargs.get("accumulate_grad") and not recomputing()
+        blocks = self.blocks if call.kwargs.get("accumulate_grad") and not self.is_busy else None
         if is_outermost:
             self.probes.tell("before_backward", roots)
+        if blocks:
+            blocks.before_backward(call.args[0])
         gradients = call.run()
         if is_outermost:
             self.probes.tell("after_backward")
+        if blocks and is_outermost:
+            with self.guard():
+                blocks.after_backward()
         with self.guard():
             self.after_backward(call, gradients)
         return gradients

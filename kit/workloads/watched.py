@@ -70,7 +70,7 @@ class WatchedLoop:
     def explain(self) -> Explanation:
         """Name the first wrong module. On a failure the loop runs again, up to that step."""
         if (number := self.outcome.step_to_locate) is None:
-            return Explanation(NOTHING_DIFFERS)
+            return self.outcome.explanation or Explanation(NOTHING_DIFFERS)
         if self._compiler.status is Status.FAILED:  # no hook sees inside compiled code
             return Explanation(self._compiler.detail)
         write_record("progress", "Locating the fault")

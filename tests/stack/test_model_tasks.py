@@ -8,10 +8,10 @@ import transformers
 
 from benchmarks.cells import run_notebook
 from kit.errors import InputError
+from kit.replay.layers import stacks
 from kit.results import Status
 from kit.workloads.models import bert, llama, resnet, sd2, sizing, t5, whisper
 from kit.workloads.models.building import build_model
-from kit.workloads.models.layers import stacks
 from kit.workloads.models.own import Own
 from kit.workloads.readers import audio, texts
 

@@ -101,6 +101,7 @@ def caveats(kind: str, parity: Parity) -> list[str]:
     if kind == "gradients":
         notes["Compiled code hides these ties, so the median step decides"] = parity.unseen_branches
         notes["Not in the optimizer, and so not compared"] = parity.unheld
+        notes["Used outside their block too, and so not compared"] = parity.shared
         notes["Skipped by the loss scaler, for a real overflow"] = [
             f"step {n}" for n in parity.skips
         ]

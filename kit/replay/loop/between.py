@@ -43,6 +43,8 @@ def _compute(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
     choices = len(writer.seen.choices)
     result = noted() if carries or followed else call.run()
     with writer.aside():
+        if writer.stage.budget and carries:
+            writer.stage.budget.add_call(tensors, result)
         made = list(tensors_in(result))
         is_alias = attribute == "data" or call.func is Tensor.detach
         if not any_gradient(made) and (is_alias or any(tensor._is_view() for tensor in made)):
@@ -60,7 +62,10 @@ def _compute(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
             or len(writer.seen.choices) > choices
         ):
             writer.load(weights=any(map(writer.stage.holds, tensors)))
-            writer.label(writer.add(call), result, from_gradient)
+            writer.label(op := writer.add(call), result, from_gradient)
+            is_scalar = writer.stage.is_outline and "" in op.results and not result.dim()
+            if is_scalar and (addends := operations.addends(call)):
+                writer.slopes.sums[op.results[""]] = addends
     return result
 
 
@@ -140,14 +145,19 @@ def _assign_gradient(writer: Writer, call: Operation) -> None:
 def _has_own_gradient(writer: Writer, weight: Tensor) -> bool:
     """Return whether a twin has it too. Ranks average theirs only once an optimizer steps."""
     is_alone = writer.stage.sharding.team.size == 1
-    return is_alone and weight.grad is not None and weight.grad in writer.labels
+    return (
+        is_alone
+        and not writer.stage.is_outline
+        and weight.grad is not None
+        and weight.grad in writer.labels
+    )
 
 
 def backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
     with writer.aside():
         writer.load(gradients=True)
         writer.settle()  # for checkpointed layers, which run again
-        op = writer.add(call)
+        op = writer.slopes.backward = writer.add(call)
         writer.backwards += 1
         writer.drivers.update(operations.callers())
         writer.assigned.clear()
@@ -160,6 +170,8 @@ def backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
             )
     result = noted()
     with writer.aside():
+        writer.slopes.backward = None
+        writer.keep_to_budget(after_backward=True)
         live = writer.stage.live.weights.values()
         own = [weight for weight in live if not writer.stage.sharding.manages_gradient(weight)]
         weights = [w for w in own if w.grad is not None and w.grad not in writer.labels]

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from kit.replay import compiled
+from kit.replay.budget import Budget
 from kit.replay.loop import quantized
 from kit.replay.loop.hollowing import copy_hollow, copy_scripted
 from kit.replay.loop.names import Names
 from kit.replay.loop.tape import Load, UnreplayableError
 from kit.replay.state import State, Tensors
-from kit.tensors import host_copy, is_dense, is_distributed
+from kit.tensors import host_copy, is_dense, is_distributed, thinned
 
 
 class Cast(nn.Module):
@@ -46,7 +47,15 @@ class Cast(nn.Module):
 class Stage:
     """Keep what one step uses. `finish` runs the device's pending work, before any reading."""
 
-    def __init__(self, names: Names, finish: Callable[[], None], frozen: Tensors) -> None:
+    def __init__(
+        self,
+        names: Names,
+        finish: Callable[[], None],
+        frozen: Tensors,
+        budget: Budget | None = None,
+    ) -> None:
+        self.budget = budget
+        self.is_outline = bool(budget and budget.is_over)  # it keeps only a few of each's values
         self.names, self.finish, self.sharding = names, finish, names.sharding
         self.live, self.hollow = Cast({}, {}), Cast({}, {})
         self.before = State({}, {})  # each tensor as it was at its first use
@@ -84,6 +93,11 @@ class Stage:
             raise UnreplayableError(f"{name or 'The model'} gets new weights within a step.")
         return name
 
+    def become_outline(self) -> None:
+        self.is_outline = True
+        self.before.weights = {n: thinned(w).clone() for n, w in self.before.weights.items()}
+        self._frozen.clear()
+
     def holds(self, tensor: Tensor) -> bool:
         return id(tensor) in self._staged
 
@@ -108,7 +122,7 @@ class Stage:
         left = {name: g for name in sorted(new) if (g := self.live.weights[name].grad) is not None}
         unchanged = {id(g) for g, version in self.stale if g._version == version}
         stale = {name for name, gradient in left.items() if id(gradient) in unchanged}
-        if not (values or left):
+        if self.is_outline or not (values or left):
             return None
         self.finish()
         load = Load(values, left)
@@ -127,6 +141,13 @@ class Stage:
         return self._staged.get(id(weight)) in self._with_gradient
 
     def _copy(self, thing: nn.Module | Tensor, name: str) -> None:
+        if self.budget:
+            given = (
+                [thing] if isinstance(thing, Tensor) else self.sharding.weights(thing.parameters())
+            )
+            self.budget.add_weights((w, self.sharding.shape(w).numel()) for w in given)
+            if self.budget.is_over and not self.is_outline:
+                self.become_outline()
         for layer in thing.modules() if isinstance(thing, nn.Module) else ():
             self._layers |= {id(weight): layer for weight in layer.parameters(recurse=False)}
         try:
@@ -169,6 +190,12 @@ class Stage:
         if weight.requires_grad and self.sharding.team.size == 1:  # with ranks, they communicate
             hooks = (weight._post_accumulate_grad_hooks or {}).values()
             self.later_hooks[name] = [hook for hook in hooks if not self.sharding.belongs(hook)]
+        if self.is_outline:
+            is_plain = not (self.sharding.is_sharded(weight) or quantized.is_quantized(weight))
+            self.before.weights[name] = host_copy(
+                thinned(weight if is_plain else self.values(weight))
+            )
+            return
         value = self.values(weight)
         if not weight.requires_grad:
             earlier = self._frozen.get(name, value)

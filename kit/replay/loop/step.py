@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -31,6 +31,7 @@ class LoopStep:
     updates: list[Update] = field(default_factory=list)
     parity: Parity = field(default_factory=lambda: Parity("float32"))  # of the updates
     buffers: state.Tensors = field(default_factory=dict)  # afterwards
+    blocks: list[Any] = field(default_factory=list)  # of an outline: the modules that were recorded
 
     def __post_init__(self) -> None:
         self.stage, self.writer = self.taping.stage, self.taping.writer

@@ -153,6 +153,11 @@ def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
 
 
+def backward_from(outputs: list[Tensor], gradients: list[Tensor]) -> None:
+    pairs = [(t, g.to(t.dtype)) for t, g in zip(outputs, gradients, strict=True) if t.requires_grad]
+    torch.autograd.backward([t for t, _ in pairs], grad_tensors=[g for _, g in pairs])
+
+
 def multiply_gradients(weights: Tensors, factor: float) -> None:
     for weight in weights.values():
         if weight.grad is not None:

@@ -370,7 +370,16 @@ class Taping(Noting):
             writer.open = None
         with writer.aside():
             writer.label(op, result, from_gradient)
+            writer.keep_to_budget()
         return result
+
+    @property
+    def keeps_values(self) -> bool:
+        return not self.stage.is_outline
+
+    def note_kept(self, tensor: Tensor) -> None:
+        if self.stage.budget:
+            self.stage.budget.add_to_tape(tensor)
 
     def _place(self, kind: str) -> str:
         place = super()._place(kind)
@@ -381,6 +390,8 @@ class Taping(Noting):
     def _found(self, label: str, tensor: Tensor) -> None:
         writer = self.writer
         writer.labels[tensor] = label
+        if self.stage.is_outline:
+            writer.slopes.follow(label, tensor)
         if writer.untraced and writer.open and writer.is_untraced(writer.open):
             writer.untraced.add(label)
 
@@ -401,6 +412,8 @@ class Taping(Noting):
         result = noted()
         with self.guard():
             self._labeller.after_function(call.func, result)
+            if self.stage.budget:
+                self.stage.budget.add_call(tensors, result)
             if isinstance(result, Tensor | float) or call.func in (Tensor.item, Tensor.__int__):
                 op.read.update(filter(None, (self._keywords.get(id(t)) for t in tensors)))
             if (count := operations.counted_targets(call)) is not None and result in writer.labels:

@@ -9,6 +9,8 @@ import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -32,10 +34,15 @@ from kit.replay.recording import Recording, Seen
 from kit.replay.state import State, Tensors
 from kit.replay.twin import Twin
 from kit.replay.updates import compare_update, resolvable_rate
-from kit.tensors import host_copy, is_distributed, map_tensors
+from kit.tensors import host_copy, is_dense, is_distributed, map_tensors, thinned
 
 _CLEAR = 1e4  # times its weight's rounding, an update shows a fault of 0.1%
 _LARGEST_RATE = 1e12
+_MOST_VALUES = 1 << 23
+_BY_VALUE = (
+    "SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD",
+    "Rprop",
+)  # fmt: skip
 
 
 @dataclass
@@ -56,6 +63,7 @@ class Update:
         names: Names,
         gathered: Gathered | None = None,
         given: dict[Tensor, Tensor] | None = None,
+        is_sampled: bool = False,
     ) -> None:
         """Copy the gradients. `given` has those that the loop holds itself, by weight."""
         self.optimizer = optimizer
@@ -71,7 +79,12 @@ class Update:
         found = {
             name: given.get(weight) if given else weight.grad for name, weight in self._own.items()
         }
-        self.gradients = {name: host_copy(g) for name, g in found.items() if g is not None}
+        found = {name: gradient for name, gradient in found.items() if gradient is not None}
+        self.is_sampled = is_sampled
+        self.compared, self._whole_ones = set(self._own), set(self._own)
+        if is_sampled:
+            self.compared, self._whole_ones = _sample(source, self._own, found)
+        self.gradients = {name: host_copy(self._part(name, g)) for name, g in found.items()}
         self.problem = ""
         self.had_state = any(source.state.values())
         self.loss_scale = float(getattr(optimizer, "grad_scale", None) or 1)
@@ -93,7 +106,8 @@ class Update:
     def keep_state(self, known: Tensors) -> None:
         """Copy the weights and state. `known` has copies of weights, shared if they still hold."""
         self.before = State({}, {}, self.state_on_host())
-        for name, weight in self._own.items():
+        for name, own in self._own.items():
+            weight = self._part(name, own)
             is_known = name in known and not self.is_sharded and not optimizers.has_codes(weight)
             same = is_known and torch.equal(known[name], weight.detach().cpu())
             self.before.weights[name] = known[name] if same else optimizers.copied(weight)
@@ -113,7 +127,10 @@ class Update:
     def twin(self) -> Twin:
         if self.obstacle:
             raise UnreplayableError(self.obstacle)
-        weights = {n: nn.Parameter(hollow(w), w.requires_grad) for n, w in self._own.items()}
+        weights = {
+            name: nn.Parameter(hollow(w, self.before.weights[name].shape), w.requires_grad)
+            for name, w in self._own.items()
+        }
         cast, make = Cast({}, dict(weights)), self._copy.make
         return Twin(cast, lambda: copy.deepcopy(cast), lambda m: make(state.weights(m)), "float32")
 
@@ -123,6 +140,15 @@ class Update:
         with guarded("repeat the update", self.cannot_copy):
             parity = self._by_copy(step)
         errors = [*parity.updates, *parity.state] if parity else []
+        if (
+            parity
+            and self.is_sampled
+            and not (optimizers.is_per_tensor(self._source) or _agrees(parity))
+        ):
+            raise UnreplayableError(
+                "A copy of the optimizer, given only some of the weights, moves them otherwise. It "
+                "may look at all together. -p budget_gb gives the kit room for all."
+            )
         self.is_plain = bool(parity) and not any(error.evidence for error in errors)
         if self.operators and not (self.is_plain and _agrees(parity)):
             parity = self._by_operators(self.operators, parity)
@@ -179,7 +205,8 @@ class Update:
                 return by_copy
             self.cannot_copy("A copy of the optimizer does not do what it does.")
             by_copy = None
-        now, then = (map_tensors(w, optimizers.values) for w in (self._own, self.before.weights))
+        own = {name: self._part(name, weight) for name, weight in self._own.items()}
+        now, then = (map_tensors(w, optimizers.values) for w in (own, self.before.weights))
         moved = {name: w for name, w in self._own.items() if distance(now[name], then[name]) != 0}
         try:
             return operators.compare(moved, self.gradients)
@@ -211,7 +238,7 @@ class Update:
                     key: _placed(value, getattr(now.get(key), "device", weight.device))
                     for key, value in prior.items()
                 }
-        for name, gradient in self._unscaled().items():
+        for name, gradient in self.unscaled().items():
             weights[name].grad = gradient.to(weights[name].device, copy=True)
         for group in optimizer.param_groups if rate else ():
             is_tensor = isinstance(group["lr"], Tensor)
@@ -224,15 +251,51 @@ class Update:
         return self._state(weights, optimizer)
 
     def _compare(self, step: int, before: State, after: State, groups: optimizers.Groups) -> Parity:
-        seen = Seen(gradients=self._unscaled())
-        return compare_update(self.twin(), Recording(step, before, seen, after, groups))
+        seen = Seen(gradients=self.unscaled())
+        parity = compare_update(self.twin(), Recording(step, before, seen, after, groups))
+        others = self._own.keys() - self.compared
+        parity.state = [e for e in parity.state if e.where.partition(": ")[0] not in others]
+        return parity
 
-    def _unscaled(self) -> Tensors:
+    def unscaled(self) -> Tensors:
         scale = self.loss_scale
-        return {name: g if scale == 1 else g / scale for name, g in self.gradients.items()}
+        taken = {name: g for name, g in self.gradients.items() if name in self.compared}
+        return {name: g if scale == 1 else g / scale for name, g in taken.items()}
 
     def _state(self, weights: Tensors, optimizer: Optimizer) -> State:
-        return state.live_state(Cast({}, weights), weights, optimizer)
+        whole = state.live_state(Cast({}, weights), weights, optimizer)
+        if not self.is_sampled:
+            return whole
+        return State(
+            {name: self._part(name, weight) for name, weight in whole.weights.items()},
+            {},
+            {
+                name: map_tensors(own, partial(self._part, name))
+                for name, own in whole.optimizer.items()
+                if name in self.compared
+            },
+        )
+
+    def _part(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor if name in self._whole_ones else thinned(tensor)
+
+
+def _sample(
+    optimizer: Optimizer, weights: Tensors, gradients: Tensors
+) -> tuple[set[str], set[str]]:
+    """Return the weights whose update is compared, and those of them that must be whole for it.
+
+    Where each value is updated alone, a few values of every weight will do. Otherwise it takes one
+    weight of each shape, the smallest first.
+    """
+    is_plain = all(map(is_dense, [*weights.values(), *gradients.values()]))
+    if is_plain and type(optimizer).__name__ in _BY_VALUE and optimizers.is_per_tensor(optimizer):
+        return set(weights), set()
+    by_shape = {weights[name].shape: name for name in gradients}
+    shapes = sorted(by_shape, key=torch.Size.numel)
+    totals = accumulate(shape.numel() for shape in shapes)
+    chosen = {by_shape[s] for s, total in zip(shapes, totals, strict=True) if total <= _MOST_VALUES}
+    return chosen, chosen
 
 
 def _agrees(parity: Parity | None) -> bool:

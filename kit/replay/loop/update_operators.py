@@ -26,6 +26,7 @@ from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.judging import worst
 from kit.replay.operators.measures import Reading
 from kit.replay.operators.recorder import recording
+from kit.replay.operators.sampler import Sampler
 from kit.replay.parity import Parity
 from kit.replay.state import Tensors
 from kit.tensors import raw_bytes
@@ -34,8 +35,9 @@ from kit.tensors import raw_bytes
 class UpdateOperators:
     """Hears nothing until `resume`. With `eager`, compiled code runs as it was written."""
 
-    def __init__(self, device: Device, eager: bool = False) -> None:
-        self._examiner, self._open = _Examiner(device), ExitStack()
+    def __init__(self, device: Device, eager: bool = False, is_sampled: bool = False) -> None:
+        self._examiner = _Examiner(device, sampler=Sampler(0) if is_sampled else None)
+        self._open = ExitStack()
         self._results = _Results(can_read=not device.is_lazy)
         self._is_lazy, self._eager = device.is_lazy, eager
         self.is_listening = False

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kit.imports import is_own_module
 from kit.replay.loop import operations, settings, tape
 from kit.replay.loop.guard import guarded
+from kit.replay.loop.hollowing import hollow
+from kit.replay.loop.outline import Slopes, drop_values, is_dropped
 from kit.replay.loop.stage import Stage
 from kit.replay.loop.tape import Constant, Named, Op, Packed, UnreplayableError
 from kit.replay.operation import Operation
@@ -50,6 +52,9 @@ class Writer:
         self.open: Op | None = None  # a call that is under way
         self.is_aside = self.is_closed = False
         self.hooks: list[Any] = []  # that the loop put on tensors, and a twin runs too
+        self.outer: Writer | None = None  # of the step, if this tape is of one block
+        self.slopes = Slopes()  # of an outline
+        self._has_dropped = False
         self.in_hook = False  # one that the loop put on a tensor is running
         # By a tensor's id: each variable that holds it, with the values that a twin will get.
         self._variables: dict[int, list[tuple[tape.Namespace, str, dict[str, Any]]]] = {}
@@ -63,7 +68,8 @@ class Writer:
         """Tape nothing for a while, and turn an exception of the kit's into a problem."""
         was, self.is_aside = self.is_aside, True
         try:
-            with guarded("record the step", self.give_up):
+            outer = self.outer.aside() if self.outer else nullcontext()
+            with outer, guarded("record the step", self.give_up):
                 yield
         finally:
             self.is_aside = was
@@ -79,6 +85,18 @@ class Writer:
         self.note_autocast(op, operations.tensors_of(call))
         self.events.append(op)
         return op
+
+    def keep_to_budget(self, after_backward: bool = False) -> None:
+        """Become an outline, if the step has outgrown its budget."""
+        if not (budget := self.stage.budget) or self._has_dropped:
+            return
+        budget.end_call(after_backward)
+        if budget.is_over:
+            self._has_dropped = True
+            self.slopes.is_exact = self.stage.is_outline  # or it has missed some
+            self.stage.become_outline()
+            drop_values(self.events)
+            self.seen.outputs, self.seen.choices, self.seen.dropout_samples = {}, {}, {}
 
     def note_autocast(self, op: Op, tensors: list[Tensor]) -> None:
         if precision := operations.autocast_precision(tensors) or self.promised:
@@ -96,7 +114,7 @@ class Writer:
 
     def load_anew(self) -> None:
         """Load every weight and gradient, which may change between two runs of a closure."""
-        live = self.stage.live.weights
+        live = {} if self.stage.is_outline else self.stage.live.weights
         self.stage.touch(live.values(), on_all_ranks=True)
         self.on_weights(tape.drop_gradients)
         left = {name: weight.grad for name, weight in live.items() if weight.grad is not None}
@@ -144,6 +162,8 @@ class Writer:
             followed = tensor.requires_grad or (from_gradient and tensor.is_floating_point())
             if followed and not self.is_weight(tensor):
                 label = self.labels[tensor] = op.results[prefix + key] = f"{id(op)}: result {key}"
+                if self.stage.is_outline:
+                    self.slopes.follow(label, tensor)
                 if untraced:
                     self.untraced.add(label)
 
@@ -158,6 +178,9 @@ class Writer:
 
     def hand_over(self, weights: Tensors, gradients: Tensors) -> None:
         """Tape an optimizer's step. `gradients` are on the host. Unheld ones count too."""
+        if self.stage.is_outline:
+            self.events.append(tape.Handover({}))
+            return
         self.load(gradients=True, weights=False)
         held, live = self.stage.names.held(), self.stage.live.weights
         loose = {n: w.grad for n, w in live.items() if w.grad is not None and w not in held}
@@ -190,6 +213,7 @@ class Writer:
             self.load(weights=False)
             self.stage.finish()
             self.seen.on_host()
+            self.slopes.read(self.events)
             for event in self.events:
                 tape.move_to_host(event)
 
@@ -214,7 +238,13 @@ class Writer:
             return Named("weight", self.stage.admit(item))
         if item in self.labels:
             return Named("value", self.labels[item])
-        constant = Constant(host_copy(item) if is_distributed(item) else detached(item).clone())
+        is_alone = self.stage.sharding.team.size == 1  # ranks compare their rows
+        if self.stage.is_outline and self.backwards and is_alone and is_dropped(item):
+            constant = Constant(hollow(item))
+        else:
+            constant = Constant(host_copy(item) if is_distributed(item) else detached(item).clone())
+        if self.stage.budget and not item.is_nested:
+            self.stage.budget.add_to_tape(item)
         if item.requires_grad and (is_used or item.is_leaf):
             constant.label = self.labels[item] = f"{id(constant)}: input"
             if not item.is_leaf:

@@ -20,7 +20,7 @@ from kit.replay.operators.kinds import OpKind, kind_of_operator, plain_name
 from kit.replay.operators.samples import Sample, counts_within, drawn
 
 _LARGEST = 1 << 23  # values of a sample, or of a call that cannot be cut
-_LARGEST_WHOLE = 1 << 26
+_LARGEST_WHOLE = 1 << 24
 _TOO_LARGE = "It is too large for the budget, and no part of it can be judged alone."
 _ITEMS = 3  # of a call on lists, with different shapes
 

@@ -19,7 +19,7 @@ from kit.replay import optimizers, threads
 from kit.replay.loop.step import apart
 from kit.replay.loop.update import Update
 from kit.replay.updates import true_updates
-from kit.tensors import is_distributed
+from kit.tensors import is_distributed, thinned
 from kit.watcher.probes.probe import Probe
 from kit.watcher.probes.sites import Site
 
@@ -138,7 +138,9 @@ def _rounded_away(update: Update) -> tuple[float, list[str]]:
         for group in update.groups
     ]
     sizes = {}
-    for name, true, _ in true_updates(update.twin(), update.before, update.gradients, groups):
+    for name, true, _ in true_updates(update.twin(), update.before, update.unscaled(), groups):
+        if name not in update.compared:
+            continue
         before = update.before.weights[name]
         change = (true - before).square()
         sizes[name] = float(change[true.to(before.dtype) == before].sum()), float(change.sum())
@@ -154,6 +156,7 @@ def _differ(weights: list[Tensor]) -> bool:
 
 
 def _has_moved(first: Tensor, now: Tensor) -> bool:
+    now = now if first.shape == now.shape else thinned(now)  # as an outline keeps it
     is_alike = type(first) is Tensor and (first.shape, first.dtype) == (now.shape, now.dtype)
     return is_alike and not torch.equal(first, now.detach().cpu())
 

@@ -15,6 +15,7 @@ from kit.replay import limits, update_limits
 from kit.replay.loop import tape
 from kit.replay.loop.step import LoopStep
 from kit.results import Finding, share_of_limit
+from kit.tensors import thinned
 from kit.watcher.evidence import RankSums
 from kit.watcher.ranks import splitting
 from kit.watcher.ranks.rows import Batch, batch_of
@@ -135,7 +136,10 @@ class Spread:
         forms = team.gather(_forms(step, sharding), "weights")
         for name in sorted(name for name, *_ in frozenset.intersection(*forms)):
             weight = sharding.whole(live[name])
-            self._moved[name] += limits.distance(weight, step.stage.before.weights[name])  # type: ignore[assignment]
+            before = step.stage.before.weights[name]
+            now = thinned(weight) if step.stage.is_outline else weight
+            moved = limits.distance(now, before) * (weight.numel() / max(now.numel(), 1)) ** 0.5
+            self._moved[name] += moved
             apart = team.rank, name, weight, team.first(weight)
             findings.append(weight_finding(*apart, steps, self._moved[name]))
         for finding in (f for part in team.gather(findings, "distances") for f in part):

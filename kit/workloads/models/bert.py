@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, BertConfig
 
+from kit.replay.layers import cut_depth
 from kit.workloads.models import building, tasks
-from kit.workloads.models.layers import cut_depth
 from kit.workloads.models.own import Own
 from kit.workloads.models.plan import CUSTOM, SizePlan, Splits, choose_plan, split
 from kit.workloads.readers import texts

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
+from kit.replay.layers import cut_depth
 from kit.workloads.models import building, llama
-from kit.workloads.models.layers import cut_depth
 from kit.workloads.models.own import Own
 from kit.workloads.models.plan import CUSTOM, SizePlan
 from kit.workloads.readers import texts

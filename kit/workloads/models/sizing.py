@@ -16,9 +16,9 @@ from torch import nn
 from kit.checks import Recipe
 from kit.devices import Device
 from kit.errors import InputError
+from kit.replay.layers import cannot_cut, is_cut
 from kit.results import Scope
 from kit.workloads.models.activations import activations
-from kit.workloads.models.layers import cannot_cut, is_cut
 from kit.workloads.models.plan import SizePlan
 
 SHALLOW_LAYERS = 2

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import AutoModelForSeq2SeqLM, DataCollatorForSeq2Seq, T5Config
 
+from kit.replay.layers import cut_depth
 from kit.workloads.models import building, tasks
-from kit.workloads.models.layers import cut_depth
 from kit.workloads.models.own import Own
 from kit.workloads.models.plan import CUSTOM, SizePlan, Splits, choose_plan, split
 from kit.workloads.readers import pairs, texts

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from kit.errors import InputError
+from kit.replay.layers import stacks
 from kit.workloads.models import building
-from kit.workloads.models.layers import stacks
 from kit.workloads.models.plan import SizePlan
 from kit.workloads.readers.hub import require_model
 

@@ -34,7 +34,7 @@ CUT = """[...document.querySelectorAll("td, th")].filter(cell => {
 }).map(cell => cell.innerText)"""
 LABELLED = """[...document.querySelectorAll("%s [data-label]")].map(
   cell => getComputedStyle(cell, "::before").content.replaceAll('"', "").trim() + ": " + cell.innerText
-)"""  # noqa: E501
+)"""
 
 
 @pytest.fixture(scope="module")
