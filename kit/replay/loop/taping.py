@@ -187,7 +187,7 @@ class Taping(Noting):
 
     def compiled_call(self, region: Region, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Tape compiled code, as a part of the model's call that is under way or as an event."""
-        writer, unheard = self.writer, partial(self._without_hooks, run)
+        writer, unheard = self.writer, partial(self.without_hooks, run)
         if writer.is_off or recomputing():
             return unheard()
         if writer.open:
@@ -247,7 +247,7 @@ class Taping(Noting):
             return as_one(self, name, lambda: result)
         return result
 
-    def _without_hooks(self, run: Callable[[], Any]) -> Any:
+    def without_hooks(self, run: Callable[[], Any]) -> Any:
         """Run without the hooks and this mode, which dynamo would trace into other graphs."""
         hooked, was_on = list(self._hooked), self in _get_current_function_mode_stack()
         for watcher in hooked:

@@ -46,6 +46,8 @@ class Block:
         self.step = LoopStep(step.number, Taping(Stage(outer.names, outer.finish, {})))
         self.writer, self._outer = self.step.writer, step.writer
         self.writer.outer = step.writer
+        # Or the copy would have the step's hooks, and all that they lead to.
+        step.taping.without_hooks(lambda: self.step.stage.admit(module))
         self.is_done = self.is_in_backward = False
         self.left_out: set[str] = set()  # weights whose gradient has a part from elsewhere
         self._calls: list[_Call] = []
@@ -58,8 +60,6 @@ class Block:
     def record(self, call: Operation, run: Callable[[], Any]) -> Any:
         """Make the module's call, through `run`."""
         writer, taping, first = self.writer, self.step.taping, _next_node()
-        with writer.aside():
-            self.step.stage.admit(self.module)  # before any hook of the kit's could be copied
         known = len(writer.events)
         with self._noting_weights(), taping:
             result = taping.module_call(Operation(lambda *_, **__: run(), call.args, call.kwargs))
@@ -96,6 +96,9 @@ class Block:
         if not recomputing():
             self.is_in_backward = True
         insides = [kept.inside for kept in self._calls if kept.inside]
+        node = torch._C._current_autograd_node()
+        if any(node in inside.nodes for inside in insides):  # a checkpoint of the module's own
+            return
         with self.writer.aside():
             self.left_out |= set(
                 map(self._name_of, reached_otherwise(roots, insides, self._hooked))

@@ -21,9 +21,9 @@ _MOST_CALLS = 64  # of one block, as of a recurrent cell
 
 
 class Blocks:
-    """Take the largest modules that fit the budget, and of equal ones the first, last and middle.
+    """Take the largest modules that fit the budget, and of equal ones the first and the last.
 
-    A repeated kind is taken in two steps, and a single module in one.
+    Each is taken in one step.
     """
 
     def __init__(self, budget: Budget) -> None:
@@ -34,6 +34,7 @@ class Blocks:
         self._tied: set[Tensor] = set()
         self._taken = Counter[Any]()  # in how many steps, by kind
         self._spent = Cost()  # in this step
+        self._entered: set[Any] = set()  # likewise: repeated kinds, of which parts were taken
         self._is_passing = False  # over all that is inside a module
 
     def around(self, step: LoopStep, call: Operation, run: Callable[[], Any], is_root: bool) -> Any:
@@ -42,7 +43,7 @@ class Blocks:
         if not step.stage.is_outline:
             return run()
         if step is not self._step:
-            self._step, self._spent = step, Cost()
+            self._step, self._spent, self._entered = step, Cost(), set()
         if recomputing():
             return self._open[module].recompute(run) if module in self._open else run()
         if self._is_passing or step.writer.is_off:
@@ -74,18 +75,21 @@ class Blocks:
 
     def end_step(self, step: LoopStep) -> None:
         self.close()
-        self._taken.update({self._kinds[block.module][0] for block in step.blocks})
+        self._taken.update(self._kinds_of(step))
         for block in step.blocks:
             block.bring_to_host()
 
     def forget(self, step: LoopStep) -> None:
         """Take back a step that turns out not to be checked."""
-        self._taken.subtract({self._kinds[block.module][0] for block in step.blocks})
+        self._taken.subtract(self._kinds_of(step))
 
     def close(self) -> None:
         for block in self._open.values():
             block.close()
         self._open, self._step = {}, None
+
+    def _kinds_of(self, step: LoopStep) -> set[Any]:
+        return self._entered | {self._kinds[block.module][0] for block in step.blocks}
 
     def _trains(self, step: LoopStep) -> bool:
         """Return whether a gradient may come back, also through a reentrant checkpoint."""
@@ -109,15 +113,16 @@ class Blocks:
             return True  # whose loss the outline reads
         kind, place, count = self._kinds[module]
         turn = self._taken[kind]
-        if place != (0, count - 1, count // 2)[turn % 3] or any(
+        if place != (count - 1) * bool(turn) or any(
             b.module is module for b in step.blocks
         ):
             return False
-        cost = _cost(weights, call, sharding)
-        if not self._fits(cost) or compiled.has_compiled_parts(module):
-            return True
         if turn >= min(count, 2) or self._tied.issuperset(weights):
             return False
+        cost = _cost(weights, call, sharding)
+        if not self._fits(cost) or compiled.has_compiled_parts(module):
+            self._entered |= {kind} if count > 1 else set()
+            return True
         self._open[module] = Block(module, step)
         self._spent = Cost(
             *(a + b for a, b in zip(vars(self._spent).values(), vars(cost).values(), strict=True))
