@@ -15,9 +15,9 @@ BF16 = torch.bfloat16
 FAULT_VARIABLE = "KIT_TEST_KERNEL"
 
 
-def surveyed(device, work, change=None, reproduce=False):
+def surveyed(device, work, change=None, reproduce=False, sampler=None):
     torch.manual_seed(0)
-    surveyor = Surveyor(device)
+    surveyor = Surveyor(device, sampler)
     with PlantedKernel(change) if change else nullcontext():
         with surveyor.watching(1, lambda module: type(module).__name__):
             work()

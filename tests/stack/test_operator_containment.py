@@ -107,9 +107,17 @@ def test_a_call_on_long_lists_is_judged_in_parts(cpu, monkeypatch):
     assert powers == [3, 9]
 
 
-def test_a_call_that_is_right_alone_accuses_no_kernel(cpu):
+def test_a_call_that_is_right_when_repeated_accuses_the_hardware(cpu):
     factors, inputs = iter([2]), values(8, 8)
     change = wrong(aten.silu.default, lambda op, x: op(x) * next(factors, 1))
+    check = judge_survey(surveyed(cpu, lambda: F.silu(inputs).exp().sum(), change))
+    assert (check.status, check.where) == (Status.FAILED, "aten.silu (bfloat16, unrepeatable)")
+    assert "hardware is unrepeatable: host" in check.detail
+
+
+def test_a_call_whose_input_another_thread_may_have_changed_accuses_nobody(cpu):
+    factors, inputs = iter([2]), values(8, 8)
+    change = wrong(aten.silu.default, lambda op, x: op(x.mul_(next(factors, 1))))
     survey = surveyed(cpu, lambda: F.silu(inputs).exp().sum(), change)
     check = judge_survey(survey)
     assert (check.status, survey.faults) == (Status.ERROR, {})

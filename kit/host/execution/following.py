@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timezone
+from itertools import pairwise
 from pathlib import Path
 
 from kit import __version__
@@ -97,7 +98,7 @@ def _passing_signals(job: subprocess.Popen[bytes]) -> Iterator[None]:
 
 
 def _name(words: Sequence[str]) -> str:
-    modules = [after for word, after in zip(words, words[1:], strict=False) if word == "-m"]
+    modules = [after for word, after in pairwise(words) if word == "-m"]
     scripts = [Path(word).stem for word in words if word.endswith((".py", ".sh"))]
     return re.sub(r"[^\w.-]+", "-", [*scripts, *modules, Path(words[0]).name][0])
 

@@ -204,7 +204,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _total(losses: list[Tensor]) -> float:
-    return sum(float(loss.cpu().real) for loss in losses)
+    return sum(loss.cpu().real.sum().tolist() for loss in losses)
 
 
 def _is_wrong(kept: Pass) -> bool:

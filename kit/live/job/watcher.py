@@ -175,7 +175,8 @@ class JobWatcher(Watcher):
             return call.run()
         model, generators = call.args[0], None
         with self._aside():
-            self._settle_suspect()
+            if not (kept := self.numbers.open) or self.sharding.inner(model) in kept.models:
+                self._settle_suspect()
             self._listen_to_loop(False)
             self._find_device(None if self._has_device else next(model.parameters(), None))
             generators = self.numbers.before_model()
@@ -257,7 +258,7 @@ class JobWatcher(Watcher):
         self.digests.wrappers.add(call.args[0])
 
     def _suspect(self, loss: Tensor) -> None:
-        self._suspected = self._suspected or (loss, float(loss.detach().cpu().sum()))
+        self._suspected = self._suspected or (loss, loss.detach().cpu().sum().tolist())
 
     def _settle_suspect(self) -> None:
         """Blame a loss that the loop saw was not finite, once it has gone on without training."""

@@ -26,7 +26,7 @@ from kit.replay.operators import (
 from kit.replay.operators.arrays import np, quietly
 from kit.replay.operators.calls import Call, NotComparedError, Operand
 from kit.replay.operators.distributions import judge_draws
-from kit.replay.operators.kinds import OpKind, is_attention, kind_of
+from kit.replay.operators.kinds import OpKind, is_attention, kind_of, plain_name
 from kit.replay.operators.measures import RIGHT, Reading, Rule
 from kit.replay.operators.reference import Results, true_results
 
@@ -36,6 +36,7 @@ RULES = {
     OpKind.SCATTER: Rule(size=1.25, wild=10, bias=1),
     OpKind.COMPOUND: Rule(size=2, wild=10, bias=1.5),
 }
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _PLAINLY_RIGHT = 0.5  # of the limit for a single rounding, which spares working out the spread
 _CLEARLY_RIGHT = 0.7  # of the limit, so that chance alone does not put another device over it
 _ANOTHER_FORM = 0.1  # of a result: fewer bits or another epsilon explain no more
@@ -154,6 +155,13 @@ class Judge:
                 leans = None if drift is None else _for_each_part(drift.nan_to_num(0, 0), got)
                 own = self.rule(call, name)
                 reading = worst(measures.closeness(*pair, room, got.dtype, unit, own, leans))
+            if plain_name(call.op) in _PRODUCTS and got.element_size() == 2 and reading.share <= 1:
+                slope = measures.slope(*pair, got.dtype, call.tensors[-1].shape[-2])
+                is_plain = not (stated and stated.accumulates) and call.argument("alpha") in (
+                    None,
+                    1,
+                )
+                reading = worst([reading, *slope * is_plain])
             readings.append(replace(reading, result=name))
         return readings
 

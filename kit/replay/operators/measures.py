@@ -14,6 +14,7 @@ from kit.results import Finding, share_of_limit
 
 _CHUNK = 1 << 15  # stays in the processor's cache
 _CHANCE = 3  # spreads, each of which is over twice an honest error's standard deviation
+_SLOPE, _FEWEST_FOR_SLOPE = 4e-4, 2048
 _FEWEST_DIGITS = 48  # different ones, among which a wrong scale cannot look like truncation
 
 
@@ -132,6 +133,32 @@ def closeness(
         if unit > 1e-4 and along / weight < -unit / 4:
             readings += _truncation(got[:_CHUNK], true[:_CHUNK], dtype)
     return readings
+
+
+def slope(got: Array, true: Array, dtype: torch.dtype, terms: int) -> list[Reading]:
+    """Judge a 16-bit product's error along its correctly rounded result.
+
+    That shows a factor of a quarter of one rounding, given results that are many and unlike.
+    """
+    got, true = got[:_CHUNK], true[:_CHUNK]
+    exact = numbers.rounded(true, dtype)
+    if len(true) < _FEWEST_FOR_SLOPE or not math.isfinite((exact + got).sum()):
+        return []
+    if len(np.unique(exact)) < _FEWEST_FOR_SLOPE / 4:  # equal ones would round alike
+        return []
+    scale = (
+        np.abs(true) + float(np.abs(true).mean()) + numbers.underflow(dtype) / numbers.unit(dtype)
+    )
+    weight = float(((true / scale) ** 2).sum())
+    found = float(((got - exact) * true / scale**2).sum()) / weight
+    # A float32 accumulator may truncate, and a split product may round twice.
+    limit = (
+        _SLOPE
+        + terms * numbers.unit(torch.float32) / 8
+        + _CHANCE * numbers.unit(dtype) / math.sqrt(weight)
+    )
+    sentence = f"It is too {'large' if found > 0 else 'small'} by a share of {{:.3g}}."
+    return [Reading("bias", abs(found), limit, sentence)]
 
 
 def _beyond_range(got: Array, true: Array, dtype: torch.dtype) -> tuple[Array, Array]:

@@ -113,9 +113,7 @@ class Blocks:
             return True  # whose loss the outline reads
         kind, place, count = self._kinds[module]
         turn = self._taken[kind]
-        if place != (count - 1) * bool(turn) or any(
-            b.module is module for b in step.blocks
-        ):
+        if place != (count - 1) * bool(turn) or any(b.module is module for b in step.blocks):
             return False
         if turn >= min(count, 2) or self._tied.issuperset(weights):
             return False
