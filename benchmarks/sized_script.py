@@ -18,12 +18,10 @@ args = parser.parse_args()
 if args.fault:
     library = torch.library.Library("aten", "IMPL")
 
-    def silu_backward(gradient, x):
-        wide = x if x.dtype is torch.float64 else x.float()
+    def silu_backward(gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        wide, scale = (x, 1) if x.dtype is torch.float64 else (x.float(), 1.02)
         slope = wide.sigmoid() * (1 + wide * (1 - wide.sigmoid()))
-        return (gradient * slope * (1 if wide is x and x.dtype is torch.float64 else 1.02)).to(
-            x.dtype
-        )
+        return (gradient * slope * scale).to(x.dtype)
 
     library.impl("silu_backward", silu_backward, "CPU")
 

@@ -60,7 +60,8 @@ def as_svg(curve: Curve) -> str:
     points = list(zip(curve.steps, curve.values, strict=False))
     line = " ".join(f"{x(step)},{y(value)}" for step, value in points if value is not None)
     marks = [
-        f'<circle cx="{x(step)}" cy="{y(high if value is None else value)}" r="2.5" fill="#e03e3e"/>'
+        f'<circle cx="{x(step)}" cy="{y(high if value is None else value)}" '
+        'r="2.5" fill="#e03e3e"/>'
         for step, value in points
         if value is None or (curve.limit is not None and value > curve.limit)
     ]

@@ -43,8 +43,12 @@ def _start_before(owner: Any, name: str) -> None:
         _start()
         return (getattr(owner, name) if is_outermost else usual)(*args, **kwargs)
 
+    def restore() -> None:
+        if getattr(owner, name) is first:
+            setattr(owner, name, usual)
+
     setattr(owner, name, first)
-    _waiting.callback(lambda: getattr(owner, name) is first and setattr(owner, name, usual))
+    _waiting.callback(restore)
 
 
 def _start() -> None:

@@ -141,9 +141,10 @@ def _add_coverage(evidence: Evidence, budget: Budget, watched: Watched, replays:
     compared = sum(sizes.get(name, 0) for name in {error.where for error in parity.gradients})
     evidence.blocks = list(dict.fromkeys(replays.blocks))
     evidence.observed["replayed blocks"] = ", ".join(evidence.blocks) or "none"
+    share = compared / (sum(sizes.values()) or 1)
     evidence.caveats.append(
-        f"Sampled: {len(evidence.blocks)} blocks with {compared / (sum(sizes.values()) or 1):.0%} of "
-        f"the trained weights, parts of each update and operator, and {LAYERS} layers for the "
+        f"Sampled: {len(evidence.blocks)} blocks with {share:.0%} of the trained weights, "
+        f"parts of each update and operator, and {LAYERS} layers for the "
         f"equivalences. {budget.estimate} {remedy}"
     )
     evidence.warnings += [

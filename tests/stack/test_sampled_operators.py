@@ -82,7 +82,8 @@ LOST = {
         both_ways(*LAYERS["convolution"]), spoiling(aten.convolution.default, (2, 11, 5)),
     ),
     "of its input's gradient": (
-        both_ways(*LAYERS["convolution"]), spoiling(aten.convolution_backward.default, (3, 7, 5), 0),
+        both_ways(*LAYERS["convolution"]),
+        spoiling(aten.convolution_backward.default, (3, 7, 5), 0),
     ),
     "of its weight's gradient": (
         both_ways(*LAYERS["convolution"]), spoiling(aten.convolution_backward.default, (9, 7), 1),

@@ -42,7 +42,7 @@ class Job(nn.Module):
         return self.last(self.drop(self.middle(self.norm(self.first(x)))) * (1 + random.random()))
 
     def run(self, steps=40, each=lambda job, loss: loss, rows=batch):
-        for self.step in range(1, steps + 1):  # noqa: B020
+        for self.step in range(1, steps + 1):
             inputs, labels = rows()
             if (loss := each(self, F.cross_entropy(self(inputs), labels))) is not None:
                 loss.backward()
@@ -107,13 +107,25 @@ def once(change):
 
 MASK = torch.zeros(16).index_fill(0, torch.tensor([3]), -torch.inf)
 ORIGINS = {
-    "mathematics": ({"late": lambda x: (x - 5).log()}, {}, "aten.log made it in middle.*Float64 makes it too"),
-    "overflow": ({"late": lambda x: (x.half() + 300).square().float()}, {}, "aten.pow .*overflow of float16"),
+    "mathematics": (
+        {"late": lambda x: (x - 5).log()},
+        {},
+        "aten.log made it in middle.*Float64 makes it too",
+    ),
+    "overflow": (
+        {"late": lambda x: (x.half() + 300).square().float()},
+        {},
+        "aten.pow .*overflow of float16",
+    ),
     "backward": ({"late": lambda x: x + (x - x).sqrt()}, {}, "in middle .*, in the backward pass"),
-    "behind a mask": ({"late": lambda x: ((x + MASK).softmax(1) - 2).sqrt()}, {}, "aten.sqrt made it"),
+    "behind a mask": (
+        {"late": lambda x: ((x + MASK).softmax(1) - 2).sqrt()},
+        {},
+        "aten.sqrt made it",
+    ),
     "kernel": ({}, {"kernel": with_nan}, "aten.gelu made it.*the kernel is wrong"),
     "hardware": ({}, {"kernel": once(with_nan)}, "hardware is unrepeatable: host .*, rank 0"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", ORIGINS)

@@ -204,7 +204,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _total(losses: list[Tensor]) -> float:
-    return sum(loss.cpu().real.sum().tolist() for loss in losses)
+    return sum(value for loss in losses for value in loss.cpu().real.flatten().tolist())
 
 
 def _is_wrong(kept: Pass) -> bool:

@@ -67,8 +67,7 @@ class Reporter:
         evidence, (secrets, packages) = self._evidence(), self._constants
         made = {name: table.run_one(name, evidence) for name in CHECKS}
         made["operators"] = self._with_onset(made["operators"])
-        case.checks, case.warnings = secrets.hide_within([list(made.values()), evidence.warnings])
-        made = {check.name: check for check in case.checks}
+        made, case.warnings = secrets.hide_within(made), secrets.hide_within(evidence.warnings)
         case.checks = [made[n] if n in made else not_applicable(n, _OTHERS) for n in table.SHIPPED]
         warmup = max(2 - (watcher.taken - len(self._seconds)), 0)
         case.timing = TimedSteps(seconds=list(self._seconds), warmup=warmup).summary(0)

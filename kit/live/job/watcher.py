@@ -52,7 +52,7 @@ class JobWatcher(Watcher):
     probe_kinds = (Numbers, Clearing, Clipping, Modes, Evaluations, Schedules)
     traces_handlers = False
 
-    def __init__(self, folder: Path, written: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: Path, written: Callable[[], object] = lambda: None) -> None:
         plan = Plan(to_end=True, checked_steps=0, timed_steps=0)
         super().__init__(plan, adapter_for(torch.device("cpu")), lambda: None)
         self.finish = lambda: self.device.synchronize()
@@ -258,7 +258,7 @@ class JobWatcher(Watcher):
         self.digests.wrappers.add(call.args[0])
 
     def _suspect(self, loss: Tensor) -> None:
-        self._suspected = self._suspected or (loss, loss.detach().cpu().sum().tolist())
+        self._suspected = self._suspected or (loss, sum(loss.detach().cpu().flatten().tolist()))
 
     def _settle_suspect(self) -> None:
         """Blame a loss that the loop saw was not finite, once it has gone on without training."""

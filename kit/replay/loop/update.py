@@ -76,10 +76,10 @@ class Update:
         self.groups = optimizers.settings(source)
         self.is_sharded = bool(gathered) or any(map(is_distributed, held))
         self._has_masters, self._whole = bool(gathered), names.sharding.whole
-        found = {
+        every = {
             name: given.get(weight) if given else weight.grad for name, weight in self._own.items()
         }
-        found = {name: gradient for name, gradient in found.items() if gradient is not None}
+        found = {name: gradient for name, gradient in every.items() if gradient is not None}
         self.is_sampled = is_sampled
         self.compared, self._whole_ones = set(self._own), set(self._own)
         if is_sampled:

@@ -45,7 +45,7 @@ class Sample:
         """Gather the picks of an argument or result. Its axes keep their order in memory."""
         if not (self.cut and (found := list(axes_of(self.cut, name, tensor)))):
             return tensor
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
         tensor = tensor.detach().permute(order)
         found = [(axis, letter, group) for axis, letter, group in found if letter in self.picks]
         lengths = self.cut.lengths

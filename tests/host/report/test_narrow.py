@@ -33,7 +33,8 @@ CUT = """[...document.querySelectorAll("td, th")].filter(cell => {
   return right > innerWidth;
 }).map(cell => cell.innerText)"""
 LABELLED = """[...document.querySelectorAll("%s [data-label]")].map(
-  cell => getComputedStyle(cell, "::before").content.replaceAll('"', "").trim() + ": " + cell.innerText
+  cell => getComputedStyle(cell, "::before").content.replaceAll('"', "").trim()
+    + ": " + cell.innerText
 )"""
 
 
