@@ -62,9 +62,10 @@ def plot_loss(evidence: Evidence) -> Picture:
     loss.plot(steps, losses, color=DEVICE, alpha=0.5, label="training")
     held_out = [mean_loss(evaluated.before), mean_loss(evaluated.after)]
     loss.plot([0, len(steps)], held_out, "s", color=QUIET, label="held out")
-    on_device, true = zip(*checked.values(), strict=True)
-    loss.plot(list(checked), on_device, ".", color=DEVICE, label="checked steps: device")
-    loss.plot(list(checked), true, "o", color=REFERENCE, mfc="none", ms=9, label="float64")
+    if checked:  # sampled steps have no float64 loss
+        on_device, true = zip(*checked.values(), strict=True)
+        loss.plot(list(checked), on_device, ".", color=DEVICE, label="checked steps: device")
+        loss.plot(list(checked), true, "o", color=REFERENCE, mfc="none", ms=9, label="float64")
     loss.set(title="Loss", xlabel="step")
     milliseconds = [1e3 * seconds for seconds in timed.seconds]
     warm = timed.warmup

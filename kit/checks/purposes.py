@@ -48,8 +48,6 @@ from kit.watcher.replays import Replays
 from kit.watcher.second_epoch import SecondEpoch
 from kit.watcher.watcher import Watcher
 
-_BY_BLOCK = "Each block was replayed from its own inputs, so a failing place names the wrong one."
-
 
 class Checking(Watcher):
     """Run the whole table."""
@@ -129,7 +127,10 @@ class Checking(Watcher):
         if evidence.blocks is not None:
             covers += ", sampled"
             if outcome.step_to_locate is not None:  # a search would replay the whole model
-                outcome.step_to_locate, outcome.explanation = None, Explanation(_BY_BLOCK)
+                outcome.step_to_locate, outcome.explanation = (
+                    None,
+                    Explanation(explanation.BY_BLOCK),
+                )
         outcome.scope = Scope("own", name, evidence.caveats, covers)
         return outcome
 

@@ -112,7 +112,7 @@ def is_per_tensor(optimizer: Optimizer) -> bool:
     Another library's, or a hook, may look at all gradients together.
     """
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer).__module__.startswith("torch.optim.") and not hooks
+    return f"{type(optimizer).__module__}.".startswith("torch.optim.") and not hooks
 
 
 def before_every_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:

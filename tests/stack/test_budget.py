@@ -1,5 +1,7 @@
 """Over its budget, a step is replayed block by block, and the verdict says what it covered."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import kit
-from kit.errors import InputError
+from kit import checks
+from kit.errors import AbsentError, InputError
+from kit.replay import budget
 from kit.results import Status
 from tests.stack.script_support import Wrong, batch, check, plain_loss, train, watch, wrong
 
@@ -196,6 +200,37 @@ def test_three_percent_shows_in_a_bf16_gradients_slope(cpu):
 
     loop = train(model, loss, before_step=lambda _: setattr(Steep, "is_on", False))
     assert "too large along the true gradient" in check(watch(loop, cpu), "gradients").detail
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16", "fp16"])
+def test_a_recipe_with_no_room_for_references_is_sampled_whole(cpu, monkeypatch, precision):
+    def train_step(model, rows, optimizer, device):
+        with device.autocast(precision):
+            loss = plain_loss(model, *rows)
+        device.backward(loss)
+        device.step(optimizer)
+        return loss
+
+    def no_room():
+        raise AbsentError("No room.", applies=True)
+
+    def experiment(make_model):
+        recipe = checks.Recipe(
+            make_model, lambda m: torch.optim.AdamW(m.parameters()), train_step, precision
+        )
+        rows, cut = [batch() for _ in range(12)], replace(recipe, make_model=no_room)
+        return checks.Experiment(recipe, cpu, rows, rows[:1], parity_recipe=cut)
+
+    monkeypatch.setattr(budget, "GB", budget.GB * SMALL["budget_gb"] / 2)
+    right = experiment(Deep)
+    assert all(checks.run(right, "replay")) and "layers.7" in right.blocks
+    assert checks.reload(right).detail == "No room."
+    assert "too large to run there" in checks.checkpoint(right).detail
+    assert checks.plot_loss(right) and checks.plot_errors(right)
+    if precision == "float32":
+        faulty = experiment(lambda: Deep(middle=Wrong.apply))
+        assert "layers.7.up.weight" in {f.where for f in checks.gradients(faulty).findings}
+        assert "Each block" in repr(checks.explain(faulty))
 
 
 @pytest.mark.parametrize("value", [0, -1, "2GB", True])

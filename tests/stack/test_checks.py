@@ -224,22 +224,6 @@ def test_another_branch_far_from_a_tie_fails(cpu, values, place):
     assert place in failing_places(checks.outputs(near_a_tie(cpu, values, nudge=0.02)))
 
 
-def test_a_shallower_parity_recipe_is_the_one_compared(cpu):
-    whole = make_experiment(cpu)
-
-    def without_attention():
-        model = whole.recipe.make_model()
-        model.attention.requires_grad_(False)
-        return model
-
-    shallow = dataclasses.replace(whole.recipe, make_model=without_attention)
-    experiment = checks.Experiment(
-        whole.recipe, cpu, whole.batches, whole.held_out, parity_recipe=shallow
-    )
-    assert not any("attention" in error.where for error in experiment.parity.gradients)
-    assert "too large to run there" in checks.checkpoint(experiment).detail
-
-
 def cubed_output_experiment(make_model, device, batch):
     def train_step(model, batch, optimizer, device):
         loss = model(batch).pow(3).mean()

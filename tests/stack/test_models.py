@@ -7,7 +7,7 @@ import torch
 
 from kit import checks
 from kit.data import make_loader
-from kit.errors import InputError
+from kit.errors import AbsentError, InputError
 from kit.results import Status
 from kit.selftest.planted import Mutant, Planted
 from kit.workloads.models import bert, llama, resnet, sd2, sizing, t5
@@ -54,8 +54,10 @@ def test_the_references_activations_count_on_a_host_that_could_hold_their_weight
     monkeypatch.setattr(sizing, "host_memory", lambda: 400e9)
     assert fit().parity_layers == 2
     monkeypatch.setattr(sizing, "host_memory", lambda: 192e9)
-    with pytest.raises(InputError, match=r"needs at least 2\d\d\.\d GB .* batch_size"):
-        fit()
+    with pytest.raises(InputError, match=r"kit's own .* at least 2\d\d\.\d GB .* batch_size"):
+        _ = fit().parity_layers
+    with pytest.raises(AbsentError, match="kit's own"):  # so a recipe's steps are still sampled
+        fit().parity_recipe(checks.Recipe(None, None, None)).make_model()
 
 
 @pytest.mark.slow

@@ -18,6 +18,8 @@ from kit.results import Location, Status
 from kit.watcher.evidence import Evidence
 from kit.watcher.operators.keeping import SCRIPT, case_folder
 
+BY_BLOCK = "Each block was replayed from its own inputs, so a failing place names the wrong one."
+
 
 def explain(evidence: Evidence) -> Explanation:
     """Name the first module whose inputs agree with float64 and whose result does not.
@@ -28,6 +30,8 @@ def explain(evidence: Evidence) -> Explanation:
     """
     if first_failing_step(evidence.parity) is None:
         return Explanation(NOTHING_DIFFERS)
+    if evidence.blocks is not None:
+        return Explanation(BY_BLOCK)
     if (blame := table.run_one("compiler", evidence)).status is Status.FAILED:
         return Explanation(blame.detail)  # no hook sees inside compiled code
     write_record("progress", "Locating the fault")

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from kit.devices import Device
 from kit.replay import compiled
+from kit.replay.operators.sampler import Sampler
 from kit.replay.operators.survey import Survey
 from kit.tensors import return_freed_memory
 from kit.watcher.operators.surveying import USUAL_STEP, Surveyor, names_in
@@ -28,6 +29,7 @@ def survey_recipe(
     batches: Sequence[Any],
     step: int = USUAL_STEP,
     reproduce: bool = True,
+    sampler: Sampler | None = None,
 ) -> Survey:
     return_freed_memory()
     model = device.prepare_model(recipe.new_model())
@@ -39,7 +41,7 @@ def survey_recipe(
     with compiled.eagerly():
         for _ in range(1, step):
             _take_step(*training, remaining)
-    return survey_step(*training, remaining, step).finish(reproduce)
+    return survey_step(*training, remaining, step, sampler).finish(reproduce)
 
 
 def survey_step(
@@ -49,9 +51,10 @@ def survey_step(
     stepper: Stepper,
     batches: Iterator[Any],
     step: int,
+    sampler: Sampler | None = None,
 ) -> Surveyor:
     """Survey a step, and the next too while the loss scaler skips them."""
-    surveyor, stepper.is_last = Surveyor(stepper.device), True
+    surveyor, stepper.is_last = Surveyor(stepper.device, sampler), True
     for number in range(step, step + _MOST_SKIPS):
         skipped = stepper.skipped
         with surveyor.watching(number, names_in(model)):

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,7 +14,7 @@ from torch import nn
 
 from kit.checks import Recipe
 from kit.devices import Device
-from kit.errors import InputError
+from kit.errors import AbsentError, InputError
 from kit.replay.layers import cannot_cut, is_cut
 from kit.results import Scope
 from kit.workloads.models.activations import activations
@@ -31,6 +30,8 @@ _BUILDING = (4, 4)
 _RANK_PARITY = (24, 72)  # three recorded steps wait for their references
 _LIBRARIES = 1.5e9
 _FLOAT64 = 8
+_MOST_WEIGHTS = 1e9  # beyond which whole references take hours, even where they fit
+_REMEDY = "Use a smaller size or batch_size, fewer layers (-p layers=2), or a larger machine."
 
 
 @dataclass
@@ -38,14 +39,26 @@ class Fit:
     """What a verdict will cover, and the depth at which float64 references fit in memory."""
 
     scope: Scope
-    parity_layers: int | None  # None: the whole model
+    _layers: int | None
+    _need: str = ""  # of the kit's own, which the host does not meet even at that depth
+
+    @property
+    def parity_layers(self) -> int | None:
+        """The depth of the references, or None for the whole model. Raises if none fits."""
+        if self._need:
+            raise InputError(self._need, _REMEDY)
+        return self._layers
 
     def parity_recipe(self, recipe: Recipe) -> Recipe | None:
-        """Return the recipe on the first layers if parity must be cut to those, and else None."""
-        if self.parity_layers is None:
-            return None
-        make_model: Callable[..., nn.Module] = recipe.make_model
-        return replace(recipe, make_model=partial(make_model, self.parity_layers))
+        """Return the recipe on the first layers if references must be cut to those, or None."""
+        whole: Callable[..., nn.Module] = recipe.make_model
+
+        def make_model() -> nn.Module:
+            if self._need:
+                raise AbsentError(self._need, applies=True)
+            return whole(self._layers)
+
+        return replace(recipe, make_model=make_model) if self._layers else None
 
 
 def fit(
@@ -56,7 +69,7 @@ def fit(
     ranks_here: int | None = None,
     attention: str = "sdpa",
 ) -> Fit:
-    """Refuse a model that cannot train here, and cut parity's depth where float64 cannot fit.
+    """Refuse a model that cannot train here, and cut the references where float64 is too much.
 
         fit = sizing.fit(plan, partial(llama.make_skeleton, plan), device)
 
@@ -85,22 +98,26 @@ def fit(
             raise InputError(
                 f"Size {plan.size} ({count}) needs at least {needed / 1e9:.1f} GB of memory on "
                 f"{place}, which has {available / 1e9:.1f} GB.",
-                "Use a smaller size or batch_size, fewer layers (-p layers=2), or a larger "
-                "machine.",
+                _REMEDY,
             )
 
     require(host_bytes(whole, training), host, "this host")
     if device and own is not None:
         require(_bytes(whole, _ON_DEVICE) / shards, own, device.name)
-    if parity_bytes(whole) <= host:
+    if _count(whole) <= _MOST_WEIGHTS and parity_bytes(whole) <= host:
         return Fit(scope, None)
     layers = min(SHALLOW_LAYERS, plan.own.layers or SHALLOW_LAYERS)
-    require(parity_bytes(_cut(whole, skeleton, layers) or whole), host, "this host")
     scope.caveats.append(
-        f"Parity covers the first {layers} layers at full width: float64 references for "
-        f"all {count} do not fit in memory."
+        f"Float64 references for all {count} are too much for this host. Steps and operators are "
+        f"sampled where the workload can. Other comparisons cover the first {layers} layers at "
+        "full width."
     )
-    return Fit(scope, layers)
+    needed = parity_bytes(_cut(whole, skeleton, layers) or whole)
+    need = (
+        f"The kit's own references for {layers} layers need at least {needed / 1e9:.1f} GB of "
+        f"memory on this host, which has {host / 1e9:.1f} GB."
+    )
+    return Fit(scope, layers, need * (needed > host))
 
 
 def scope_of(plan: SizePlan, skeleton: Callable[[int | None], nn.Module]) -> Scope:

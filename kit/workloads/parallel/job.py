@@ -48,7 +48,7 @@ class Job:
     max_norm: float = 0
     checked_steps: Sequence[int] = (1, 2, 3)
     timed_steps: int = sys.maxsize  # at most, after the checked ones
-    layers: int | None = None  # check only so many, and time the whole model
+    layers: int | None = None  # check so many whole; time and sample the whole model
     stream: Epochs | None = None  # the same rows from an IterableDataset, read only for their ids
     save: Callable[[Any, Path], object] | None = None
     load: Callable[[Any, Path, Setup], object] | None = None

@@ -18,11 +18,11 @@ from kit.errors import AbsentError, KitError
 from kit.launch.rank import Rank
 from kit.replay import compiled
 from kit.replay.loop.step import apart
-from kit.results import UNCOMPILED, Timing
+from kit.results import UNCOMPILED, Status
 from kit.tensors import count_rows
 from kit.watcher import description
 from kit.watcher.evidence import Epoch, Evidence, RowIds, Single, World
-from kit.watcher.plan import Plan
+from kit.watcher.plan import BUDGET_SECONDS, Plan
 from kit.watcher.resumed import Start
 from kit.workloads.parallel.ids import without_ids
 from kit.workloads.parallel.job import Batches, Job, Setup
@@ -116,14 +116,13 @@ def train(job: Job, world: World, checkpoint: Path | None, plan: Plan, rank: Ran
 
 def train_again(job: Job, plan: Plan, rank: Rank) -> Kept:
     """Make a run for something that the first left open."""
-    timing, losses = _time_whole_model(job, plan, rank)
+    whole, losses = _train_whole_model(job, plan, rank)
     run = _Pass(job, plan, rank)
     if losses:
         run.checking.more_losses = losses
     with run.watcher:
         run.train(run.prepare(), _steps(job, []))
-    outcome = run.conclude()
-    return Kept(replace(outcome, timing=timing or outcome.timing))
+    return Kept(_joined(run.conclude(), whole))
 
 
 def resume(job: Job, setup: Setup, steps: list[list[Batches]], folder: Path, rank: Rank) -> Kept:
@@ -141,7 +140,7 @@ def resume(job: Job, setup: Setup, steps: list[list[Batches]], folder: Path, ran
 def _train_all(
     job: Job, world: World, checkpoint: Path | None, plan: Plan, rank: Rank
 ) -> tuple[Kept, Single]:
-    timing, losses = _time_whole_model(job, plan, rank)
+    whole, losses = _train_whole_model(job, plan, rank)
     run, epochs = _Pass(job, plan, rank), list[Epoch]()
     watcher = run.checking
 
@@ -164,9 +163,9 @@ def _train_all(
     }
     if job.save:
         watcher.parts["reloaded"] = AbsentError("resume judges the checkpoint of these ranks.")
-    outcome = run.conclude()
-    outcome.timing = timing or outcome.timing
-    kept = Kept(outcome, run.first_steps, {} if rank.rank else watcher.starts)
+    kept = Kept(
+        _joined(run.conclude(), whole), run.first_steps, {} if rank.rank else watcher.starts
+    )
     return kept, watcher.evidence.single
 
 
@@ -180,17 +179,42 @@ def _train_plainly(job: Job, plan: Plan, steps: list[Batches], rank: Rank) -> Si
         return run.watcher.gather().single
 
 
-def _time_whole_model(job: Job, plan: Plan, rank: Rank) -> tuple[Timing | None, dict[str, float]]:
-    """Return its speed and losses, if only its first layers are checked and the plan is timed."""
+def _train_whole_model(job: Job, plan: Plan, rank: Rank) -> tuple[Outcome, dict[str, float]]:
+    """Time and sample it, if only its first layers are checked and the plan is timed.
+
+    Return its losses too.
+    """
     if not (job.layers and plan.timed_steps):
-        return None, {}
-    unchecked = Plan(checked_steps=0, timed_steps=plan.timed_steps, to_end=True, operators=False)
-    run = _Pass(replace(job, layers=None), replace(unchecked, backend=plan.backend), rank)
+        return Outcome(), {}
+    sampled = Plan(
+        checked_steps=0 if job.compile else FURTHER_STEPS,  # compiled code has no blocks
+        timed_steps=plan.timed_steps,
+        to_end=True,
+        operators=False if job.compile else plan.operators,
+        budget_seconds=BUDGET_SECONDS,
+        backend=plan.backend,
+    )
+    run = _Pass(replace(job, layers=None, save=None), sampled, rank)
     with run.watcher:
         run.train(run.prepare(), _steps(job, []))
-    timing = description.timing(rank.team, run.watcher.timer.steps, count_rows(run.first_steps[0]))
+    outcome = run.conclude() if run.watcher.has_evidence else Outcome()
+    rows = count_rows(run.first_steps[0])
+    outcome.timing = description.timing(rank.team, run.watcher.timer.steps, rows)
     losses = sorted(run.watcher.losses.by_step().items())
-    return timing, {f"the whole model's loss at step {step}": loss for step, loss in losses}
+    return outcome, {f"the whole model's loss at step {step}": loss for step, loss in losses}
+
+
+def _joined(cut: Outcome, whole: Outcome) -> Outcome:
+    """Give the first layers' outcome the whole model's speed, and whatever failed only there."""
+    failed = {
+        check.name: replace(check, detail=f"In the whole model: {check.detail}")
+        for check in whole.run_checks("replay")
+        if check.status is Status.FAILED
+    }
+    checks = [c if c.status is Status.FAILED else failed.get(c.name, c) for c in cut.checks]
+    blocks = {key: seen for key, seen in whole.observed.items() if key == "replayed blocks"}
+    timing = whole.timing or cut.timing
+    return replace(cut, checks=checks, timing=timing, observed=cut.observed | blocks)
 
 
 def _steps(job: Job, epochs: list[Epoch]) -> Iterator[Batches]:

@@ -19,7 +19,9 @@ from kit.replay import state
 from kit.replay.compiling.account import Compilation
 from kit.replay.derivatives.verdict import Verdict
 from kit.replay.layout import Placement, count_non_finite, read_layout
+from kit.replay.operators.sampler import Sampler
 from kit.replay.operators.survey import Survey
+from kit.replay.parity import Parity
 from kit.replay.twin import Repeatable
 from kit.results import COMPILE_CHECKS
 from kit.watcher.evidence import EQUIVALENCES_OFF, Evidence, Later
@@ -28,11 +30,14 @@ from kit.watcher.recipe.evaluation import mean_loss
 from kit.watcher.recipe.observed import measure_parity
 from kit.watcher.recipe.probing import probe_recipe
 from kit.watcher.recipe.recipe import Recipe
+from kit.watcher.recipe.sampled import sample_recipe
 from kit.watcher.recipe.saving import reload
 from kit.watcher.recipe.surveying import survey_recipe
 from kit.watcher.recipe.training import Training, train
 from kit.workloads.recipe.compiling import CompiledPasses
 from kit.workloads.recipe.pinned import compare_with_pinned, save_first_step
+
+_SAMPLED_STEPS = 3
 
 
 class Experiment(Evidence):
@@ -42,10 +47,11 @@ class Experiment(Evidence):
         experiment.train()
         assert checks.gradients(experiment)
 
-    `batches` has one batch a step, on the CPU. `parity_recipe` is a shallower model for the
-    comparison, where float64 cannot hold the whole one. `operators` says whether that check runs;
-    None leaves it to the device. `equivalences` says whether those run. `compile` trains under
-    torch.compile, with the adapter's back end.
+    `batches` has one batch a step, on the CPU. `parity_recipe` is a shallower model, where float64
+    cannot hold the whole one. Steps and operators are then sampled on the whole model, and other
+    comparisons use the shallower. `operators` says whether that check runs; None leaves it to the
+    device. `equivalences` says whether those run. `compile` trains under torch.compile, with the
+    adapter's back end.
     """
 
     training: Training  # the unobserved pass
@@ -94,7 +100,12 @@ class Experiment(Evidence):
             self.add(parity=Later(passes.measure_parity), rerun=passes.rerun)
             self.add(derivatives=Later(partial(self._derivatives, passes)))
             self.add(compilation=Later(partial(self._compilation, passes)))
-        if measure := getattr(device, "measure_pieces", None):
+        measure = getattr(device, "measure_pieces", None)
+        if parity_recipe and not (compile or measure):  # which hide single modules
+            self.add(parity=Later(self._sampled))
+        elif parity_recipe:
+            _require_model(parity_recipe)
+        if measure:
             one = AbsentError("Under SPMD one process drives all devices, so there are no ranks.")
             self.add(pieces=Later(partial(measure, recipe, self.batches[0])))
             self.add(spread=one, single=one, max_norm=one, rank_sums=one)
@@ -129,7 +140,17 @@ class Experiment(Evidence):
         if not is_wanted(asked, self.device, lambda: self.parity):
             raise copy(OFF)
         step = step_to_survey(self.parity if self.is_gathered("parity") else None)
-        return survey_recipe(self.recipe, self.device, self.batches, step)
+        sampler = None if self.parity_recipe is self.recipe else Sampler(0)
+        return survey_recipe(self.recipe, self.device, self.batches, step, sampler=sampler)
+
+    def _sampled(self) -> Parity:
+        steps = min(self.checked_steps, _SAMPLED_STEPS)
+        found = sample_recipe(self.recipe, self.device, self.batches, steps)
+        self.blocks = found.blocks
+        self.gaps |= {name: gaps for name, gaps in found.gaps.items() if name != "accumulation"}
+        if found.blocks is not None:
+            write_record("observed", {"replayed blocks": found.observed["replayed blocks"]})
+        return found.parity
 
     @cached_property
     def _probes(self) -> dict[str, Later]:
@@ -176,3 +197,10 @@ class Experiment(Evidence):
         self.gather("training")
         self.gather("parity")
         return passes.compilation()
+
+
+def _require_model(recipe: Recipe) -> None:
+    try:
+        _ = recipe.initial_model
+    except AbsentError as absent:
+        raise InputError(str(absent), "Use a smaller batch_size, or a larger machine.") from None
