@@ -92,13 +92,10 @@ def test_a_loss_that_is_nan_only_in_the_whole_models_timed_steps_fails(planted):
     assert failed["finite"].where == "the whole model's loss at step 1"
 
 
-def test_an_update_that_is_wrong_only_in_the_whole_model_fails(planted):
-    spoil = "    if len(layers := wrapped.module.model.layers) > 1 and not schedule.last_epoch:\n"
-    spoil += "        weight = layers[1].mlp.up_proj.weight\n"
-    spoil += (
-        "        weight.register_hook(lambda g: g * (1.01 if g.dtype == torch.float32 else 1))\n"
-    )
-    failed = planted("llama-ddp", (STEP, spoil + STEP), layers=1)
+def test_a_gradient_that_is_wrong_only_in_the_whole_model_fails(planted):
+    spoil = "    for weight in wrapped.module.model.layers[1:].parameters():\n"
+    spoil += "        weight.register_hook(lambda g: g if g.dtype == torch.float64 else g * 1.01)\n"
+    failed = planted("llama-ddp", (STEP, STEP + spoil), layers=1)
     assert failed["gradients"].detail.startswith("In the whole model")
 
 
