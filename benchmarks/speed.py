@@ -2,8 +2,9 @@
 
     .venv/bin/python benchmarks/speed.py [NAME ...]
 
-The names are smoke, trivial, step, script, operators, architectures, ranks, memory, stack,
-report, history and stop. Exits 1 if a ratio misses its target. docs/figures.md has the figures.
+The names are smoke, trivial, step, script, watch, operators, architectures, ranks, memory,
+arithmetic, stack, report, history and stop. Exits 1 if a ratio misses its target.
+docs/figures.md has the figures.
 """
 
 from __future__ import annotations
@@ -24,10 +25,13 @@ from typing import NamedTuple
 from unittest import mock
 
 import nbformat
+import psutil
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 KIT = BIN / "kit"
+SIZED = ROOT / "benchmarks/sized_script.py"
+RELEASE = "b8f90e5"
 MODELS = "bert", "resnet", "llama", "sd2"
 OVERRIDE = "tqdm==4.66.5"
 DEEPSPEED = "deepspeed==0.20.3"
@@ -50,10 +54,22 @@ def seconds(*command: object, allowed: tuple[int, ...] = (0,)) -> float:
     return time.perf_counter() - started
 
 
-def processor_seconds() -> float:
-    """Of all the commands that have ended so far."""
-    times = os.times()
-    return times.children_user + times.children_system
+def processor_seconds(*command: object) -> float:
+    """The time for which the machine's cores are busy while the command runs."""
+
+    def busy() -> float:
+        times = psutil.cpu_times()
+        return times.user + times.system
+
+    before = busy()
+    seconds(*command)
+    return busy() - before
+
+
+def in_turns(ours: tuple[object, ...], theirs: tuple[object, ...], turns: int) -> list[float]:
+    """The median seconds of each command, which take turns so that drift cancels."""
+    taken = [(seconds(*ours), seconds(*theirs)) for _ in range(turns)]
+    return [statistics.median(side) for side in zip(*taken, strict=True)]
 
 
 def peak_megabytes(*command: object, cwd: Path | None = None) -> float:
@@ -69,27 +85,22 @@ def build(*arguments: object) -> str:
     return subprocess.check_output([KIT, "build", *map(str, arguments)], text=True).strip()
 
 
-def papermill_and_nbconvert(notebook: Path, *options: str, may_fail: bool = False) -> float:
-    allowed = (0, 1) if may_fail else (0,)
-    running = seconds(BIN / "papermill", notebook, "out.ipynb", *options, allowed=allowed)
+def papermill_and_nbconvert(notebook: Path, *options: str) -> float:
+    running = seconds(BIN / "papermill", notebook, "out.ipynb", *options)
     return running + seconds(BIN / "jupyter", "nbconvert", "--to", "html", "out.ipynb")
 
 
 def smoke() -> Iterator[Ratio]:
-    names = [f"{m}-{d}" for m in MODELS for d in ("cpu", "xla-cpu")]
-    loop = sum(
-        # Plain papermill knows no known faults, so that one notebook raises in its last cell.
-        papermill_and_nbconvert(
-            ROOT / f"notebooks/pairs/{name}.ipynb", may_fail=name == "resnet-xla-cpu"
-        )
-        for name in names
+    """Against the release's own code and notebooks, which have fewer checks."""
+    seconds("git", "-C", ROOT, "archive", "--output", Path("release.tar").absolute(), RELEASE)
+    shutil.unpack_archive("release.tar", "release")
+    released = "env", "-C", "release", sys.executable, "-m", "kit"
+    for name in ("stock", "xla"):
+        seconds(*released, "build", name)
+    theirs = processor_seconds(*released, "run")
+    yield Ratio(
+        f"smoke, in processor time, over {RELEASE}'s", processor_seconds(KIT, "run"), theirs, 0.6
     )
-    before = processor_seconds()
-    ours = seconds(KIT, "run")
-    work = processor_seconds() - before
-    floor = work / (os.cpu_count() or 1) / loop
-    print(f"smoke takes {work:.0f} s of processor time, so no schedule gets below {floor:.2f}x")
-    yield Ratio("smoke", ours, loop, 0.45)
 
 
 def trivial() -> Iterator[Ratio]:
@@ -122,19 +133,33 @@ def script() -> Iterator[Ratio]:
         yield Ratio(f"a script's unchecked step on {device}", ours, theirs, 1.03)
     plain = build("stock"), ROOT / "benchmarks/smol_script.py"
     seconds(*plain)  # downloads the weights
-    theirs = seconds(*plain)
-    yield Ratio("checking a script of SmolLM2-135M", seconds(KIT, "run", plain[1]), theirs, 6)
+    yield Ratio("a check of SmolLM2-135M", *in_turns((KIT, "run", plain[1]), plain, 3), 2)
+    plain = build("stock"), ROOT / "examples/tutorial/train.py"
+    yield Ratio("a check of a tiny script", *in_turns((KIT, "run", plain[1]), plain, 7), 2)
+    lora = ROOT / "tests/scripts/trainer_lora.py"
+    plain = "env", "PJRT_DEVICE=CPU", "TPU_SKIP_MDS_QUERY=1", build("xla"), lora
+    checked = KIT, "run", lora, "--device", "xla-cpu"
+    yield Ratio("a check of a LoRA Trainer on xla-cpu", *in_turns(checked, plain, 1), 3)
+
+
+def watch() -> Iterator[Ratio]:
+    """The job's own mean step, in runs that take turns."""
+    plain = build("stock"), SIZED, "--width", 256, "--layers", 8, "--steps", 300
+
+    def step_of(*command: object) -> float:
+        printed = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+        return float(printed.splitlines()[-1].split()[0])
+
+    turns = [(step_of(KIT, "watch", "--", *plain), step_of(*plain)) for _ in range(5)]
+    yield Ratio("a step under kit watch", *map(statistics.median, zip(*turns, strict=True)), 1.02)
 
 
 def operators() -> Iterator[Ratio]:
     """Each case of smoke, in turns, so that drift cancels."""
     for device, turns, target in [("cpu", 3, 1.3), ("xla-cpu", 1, 2)]:
         for case in (f"{model}/{device}" for model in MODELS):
-            runs = [
-                [seconds(KIT, "run", case, "-p", f"operators={on}") for on in ("true", "false")]
-                for _ in range(turns)
-            ]
-            ours, theirs = map(statistics.median, zip(*runs, strict=True))
+            on, off = ((KIT, "run", case, "-p", f"operators={on}") for on in ("true", "false"))
+            ours, theirs = in_turns(on, off, turns)
             yield Ratio(f"{case} with operators", ours, theirs, target)
 
 
@@ -156,14 +181,34 @@ def ranks() -> Iterator[Ratio]:
         plain = python, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr"
         plain += "127.0.0.1", "-m", "benchmarks.plain_ranks", name
         with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), GLOO_SOCKET_IFNAME="lo"):
-            theirs = seconds(*plain)
-        yield Ratio(f"{name}/cpu", seconds(KIT, "run", f"{name}/cpu"), theirs, 2)
+            theirs = processor_seconds(*plain)
+        ours = processor_seconds(KIT, "run", f"{name}/cpu")
+        yield Ratio(f"{name}/cpu, in processor time", ours, theirs, 2)
 
 
 def memory() -> Iterator[Ratio]:
+    """A check may take 1.3 times the plain job's, and 1 GB."""
+    jobs = {
+        "50M weights": ("--width", 512, "--layers", 13),
+        "500M weights": ("--width", 1280, "--layers", 23, "--steps", 5),
+        "4 micro-batches": ("--width", 64, "--layers", 2, "--tokens", 256, "--micro-batches", 4),
+        "400 micro-batches": (
+            "--width", 64, "--layers", 2, "--tokens", 256, "--micro-batches", 400, "--steps", 5,
+        ),
+    }  # fmt: skip
+    for name, options in jobs.items():
+        ours = peak_megabytes(KIT, "run", SIZED, "--", *options)
+        theirs = peak_megabytes(build("stock"), SIZED, *options)
+        yield Ratio(f"peak MB at {name}", ours, theirs, round(1.3 + 1024 / theirs, 2))
     ours = peak_megabytes(KIT, "run", "llama+small/cpu")
     theirs = peak_megabytes(build("stock"), "-m", "benchmarks.plain_loop", cwd=ROOT)
-    yield Ratio("peak memory of llama+small/cpu, in MB", ours, theirs, 2.5)
+    yield Ratio("peak MB of llama+small/cpu", ours, theirs, 2.5)
+
+
+def arithmetic() -> Iterator[Ratio]:
+    command = [build("stock"), "-m", "benchmarks.arithmetic"]
+    ours, theirs = map(float, subprocess.check_output(command, cwd=ROOT).splitlines()[-1].split())
+    yield Ratio("float64 TFLOP of a check at Llama 2 7B's shapes, over a step's", ours, theirs, 0.1)
 
 
 def stack() -> Iterator[Ratio]:
@@ -249,10 +294,12 @@ def main() -> int:
         trivial,
         step,
         script,
+        watch,
         operators,
         architectures,
         ranks,
         memory,
+        arithmetic,
         stack,
         report,
         history,

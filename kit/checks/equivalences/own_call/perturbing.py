@@ -26,7 +26,7 @@ from kit.checks.equivalences.own_call.rerun import (
 )
 from kit.checks.equivalences.own_call.spreading import Spread, Stations, first_spread
 from kit.replay.loop.playback import Playback
-from kit.replay.loop.tape import Constant, Op
+from kit.replay.loop.tape import Constant, Op, call_module
 from kit.replay.operation import Operation
 from kit.replay.twin import Repeatable
 from kit.results import Finding
@@ -74,17 +74,25 @@ class _Shown:
         return f"{self.call[0] or type(self.module).__name__}: {self.readings[0].argument}"
 
 
+class _NothingShownError(Exception):
+    """Ends a survey before the model computes anything."""
+
+
 class _Survey(Listener):
     """Find the outermost calls that show something. Of a class's layers, the first will do."""
 
-    def __init__(self, find: Find) -> None:
-        self.find = find
+    def __init__(self, find: Find, has_one_call: bool) -> None:
+        self.find, self._has_one_call = find, has_one_call
         self.found: dict[Any, _Shown] = {}
         self._open: list[list[_Shown]] = []
 
     def before_call(self, call: Call, module: nn.Module, given: Callable[[], Any]) -> None:
         tensors = {} if self._is_covered() or not torch.is_grad_enabled() else given()
         self._open.append([_Shown(call, module, r, tensors) for r in self.find(module, tensors)])
+        # A library's model makes its inner masks from its arguments, as the kit's own rows try.
+        is_all = self._has_one_call and self._open == [[]] and traits.is_library_model(module)
+        if is_all and not traits.is_users_own(module):
+            raise _NothingShownError
 
     def before_function(self, call: Operation) -> None:
         for shown in (shown for outer in self._open for shown in outer):
@@ -112,8 +120,12 @@ def own_call(name: str, step: Repeatable, driver: Driver) -> Outcome:
             return chain(read.paddings(given), read.unmasked_paddings(module, given))
         return iter([*read.packings(given)][:1] or _asked_for(module, given, driver))
 
-    survey = _Survey(find)
-    plain = rerun(step, survey)
+    calls = [op for op in first_pass(step.program) if getattr(op, "func", None) is call_module]
+    survey = _Survey(find, len(calls) == 1)
+    try:
+        plain = rerun(step, survey)
+    except _NothingShownError:
+        return outcome
     for shown in [*survey.found.values()][:_MOST_ARGUMENTS]:
         if name == "padding":
             _padding(step, shown, plain, outcome)
