@@ -54,7 +54,9 @@ class Comparison:
         under: Sequence[Under] = (),
         traced: bool = False,
         team: Team | None = None,
+        is_block: bool = False,
     ) -> None:
+        self.is_block = is_block  # a part of a model, whose inputs are rounded already
         self.team = team or Team()
         self.twin = twin
         self.program = program
@@ -191,7 +193,7 @@ class Comparison:
         """Set each tensor's limit. Rounding is simulated only while one fails."""
         rounding: dict[str, dict[str, float]] = {kind: {} for kind in noise}
         level, within = 0.0, math.inf
-        for shift in (*_SHIFTS, None):
+        for shift in (*_SHIFTS[:: -1 if self.is_block else 1], None):  # 1 would not move those
             errors = [self.truths[k].errors(found[k], noise[k], rounding[k], level) for k in KINDS]
             errors[0] += ties.errors(self.limits, noise["ties"], rounding["ties"])
             doubtful = [e for e in chain(*errors) if 1 < e.share < within]
@@ -261,6 +263,8 @@ class Comparison:
         lowered = [seen.linear_dtypes.get(name) for name in on_cpu if on_cpu[name] is asked]
         if lowered and all(dtype is torch.float32 for dtype in lowered):
             return True
+        if self.is_block:  # which may honestly stay in float32
+            return False
         # Compiled code shows no types, but 16 bits leave their mark on the gradients.
         errors = [error.error for error in self.parity.gradients if not error.truly_zero]
         unmarked = bool(errors) and statistics.median(errors) < torch.finfo(asked).eps / 20

@@ -191,12 +191,10 @@ class Updates:
         """Return whether a copy may not do. Judging each operator costs much more."""
         if update.is_sharded or update.problem or self._recorder.compiler.is_inside:
             return False
-        if update.is_sampled:
-            return bool(update.obstacle)
         optimizer = update.optimizer
         return (
             bool(update.obstacle)
-            or optimizer in self._delicate
+            or (optimizer in self._delicate and not update.is_sampled)
             or not optimizers.is_per_tensor(optimizer)
         )
 

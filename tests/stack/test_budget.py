@@ -181,6 +181,53 @@ def test_a_language_model_has_its_accumulation_and_equivalences_judged(cpu, divi
     assert divisor == 4 or all(check(outcome, name) for name in ("causal", "cache", "reload"))
 
 
+def test_a_block_that_stays_in_float32_under_autocast_passes(cpu):
+    class Wide(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(x.float())
+
+    def model():
+        deep = Deep()
+        deep.last = Wide(32, 3)
+        return deep
+
+    def loss(model, *rows):
+        with torch.autocast("cpu", torch.bfloat16):
+            return plain_loss(model, *rows)
+
+    assert not wrong(outcome := sampled(train(model, loss), cpu))
+    assert "last.weight" in compared(outcome)
+
+
+class Given(Deep):
+    """Its first layer is given a weight, and its head norms rows that are centred already."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.first = nn.Parameter(torch.randn(6)), nn.Bilinear(6, 6, 32)
+        self.shifts = nn.Parameter(torch.randn(len(batch()[0]), 6))
+        self.centre, self.last = nn.BatchNorm1d(32), nn.Sequential(nn.BatchNorm1d(32), self.last)
+
+    def forward(self, x):
+        return self.last(self.centre(self.layers[0](self.first(x + self.shift, self.shifts))))
+
+
+def test_what_is_zero_but_for_the_rounding_of_a_blocks_inputs_passes(cpu):
+    outcome = sampled(train(Given), cpu)
+    assert not wrong(outcome) and {"first.weight", "last.1.weight"} <= compared(outcome)
+
+
+def test_an_optimizer_that_looks_at_all_weights_is_judged_by_its_operators(cpu):
+    class Normed(torch.optim.SGD):
+        def step(self):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01)
+            super().step()
+
+    outcome = sampled(train(Deep, optimizer=lambda weights: Normed(weights, 1.0)), cpu)
+    assert not wrong(outcome) and check(outcome, "updates")
+
+
 class Steep(torch.autograd.Function):
     """A device's fault: 3% too much gradient, in the watched step alone."""
 

@@ -139,16 +139,11 @@ class Update:
         parity = None
         with guarded("repeat the update", self.cannot_copy):
             parity = self._by_copy(step)
+        is_partial = self.is_sampled and not optimizers.is_per_tensor(self._source)
+        if parity and is_partial and not _agrees(parity):  # it may look at all weights together
+            self.cannot_copy("A copy of the optimizer moves a part of the weights otherwise.")
+            parity = None
         errors = [*parity.updates, *parity.state] if parity else []
-        if (
-            parity
-            and self.is_sampled
-            and not (optimizers.is_per_tensor(self._source) or _agrees(parity))
-        ):
-            raise UnreplayableError(
-                "A copy of the optimizer, given only some of the weights, moves them otherwise. It "
-                "may look at all together. -p budget_gb gives the kit room for all."
-            )
         self.is_plain = bool(parity) and not any(error.evidence for error in errors)
         if self.operators and not (self.is_plain and _agrees(parity)):
             parity = self._by_operators(self.operators, parity)

@@ -119,8 +119,9 @@ class Block:
             marks = {torch.empty(0): item for pair in pairs for item in pair}
             arguments = Packed(((list(marks)[::2], list(marks)[1::2]), {}), marks.__getitem__)
             writer.events.append(Op(tape.backward_from, arguments, True))
-            weights = self.step.stage.live.weights
-            names = [n for n, w in weights.items() if w.requires_grad and n not in self.left_out]
+            # Its own alone: a weight that it is given as an input may be used anywhere.
+            own = set(map(self._name_of, self._hooked)) - self.left_out
+            names = [n for n in self.step.stage.live.weights if n in own]
             gradients, writer.seen.gradients = writer.seen.gradients, {}
             writer.keep_gradients(names, gradients)
         self.is_done = True
@@ -147,7 +148,8 @@ class Block:
         recording = Recording(
             step.number, step.stage.before, self.writer.seen, State({}, step.buffers)
         )
-        parity = Comparison(step.twin(), playback, [recording], [playback.redirection]).parity
+        under = [playback.redirection]
+        parity = Comparison(step.twin(), playback, [recording], under, is_block=True).parity
         parity.rewritten = set()
         if playback.other_numbers and parity.has_failure:
             raise tape.UnreplayableError(f"{self.name} reads a value that has changed since.")
