@@ -29,6 +29,7 @@ KINDS = ("outputs", "gradients", "buffers")
 _OVERFLOW_MARGIN = 4
 # Several grids, since the roundings of one may happen to cancel in a small tensor.
 _SHIFTS = (1.0, 1.3, 1.7)
+_FAINT = 1e-3  # of the largest gradient
 _PAST_LUCK = 30  # times its limit: no other grid will explain that
 
 Under = Callable[[], AbstractContextManager[Any]]
@@ -114,6 +115,10 @@ class Comparison:
         lowers = asked in working.seen.dtypes or not working.seen.under_autocast
         del working
         self._judge(found, noise, ties)
+        for error in parity.gradients if self.is_block else ():
+            # A block's largest gradient may be far below the model's, which a zero is held against.
+            if error.truly_zero and error.noise < _FAINT:
+                error.limit = max(error.limit, self.limits.noise * error.noise)
         for error in parity.gradients if parity.precision != "float32" else ():
             if error.where in self._slopes and error.where in own_slopes:
                 slopes = self._slopes[error.where], own_slopes[error.where]

@@ -48,6 +48,7 @@ class Block:
         self.writer.outer = step.writer
         # Or the copy would have the step's hooks, and all that they lead to.
         step.taping.without_hooks(lambda: self.step.stage.admit(module))
+        self.step.stage.later_hooks.clear()  # gradients are taken before those run
         self.is_done = self.is_in_backward = False
         self.left_out: set[str] = set()  # weights whose gradient has a part from elsewhere
         self._calls: list[_Call] = []
