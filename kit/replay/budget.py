@@ -80,6 +80,11 @@ class Budget:
             f"is {self.memory / GB:.3g} GB and {self.seconds:g} s."
         )
 
+    def reconsider(self) -> bool:
+        """Let a job with no blocks go over the default budget. Return whether it may."""
+        self.is_over &= not (self._gigabytes is None and self.counts_passes)
+        return not self.is_over
+
     def next_step(self) -> None:
         if not self.is_over:
             self.cost, self._weights, self._in_pass = Cost(), set(), 0

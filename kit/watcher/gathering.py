@@ -126,9 +126,10 @@ def _add_coverage(evidence: Evidence, budget: Budget, watched: Watched, replays:
     """Say what stood for the steps that were over the budget."""
     if budget.was_exceeded and not budget.is_over:
         evidence.caveats.append(
-            "It is over the budget, and was replayed whole all the same: compiled code and tensor "
-            "parallelism hide single modules."
+            "It is over the budget, and was replayed whole all the same: no single module could "
+            "be recorded, as under compiled code or tensor parallelism."
         )
+        return
     if not (outlines := [step for step in watched.steps if step.stage.is_outline]):
         return
     remedy = "-p budget_gb and -p budget_seconds raise it."

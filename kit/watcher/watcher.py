@@ -93,7 +93,7 @@ class Watcher(RankRecorder):
         self._owed = 0  # checked steps, to the latest phase
         self._survey_is_due = True
         self.timer = StepTimer(device, lambda: self.compiler.account.graphs)
-        self._waited = 0
+        self._waited, self._is_blockless = 0, False
         self.surveyor: Surveyor | None = None  # once a whole step was surveyed
         self._surveying: Surveyor | None = None
         self._survey_open = ExitStack()
@@ -284,7 +284,7 @@ class Watcher(RankRecorder):
     def _has_blocks(self) -> bool:
         """Return whether single modules can be recorded, which compiled or split ones cannot."""
         is_split = len(self.sharding.team.peers) > 1 or threads.current()
-        return not (self.compiles or self.compiler.uncalled or is_split)
+        return not (self.compiles or self.compiler.uncalled or is_split or self._is_blockless)
 
     def _surveys_now(self) -> bool:
         """Return whether this run can. Otherwise it takes the replay's verdict, or an eager run."""
@@ -322,13 +322,8 @@ class Watcher(RankRecorder):
         if found and all(error.blind for error in found):  # an optimizer may only listen at first
             waits = isinstance(self.plan.checked_steps, int) and self.patience
             self._owed = max(self._owed, bool(waits) and len(watched.steps) < _MOST_SILENT_STEPS)
-        if (
-            step.stage.is_outline
-            and len(watched.steps) == 1
-            and not step.blocks
-            and self._has_blocks()
-        ):
-            self._owed = max(self._owed, 1)  # it outgrew the budget only after its modules had run
+        if self.budget and step.stage.is_outline and self._has_blocks():
+            self._wait_for_blocks(self.budget)
         for update in step.updates:
             trained = (
                 w for n, w in update.weights.items() if w.requires_grad or n in update.gradients
@@ -340,6 +335,13 @@ class Watcher(RankRecorder):
         live = step.stage.live.weights
         watched.unheld |= {n for n, w in live.items() if w.grad is not None and w not in held}
         watched.unstepped = {self.names.of(w) for ws in self._unchecked().values() for w in ws}
+
+    def _wait_for_blocks(self, budget: Budget) -> None:
+        """Owe a step while none has a block. The first may have outgrown the budget only late."""
+        steps = self.watched.steps
+        if not any(step.blocks or not step.stage.is_outline for step in steps):
+            self._is_blockless = len(steps) > 1
+            self._owed = max(self._owed, len(steps) == 1 or budget.reconsider())
 
     def _unchecked(self) -> dict[Optimizer, list[torch.Tensor]]:
         """Return the optimizers with trainable weights that no checked step has seen them move."""

@@ -200,6 +200,20 @@ def test_a_block_that_stays_in_float32_under_autocast_passes(cpu):
     assert "last.weight" in compared(outcome)
 
 
+def test_a_job_with_no_blocks_is_replayed_whole_over_the_default_budget(cpu, monkeypatch):
+    def loop():
+        weight = torch.randn(6, 3, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            plain_loss(lambda rows: rows @ weight, *batch()).backward()
+            optimizer.step()
+
+    monkeypatch.setattr(budget, "GB", 1)
+    outcome = watch(loop, cpu, budget_seconds=60)
+    assert check(outcome, "gradients") and "replayed whole" in " ".join(outcome.scope.caveats)
+
+
 class Given(Deep):
     """Its first layer is given a weight, and its head norms rows that are centred already."""
 

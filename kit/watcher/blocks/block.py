@@ -144,6 +144,15 @@ class Block:
         return "fp16" in self.writer.precisions and not all(g.isfinite().all() for g in gradients)
 
     def compare(self) -> Parity:
+        try:
+            return self._compare()
+        except (AssertionError, TypeError, ValueError):  # a library may insist on its own types
+            if not self.writer.seen.gradients:
+                raise
+        self.step.stage.hides_float64 = True
+        return self._compare()
+
+    def _compare(self) -> Parity:
         step = self.step
         playback: Playback = step.playback()
         recording = Recording(

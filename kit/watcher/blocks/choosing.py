@@ -36,6 +36,8 @@ class Blocks:
         self._spent = Cost()  # in this step
         self._entered: set[Any] = set()  # likewise: repeated kinds, of which parts were taken
         self._is_passing = False  # over all that is inside a module
+        self._barren: set[nn.Module] = set()  # which showed no gradient as blocks
+        self._root: set[Tensor] = set()  # the weights of the outermost call
 
     def around(self, step: LoopStep, call: Operation, run: Callable[[], Any], is_root: bool) -> Any:
         """Make a module's call, through `run`."""
@@ -70,10 +72,13 @@ class Blocks:
                 del self._open[module]
                 if block.has_overflowed:  # so it is taken again
                     self._spent = Cost()
+                elif block.left_out and not block.writer.seen.gradients:
+                    self._barren.add(module)
                 else:
                     self._step.blocks.append(block)
 
     def end_step(self, step: LoopStep) -> None:
+        self._barren.update(self._open)
         self.close()
         self._taken.update(self._kinds_of(step))
         for block in step.blocks:
@@ -109,7 +114,8 @@ class Blocks:
         if not (self._trains(step) and any(weight.requires_grad for weight in weights)):
             return False
         is_parent = any(next(child.parameters(), None) is not None for child in module.children())
-        if is_parent and (is_root or sharding.is_wrapper(module)):
+        self._root = set(weights) if is_root else self._root
+        if is_parent and (self._root.issubset(weights) or sharding.is_wrapper(module)):
             return True  # whose loss the outline reads
         kind, place, count = self._kinds[module]
         turn = self._taken[kind]
@@ -118,7 +124,7 @@ class Blocks:
         if turn >= min(count, 2) or self._tied.issuperset(weights):
             return False
         cost = _cost(weights, call, sharding)
-        if not self._fits(cost) or compiled.has_compiled_parts(module):
+        if not self._fits(cost) or module in self._barren or compiled.has_compiled_parts(module):
             self._entered |= {kind} if count > 1 else set()
             return True
         self._open[module] = Block(module, step)
