@@ -493,6 +493,17 @@ def test_a_tied_model_is_saved_from_xla(xla):
 
 
 @pytest.mark.xla
+@pytest.mark.e2e
+def test_what_concerns_only_library_code_compiles_nothing_and_says_so(xla):
+    subject, before = plain_subject(llama(), padded_batch(), xla), xla.compilations()
+    subject.spares_compiler = True
+    check = examine("attention", subject).check()
+    assert check and "On the CPU" in check.detail and xla.compilations() == before
+    assert "On the CPU" not in examine("checkpointing", subject).check().detail
+    assert xla.compilations() > before
+
+
+@pytest.mark.xla
 @pytest.mark.slow("models")
 def test_whisper_generates_on_xla_with_nothing_left_to_compile_at_each_read(xla):
     """Its `generate` reads each row of each layer's cache on its own."""

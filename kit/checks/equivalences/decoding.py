@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def cache(subject: Subject) -> Iterator[WayPair | LeftOut]:
         yield LeftOut("`generate`", reason)
         return
     late = text.length - _STEPS - 1
-    yield text.pair(TIMED, text.before_the_edge, 2 * _STEPS)
+    yield replace(text.pair(TIMED, text.before_the_edge, 2 * _STEPS), needs_device=True)
     if text.key == _DECODER or MASK not in rows.token_keys:
         pass
     elif reason := honest.sees_padding(model) or honest.needs_right_padding(model):

@@ -75,6 +75,7 @@ class WayPair:
     prepare: Change | None = None  # changes the model for both, on the CPU
     promised: bool = False  # the library says that it can, so raising is a fault
     may_raise: str = ""  # a pattern for the messages of torch's documented limits
+    needs_device: bool = False  # it has device code that no step runs
 
 
 @dataclass

@@ -96,4 +96,5 @@ def checkpointing(subject: Subject) -> Iterator[WayPair | LeftOut]:
             name, "with gradient checkpointing", plain, other, promised=name != "reentrant"
         )
         # Reentrant checkpointing cannot have a tensor that several layers share.
-        yield replace(pair, may_raise="through the graph a second time|again and again")
+        limits = "through the graph a second time|again and again"
+        yield replace(pair, may_raise=limits, needs_device=True)

@@ -46,13 +46,17 @@ def reload(subject: Subject) -> Iterator[WayPair | LeftOut]:
             loaded = Way(plain.function, plain.arguments, load)
             promised = not (prepare or traits.is_users_own(model))
             claim = "after `save_pretrained` and `from_pretrained`"
-            yield WayPair(f"{what}loaded", claim, plain, loaded, prepare, promised)
+            yield WayPair(
+                f"{what}loaded", claim, plain, loaded, prepare, promised, needs_device=True
+            )
         else:
             yield LeftOut("loaded", "It has other modules than its configuration makes.")
         live = {"inputs": inputs, "with_trainability": True}
         before, save = Way(ways.stored, live), partial(ways.saved, from_host=from_host)
         claim = "in the live model after `save_pretrained`"
-        yield WayPair(f"{what}saved", claim, before, Way(ways.stored, live, save), prepare)
+        yield WayPair(
+            f"{what}saved", claim, before, Way(ways.stored, live, save), prepare, needs_device=True
+        )
         if prepare and _may_convert(model):
             claim += " with `path_initial_model_for_weight_conversion`, which makes a plain LoRA"
             after = Way(ways.stored, live, partial(save, converted=True))

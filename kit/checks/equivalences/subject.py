@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from kit.checks.equivalences import finding, traits, ways
 from kit.checks.equivalences.pairs import Way
 from kit.checks.equivalences.rows import Batches, Inputs, without
 from kit.checks.equivalences.usage import unused_paths
-from kit.devices import Device
+from kit.devices import Device, attach_device
 from kit.replay import state
 from kit.replay.choices import Following
 from kit.replay.compare import Under
@@ -41,10 +41,15 @@ class Subject:
     caveat: str = ""  # how `model` differs from the one that trains
     of_script: bool = False
     unused: dict[str, str] = field(default_factory=dict)  # why a script is not on these paths
+    spares_compiler: bool = False  # what concerns only library code runs on the CPU
 
     @cached_property
     def rows(self) -> Batches:
         return Batches(self.model, self.inputs)
+
+    @cached_property
+    def on_cpu(self) -> Subject:
+        return replace(self, device=attach_device("cpu", torch.device("cpu")))
 
     def results(self, way: Way, model: nn.Module | None = None) -> Tensors:
         """Run a way on the device, and bring its results to the host."""
@@ -69,6 +74,7 @@ def subject_of(
         with twin.loaded(start, exact=False) as whole:
             model = copy.deepcopy(state.modules(whole)[name])
         subject = plain_subject(model, inputs, device, of_script=isinstance(program, Playback))
+        subject.spares_compiler = device.is_lazy
         if search.called or _takes(subject):
             return subject
     return None

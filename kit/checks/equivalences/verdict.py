@@ -177,13 +177,16 @@ def find_subject(evidence: Evidence) -> Subject | str | None:
 
 def examine(name: str, subject: Subject) -> PairResults:
     outcome, runner = PairResults(name), _Runner(subject)
+    on_cpu, spared = _Runner(subject.on_cpu) if subject.spares_compiler else runner, []
     write_record("progress", f"{subject.label}: {name}")
     with apart():
         try:
             for pair in _FUNCTIONS[name](subject):
                 if name in _NEED_LONG_ROWS and subject.rows.is_cramped:
                     raise BlindSpotError("The model has too few positions to vary its rows.")
-                _add_pair(outcome, runner, pair)
+                is_spared = isinstance(pair, WayPair) and not pair.needs_device
+                spared += [pair.name] * (is_spared and subject.spares_compiler)
+                _add_pair(outcome, on_cpu if is_spared else runner, pair)
             if any(finding.where.endswith(decoding.TIMED) for finding in outcome.findings):
                 subject.tokens_per_second = None if outcome.failing else decoding.speed(subject)
         except DoesNotApplyError as reason:
@@ -192,6 +195,8 @@ def examine(name: str, subject: Subject) -> PairResults:
             outcome.not_compared.append(str(reason))
         except Exception as error:
             outcome.errors.append(_error(f"{subject.label}, {name}", error))
+    if outcome.findings and spared:
+        outcome.notes.append(f"On the CPU, as only library code differs: {', '.join(spared)}.")
     if outcome.findings and subject.caveat:
         outcome.notes.append(subject.caveat)
     window = traits.window(subject.model) or 0

@@ -139,8 +139,8 @@ class Update:
         parity = None
         with guarded("repeat the update", self.cannot_copy):
             parity = self._by_copy(step)
-        is_partial = self.is_sampled and not optimizers.is_per_tensor(self._source)
-        if parity and is_partial and not _agrees(parity):  # it may look at all weights together
+        is_partial = parity and self.is_sampled and not optimizers.is_per_tensor(self._source)
+        if is_partial and not _agrees(parity):  # it may look at all weights together
             self.cannot_copy("A copy of the optimizer moves a part of the weights otherwise.")
             parity = None
         errors = [*parity.updates, *parity.state] if parity else []
