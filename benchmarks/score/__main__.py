@@ -42,6 +42,7 @@ def parse() -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--plain", dest="mode", action="store_const", const="plain", help="without the kit")
     mode("--plant", dest="mode", action="store_const", const="plant", help="with a wrong kernel")
+    mode("--watch", dest="mode", action="store_const", const="watch", help="as kit watch does")
     parser.set_defaults(mode="check")
     options = parser.parse_args()
     options.kit = options.kit.resolve()
@@ -64,7 +65,7 @@ def select(options: argparse.Namespace) -> list[Run]:
     right = planted_programs() if options.mode == "plant" else PROGRAMS
     runs = [Run(program, precision) for program in right for precision in PRECISIONS]
     runs *= options.corpus != "wrong"
-    if options.corpus != "right" and options.mode != "plant" and options.device == "cpu":
+    if options.corpus != "right" and options.mode in ("check", "plain") and options.device == "cpu":
         runs += [Run(side, "float32") for side in SIDES]
     return [
         run

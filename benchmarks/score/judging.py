@@ -113,6 +113,14 @@ def judge(run: Run, options: Namespace) -> dict[str, Any]:
 
         train = partial(run_file, [run.program.path, *run.arguments])
         return planting.judge(run, train, partial(_check, run, options), options.timeout)
+    if options.mode == "watch":
+        from benchmarks.score import watching
+
+        if run.program.ranks or run.program.pins:
+            return {"verdict": totals.ABSENT, "reason": "It needs processes of its own."}
+        return watching.judge(
+            partial(run_file, [run.program.path, *run.arguments]), options.timeout
+        )
     result = _check(run, options)
     if isinstance(run.program, Side) and run.program.is_bad:
         result |= totals.catch(result, run.program.fault.check)
