@@ -1,13 +1,15 @@
-"""Report the user's own files that a case imports and reads, for `--resume`."""
+"""Hooks around imports. They report the user's own files that a case reads, for `--resume`."""
 
 from __future__ import annotations
 
 import os
 import site
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
@@ -150,3 +152,13 @@ def _installed() -> tuple[str, ...]:
     beside = map(os.path.dirname, (os.__file__, __file__, sys.executable))  # console scripts too
     homes = [*site.getsitepackages(), *packages, *beside]
     return tuple(os.path.join(os.path.abspath(home), "") for home in homes)
+
+
+def import_meanwhile(name: str) -> None:
+    """Import a slow module in a thread, while this one waits for another process."""
+
+    def load() -> None:
+        with suppress(Exception):  # the import that needs it raises again
+            import_module(name)
+
+    threading.Thread(target=load).start()

@@ -58,12 +58,14 @@ class Budget:
         self._free = free_memory()
         self._weights: set[int] = set()
         self._in_pass = 0
+        self._on_host = 0  # weights that train in the memory that was free
 
     @property
     def memory(self) -> float:
         if self._gigabytes is not None:
             return self._gigabytes * GB
-        return min(GB + 0.3 * _PLAIN * self.cost.weights, max(self._free / 2, GB))
+        free = self._free - _PLAIN * self._on_host
+        return min(GB + 0.3 * _PLAIN * self.cost.weights, max(free / 2, GB))
 
     @property
     def operator_values(self) -> float:
@@ -87,7 +89,7 @@ class Budget:
 
     def next_step(self) -> None:
         if not self.is_over:
-            self.cost, self._weights, self._in_pass = Cost(), set(), 0
+            self.cost, self._weights, self._in_pass, self._on_host = Cost(), set(), 0, 0
 
     def add_weights(self, weights: Iterable[tuple[Tensor, int]]) -> None:
         for weight, count in weights:
@@ -95,6 +97,7 @@ class Budget:
                 self._weights.add(id(weight))
                 self.cost.weights += count
                 self.cost.frozen += count * (not weight.requires_grad)
+                self._on_host += count * (weight.is_cpu and weight.requires_grad)
         self._judge()
 
     def add_call(self, given: list[Tensor], result: Any) -> None:

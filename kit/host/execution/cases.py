@@ -18,6 +18,7 @@ from kit.host.planning.plan import Job
 from kit.host.report import write_case_page
 from kit.host.stacks import Environment, EnvironmentRequest
 from kit.host.stacks.cache import key_of
+from kit.imports import import_meanwhile
 from kit.results import CaseResult, Status
 
 # Once interrupted, pages show the cells only for so long: a stop must take under five seconds.
@@ -63,7 +64,8 @@ def execute_all(
         except BaseException as error:  # asyncio's too. No signal is raised in this thread
             return outcome.broken(job, error, secrets, environment)
 
-    to_run = [job for job in jobs if job.case.id in ready]
+    if to_run := [job for job in jobs if job.case.id in ready]:
+        import_meanwhile("kit.host.report.notebook")
     # Closed, or after an exception here the kernels would run on, deaf to every signal.
     with closing(run_side_by_side(to_run, width, work, runner.stop)) as results:
         for result in results:

@@ -8,6 +8,7 @@ from typing import Any
 
 from kit.checks.outcome import Outcome
 from kit.errors import InputError, ScriptError
+from kit.imports import import_meanwhile
 from kit.isolation import listing
 from kit.launch.command.messages import Request
 from kit.launch.command.starting import Starter
@@ -43,6 +44,7 @@ class Script(WatchedLoop):
         super().__init__(request, lambda request: self._starter.run(request)[0])
 
     def first_run(self) -> Outcome:
+        import_meanwhile("matplotlib.figure")
         rehearsed = self._start_and_show(replace(self.plan, to_end=False))
         # The real start can be judged where a write cut the rehearsal short.
         self._is_real = bool(self.plan.to_end and self._starter.refusal and rehearsed.error)
