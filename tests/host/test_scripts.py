@@ -272,6 +272,7 @@ def test_on_xla_a_wrong_kernel_is_traced_to_its_module():
         (STEPS.replace("range(5)", "range(2)"), "2 of 3 were checked"),
         (SWALLOWED, "KeyError at train.py, line 7: 'label'. It caught that"),
         (SWALLOWED.partition("except")[0] + "finally:\n    raise SystemExit", "It caught that"),
+        (STEPS.replace("range(5)", "map(torch.empty, [1, 2**60])"), "kit needs memory of its own"),
         (STEPS + "1 / 0", "ZeroDivisionError at train.py, line 9"),
     ],
 )

@@ -11,6 +11,7 @@ from pathlib import Path
 from kit.errors import KitError, ScriptError, headline, passes_on
 from kit.imports import is_local
 from kit.isolation.listing import refuse_if_not_taken
+from kit.launch.command.messages import OWN_NEED
 from kit.records import traceback_of
 
 _KIT = str(Path(__file__).parents[2]) + os.sep
@@ -39,6 +40,13 @@ def crash(name: str, error: BaseException, is_caught: bool = False) -> ScriptErr
         told = ScriptError(f"It lacks {package}: add it with --with {package}.", cause)
     told.raised = traceback_of(error)
     return told
+
+
+def for_lack_of_memory(error: KitError) -> KitError:
+    """Return a crash of a checked step as the kit's own need, if memory ran out."""
+    if not re.search(r"MemoryError|out of memory|can't allocate memory", error.cause):
+        return error
+    return ScriptError(f"Memory ran out in a step that the kit checked. {error.cause}", OWN_NEED)
 
 
 def print_traceback(error: BaseException) -> None:

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from kit.checks.outcome import Outcome
 
 REQUEST_FILE = "command.pickle"  # in the channel's folder
+OWN_NEED = (
+    "The kit needs memory of its own, so that shows nothing against the script. If it runs without "
+    "the kit, lower -p budget_gb, or give -p equivalences=false."
+)
 
 
 @dataclass(frozen=True)

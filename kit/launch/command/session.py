@@ -25,7 +25,7 @@ from kit.errors import KitError, ScriptError
 from kit.isolation import ENTER_VARIABLE, listing
 from kit.launch.child import portable_error
 from kit.launch.command import rank_libraries, trackers
-from kit.launch.command.crashes import crash, print_traceback
+from kit.launch.command.crashes import crash, for_lack_of_memory, print_traceback
 from kit.launch.command.entering import LOADER_VARIABLE, EnteredProcess
 from kit.launch.command.late_device import LateDevice
 from kit.launch.command.leaving import ended_early
@@ -91,6 +91,8 @@ class Session:
         if not error and (swallowed := watcher.swallowed.error):
             print_traceback(swallowed)
             error = crash(self.process.program, swallowed, is_caught=True)
+        if error and watcher.is_observing:
+            error = for_lack_of_memory(error)
         if not error:
             watcher.end_if_over()
         elif watcher.is_past_plan and not self.member:

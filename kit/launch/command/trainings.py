@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import shlex
+import signal
 from dataclasses import replace
 
 from kit.checks.outcome import Outcome
 from kit.errors import DeviceUnavailableError, InputError, KitError, ScriptError
 from kit.launch.command.following import Follower
-from kit.launch.command.messages import Ended, Request
+from kit.launch.command.messages import OWN_NEED, Ended, Request
 from kit.launch.command.remainder import Remainder, remainder_after
 from kit.results import Status
 from kit.supervision import Exit
@@ -121,6 +122,8 @@ class Trainings:
             return None
         if error := self._crash():
             return error
+        if ending.returncode == -signal.SIGKILL:
+            return ScriptError(f"{name} {ending.describe()}.", OWN_NEED)
         if ending.returncode:
             return ScriptError(f"{name} {ending.describe()}.", ending.last_words())
         if has_trained:
