@@ -27,9 +27,9 @@ from kit.workloads.recipe.experiment import Experiment
 _KINDS = (operators, dropout, steps, settings, compiling)
 FAULTS: list[Mutant] = [change for kind in _KINDS for change in kind.FAULTS]
 HARMLESS: list[Mutant] = [change for kind in _KINDS for change in kind.HARMLESS]
-# Largest first. The kit promises to catch 0.1% in float32; in bf16 a whole step shows far less.
-_GRADIENT_ERRORS = (1, 0.5, 0.3, 0.2, 0.1, 0.01, 1e-3, 5e-4, 2e-4, 1e-4, 1e-5)
-_PROMISED = {"float32": 1e-3, "bf16": 0.5}
+# Largest first. The kit promises to catch 0.1% in float32, and 3% in bf16.
+_GRADIENT_ERRORS = (0.5, 0.1, 0.03, 0.02, 0.01, 1e-3, 5e-4, 2e-4, 1e-4, 1e-5)
+_PROMISED = {"float32": 1e-3, "bf16": 0.03}
 # One kernel's, from what the kit promises downwards.
 _KERNEL_ERRORS = {
     "float32": (2e-5, 1e-5, 5e-6, 2e-6, 1e-6),
