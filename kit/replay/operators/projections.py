@@ -51,8 +51,9 @@ def suspects(
                 mixed(name, result) - again[name], 2, along, True
             ).float()
             size = torch.linalg.vector_norm(result, 2, along, True).float()
-            if not is_linear:  # a wrong place shows twice: where it is, and where it was moved to
-                gap = gap.minimum(gap.roll(-(result.shape[axis] // cut.lengths[letter]), axis))
+            if not is_linear:  # a wrong place shows where it was moved to, and if it recurs, itself
+                back = gap.roll(-(result.shape[axis] // cut.lengths[letter]), axis)
+                gap = back + back.minimum(gap)
             score = (gap / size).nan_to_num(math.inf).where(gap != 0, 0)
             for own_axis, own, _ in (a for a in axes if a[1] != letter or not is_linear):
                 worst = score.movedim(own_axis, 0).reshape(cut.lengths[own], -1).amax(1)
