@@ -137,8 +137,9 @@ def script() -> Iterator[Ratio]:
     plain = build("stock"), ROOT / "examples/tutorial/train.py"
     yield Ratio("a check of a tiny script", *in_turns((KIT, "run", plain[1]), plain, 7), 2)
     lora = ROOT / "tests/scripts/trainer_lora.py"
-    plain = "env", "PJRT_DEVICE=CPU", "TPU_SKIP_MDS_QUERY=1", build("xla"), lora
-    checked = KIT, "run", lora, "--device", "xla-cpu"
+    options = "--no-checkpointing", "--optim", "adamw_torch"
+    plain = "env", "PJRT_DEVICE=CPU", "TPU_SKIP_MDS_QUERY=1", build("xla"), lora, *options
+    checked = KIT, "run", lora, "--device", "xla-cpu", "--", *options
     yield Ratio("a check of a LoRA Trainer on xla-cpu", *in_turns(checked, plain, 1), 3)
 
 

@@ -8,6 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--optim", default="adamw_torch_fused")
+parser.add_argument("--no-checkpointing", action="store_true", help="which torch_xla lacks")
 parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("NAME", "TEXT"))
 args = parser.parse_args()
 
@@ -42,7 +43,7 @@ training_args = TrainingArguments(
     max_steps=16,
     per_device_train_batch_size=4,
     gradient_accumulation_steps=2,
-    gradient_checkpointing=True,
+    gradient_checkpointing=not args.no_checkpointing,
     optim=args.optim,
     learning_rate=2e-3,
     lr_scheduler_type="cosine",
