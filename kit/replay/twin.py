@@ -128,7 +128,7 @@ class Twin:
     def loaded(self, start: State, exact: bool) -> Iterator[nn.Module]:
         model = self.hollow(exact)
         for name, weight in state.weights(model).items():
-            weight.data = start.weights[name].detach().to(weight.dtype, copy=True)
+            weight.data = start.weights[name].detach().to("cpu", weight.dtype, copy=True)
         for name, buffer in state.buffers(model).items():
             value = copy_for(exact, start.buffers.get(name, buffer))
             if is_dense(buffer):

@@ -242,6 +242,26 @@ def test_an_optimizer_that_looks_at_all_weights_is_judged_by_its_operators(cpu):
     assert not wrong(outcome) and check(outcome, "updates")
 
 
+@pytest.mark.xla
+@pytest.mark.e2e
+def test_a_language_model_is_sampled_on_a_device_that_is_not_the_host(xla):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def loop():
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=3, **sizes))
+        optimizer = torch.optim.SGD(model.to(xla.torch_device).parameters(), 0.1)
+        for tokens in torch.randint(50, (4, 2, 12)):
+            tokens = tokens.to(xla.torch_device)
+            model(tokens, labels=tokens).loss.backward()
+            xla.step(optimizer)
+            optimizer.zero_grad()
+
+    outcome = sampled(loop, xla, budget_gb=0.0015, equivalences=True, operators=True)
+    assert not wrong(outcome) and check(outcome, "causal") and check(outcome, "operators")
+    assert any(name.startswith("model.layers.2") for name in compared(outcome))
+
+
 class Steep(torch.autograd.Function):
     """A device's fault: 3% too much gradient, in the watched step alone."""
 
