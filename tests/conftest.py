@@ -50,3 +50,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     gc.freeze()  # or each full collection takes half a second
     gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Keep what a file has imported out of later collections, of which a Trainer asks for many."""
+    yield
+    gc.collect()
+    gc.freeze()
