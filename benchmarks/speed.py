@@ -25,7 +25,6 @@ from typing import NamedTuple
 from unittest import mock
 
 import nbformat
-import psutil
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -55,15 +54,10 @@ def seconds(*command: object, allowed: tuple[int, ...] = (0,)) -> float:
 
 
 def processor_seconds(*command: object) -> float:
-    """The time for which the machine's cores are busy while the command runs."""
-
-    def busy() -> float:
-        times = psutil.cpu_times()
-        return times.user + times.system
-
-    before = busy()
+    before = os.times()
     seconds(*command)
-    return busy() - before
+    after = os.times()
+    return sum(after[2:4]) - sum(before[2:4])  # the children's user and system time
 
 
 def in_turns(ours: tuple[object, ...], theirs: tuple[object, ...], turns: int) -> list[float]:
