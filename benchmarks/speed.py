@@ -176,6 +176,7 @@ def ranks() -> Iterator[Ratio]:
         plain = python, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr"
         plain += "127.0.0.1", "-m", "benchmarks.plain_ranks", name
         with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), GLOO_SOCKET_IFNAME="lo"):
+            seconds(*plain)  # in which DeepSpeed compiles its collectives
             theirs = processor_seconds(*plain)
         ours = processor_seconds(KIT, "run", f"{name}/cpu")
         yield Ratio(f"{name}/cpu, in processor time", ours, theirs, 2)
