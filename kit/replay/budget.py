@@ -37,6 +37,10 @@ class Cost:
         copies = trained * (steps * _KEPT + _TWIN + _STATE) + self.frozen * _TWIN
         return copies + 4 * self.activations + steps * self.tape
 
+    def whole_memory(self, steps: int) -> float:
+        """Count also the outputs of one step's two references, of which one is in float64."""
+        return self.memory(steps) + 3 * self.tape
+
     def seconds(self, steps: int) -> float:
         """Count two references, each with a backward pass of twice the forward's arithmetic."""
         return steps * (9 * self.products / (_FLOPS * cores()) + self.values * _SECONDS_A_VALUE)
@@ -74,7 +78,7 @@ class Budget:
 
     @property
     def estimate(self) -> str:
-        memory, seconds = self.cost.memory(self.steps) / GB, self.cost.seconds(self.steps)
+        memory, seconds = self.cost.whole_memory(self.steps) / GB, self.cost.seconds(self.steps)
         need = f"{memory:.2g} GB" if memory < 10 else f"{memory:,.0f} GB"
         need += f" and {seconds:,.0f} s" * (seconds > self.seconds)
         return (
@@ -124,7 +128,7 @@ class Budget:
 
     def _judge(self) -> None:
         cost = self.cost if self.counts_passes else Cost(self.cost.weights, self.cost.frozen)
-        memory, seconds = cost.memory(self.steps), cost.seconds(self.steps)
+        memory, seconds = cost.whole_memory(self.steps), cost.seconds(self.steps)
         if not self.is_over and (memory > self.memory or seconds > self.seconds):
             self.is_over = self.has_blocks() or (self.counts_passes and memory > 0.7 * self._free)
             self.was_exceeded = not self.is_over
