@@ -16,6 +16,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.attention import sdpa_kernel
 from torch.optim import Optimizer
 from typing_extensions import Self
 
@@ -27,10 +28,10 @@ from kit.checks.outcome import Outcome
 from kit.checks.plots import gradient_errors
 from kit.checks.replay import operators, parity
 from kit.checks.upgrade.first_step import FirstStep, SameDraws
-from kit.devices import Device
+from kit.devices import Device, float32
 from kit.errors import AbsentError
 from kit.replay import threads
-from kit.replay.draws import disable_dropout
+from kit.replay.draws import EVERY_ATTENTION, disable_dropout
 from kit.replay.layout import Placement
 from kit.replay.loop.step import LoopStep, apart
 from kit.replay.loop.update import Update
@@ -287,6 +288,7 @@ def watcher_for(
 def _run(name: str, evidence: Evidence) -> Check:
     """Run a check away from the loop's modes. An equivalence uses the device, so it must stay."""
     if name in table.names("equivalences"):
-        with threads.alone():
+        with threads.alone(), float32.kept(), sdpa_kernel(EVERY_ATTENTION):
+            evidence.device.use_full_precision()  # or two right ways differ by 1e-3
             return table.run_one(name, evidence)
     return apart(lambda: table.run_one(name, evidence))

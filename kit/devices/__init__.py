@@ -36,14 +36,15 @@ _SHIPPED = {
 _opened: list[str] = []
 
 
-def open_device(name: str, count: int = 1) -> Device:
+def open_device(name: str, count: int = 1, *, full_precision: bool = True) -> Device:
     """Open the named device, or raise an error that says why not. It is never swapped for another.
 
         device = open_device("cuda")
         model = device.prepare_model(model)
         device.backward(model(**device.prepare_batch(batch)).loss)
 
-    `count` is the least number of devices that this process must see.
+    `count` is the least number of devices that this process must see. Unless `full_precision` is
+    false, TF32 and its like are switched off.
     """
     adapter = device_class(name)
     # A vendor's software must start before torch's first backward pass and transformers' import.
@@ -53,6 +54,8 @@ def open_device(name: str, count: int = 1) -> Device:
             f"Restart the kernel, or for the stack of {name} run `kit lab WORKLOAD/{name}`.",
         )
     device = adapter(count)
+    if full_precision:
+        device.use_full_precision()
     _opened.append(name)
     return device
 

@@ -36,7 +36,6 @@ class Accelerator(Device):
             )
         try:
             device = torch.device(self.device_type, self.select(found))
-            self.use_full_precision()
             # A card that is busy, or that this torch has no kernels for, fails only when used.
             torch.ones(1, device=device).add_(1).cpu()
         except RuntimeError as error:
@@ -57,6 +56,10 @@ class Accelerator(Device):
     @abstractmethod
     def use_full_precision(self) -> None:
         """Make float32 mean float32: these devices multiply in a shorter type by default."""
+
+    @abstractmethod
+    def short_products(self) -> dict[str, str]:
+        """Return those that the settings allow."""
 
     @property
     def module(self) -> Any:

@@ -117,7 +117,14 @@ class Device(ABC):
         return {"name": self.name, "torch device": str(self.torch_device)}
 
     def use_full_precision(self) -> None:  # noqa: B027
-        """Make float32 mean float32 again, after a script has allowed a shorter type."""
+        """Make float32 mean float32, for the kit's own recipes and experiments."""
+
+    def short_products(self) -> dict[str, str]:
+        """Return the float32 products that the present settings let it take in fewer bits.
+
+        The kinds are matmul, conv, rnn and attention. Each is "tf32" or "bf16-products".
+        """
+        return {}
 
     def report_workaround(self, sentence: str) -> None:
         if sentence not in self.workarounds:

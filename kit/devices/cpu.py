@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from kit.devices import float32
@@ -52,11 +53,17 @@ class Cpu(Device):
         return super().describe() | {
             "hardware": f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}",
             "threads": str(torch.get_num_threads()),
-            "matmul precision": "reduced" if float32.is_shortened("mkldnn.matmul") else "highest",
+            "matmul precision": self.short_products().get("matmul", "highest"),
         }
 
     def use_full_precision(self) -> None:
-        float32.use_all_bits()
+        if float32.allowed(**float32.ON_HOST):
+            float32.use_all_bits()
+
+    def short_products(self) -> dict[str, str]:
+        """Return those that the switches allow, if this processor has such an instruction."""
+        allowed = float32.allowed(**float32.ON_HOST)
+        return {kind: short for kind, short in allowed.items() if _multiplies_in(short)}
 
     def require_compiler(self, backend: str) -> None:
         if backend != "inductor":
@@ -84,3 +91,14 @@ class Cpu(Device):
 
     def accelerate_config(self) -> dict[str, Any]:
         return super().accelerate_config() | {"use_cpu": True}
+
+
+@cache
+def _multiplies_in(precision: str) -> bool:
+    import torch
+
+    if precision == "tf32":  # oneDNN has it on AMX with fp16 alone
+        return bool(getattr(torch.cpu, "_is_amx_fp16_supported", bool)())
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and (
+        torch.cpu._is_amx_tile_supported() or platform.machine() != "x86_64"
+    )

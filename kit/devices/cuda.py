@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kit.devices import float32, nvidia
@@ -33,6 +34,13 @@ class Cuda(Accelerator):
             "A 16-bit product that is split along its sum may round each part to 16 bits "
             "(PyTorch's notes on numerical accuracy, under reduced precision reduction).",
             factor=2,
+        ),
+        Coarseness(
+            ("aten._scaled_dot_product_efficient_attention*",),
+            ("float32",),
+            "Fused float32 attention makes each product of three in TF32, whatever the switches "
+            "say (mem_eff_attention/gemm_kernel_utils.h).",
+            factor=4,
         ),
     )
 
@@ -72,6 +80,15 @@ class Cuda(Accelerator):
         # TF32 keeps 10 bits of each factor, and cuDNN's convolutions use it by default.
         float32.use_all_bits()
 
+    def short_products(self) -> dict[str, str]:
+        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" or not self._has_tf32:
+            return {}
+        return float32.allowed(matmul="cuda.matmul", conv="cudnn.conv", rnn="cudnn.rnn")
+
+    @cached_property
+    def _has_tf32(self) -> bool:
+        return bool(self.module.get_device_capability(self.torch_device) >= (8, 0))
+
     def require_compiler(self, backend: str) -> None:
         if backend == "inductor":  # Triton builds each kernel's launcher from C
             named = os.environ.get("CC")
@@ -81,13 +98,13 @@ class Cuda(Accelerator):
         import torch
 
         overrides = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
-        hip = torch.version.hip
+        hip, short = torch.version.hip, self.short_products()
         return (
             super().describe()
             | ({"ROCm": hip} if hip else {"CUDA": str(torch.version.cuda)})
             | {
-                "matmul TF32": "on" if float32.is_shortened("cuda.matmul") else "off",
-                "cuDNN TF32": "on" if float32.is_shortened("cudnn.conv") else "off",
+                "matmul TF32": "on" if "matmul" in short else "off",
+                "cuDNN TF32": "on" if "conv" in short else "off",
             }
             | {name: os.environ[name] for name in overrides if name in os.environ}
         )

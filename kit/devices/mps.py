@@ -37,6 +37,9 @@ class Mps(Accelerator):
     def use_full_precision(self) -> None:
         """Do nothing: Metal has no TF32, and its fast math is off from the start."""
 
+    def short_products(self) -> dict[str, str]:
+        return {}
+
     def hardware_name(self) -> str:
         import torch
 

@@ -30,6 +30,10 @@ class Npu(Accelerator):
         self.module.matmul.allow_hf32 = False
         self.module.conv.allow_hf32 = False
 
+    def short_products(self) -> dict[str, str]:
+        kinds = ("matmul", "conv")
+        return {kind: "tf32" for kind in kinds if getattr(self.module, kind).allow_hf32}
+
     def describe(self) -> dict[str, str]:
         return super().describe() | {
             "matmul HF32": "on" if self.module.matmul.allow_hf32 else "off",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kit.devices import tpu
+from kit.devices import float32, tpu
 from kit.devices.accelerator import Accelerator
 from kit.devices.base import Device
 from kit.devices.vendor import import_vendor
@@ -56,6 +56,9 @@ class TorchTpu(Accelerator):
         import torch
 
         torch.set_float32_matmul_precision("highest")
+
+    def short_products(self) -> dict[str, str]:
+        return float32.of_matmul_switch()
 
     def describe(self) -> dict[str, str]:
         import torch

@@ -8,15 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kit.devices import tpu
+from kit.devices import float32, tpu
 from kit.devices.base import SIXTEEN_BITS, Coarseness, Device
 from kit.devices.vendor import explain, import_vendor
 from kit.errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
     import torch
-
-_MATMUL_PRECISION = "highest"
 
 _SHORT_SUMS = "torch_xla has XLA add up a 16-bit sum in 16 bits (torch_xla/csrc/reduction.cpp)."
 
@@ -57,6 +55,7 @@ class Xla(Device):
         ),
     )
     always_checks_operators = False
+    _last_set = "default"  # of the matmul precision, which torch_xla 2.5 cannot read
     _tensors_at_last_step: int | None = None
     _own: tuple[str, ...] = ()  # its device, where the launcher gives others to other threads
 
@@ -86,14 +85,23 @@ class Xla(Device):
     def select_runtime(cls, count: int) -> None:
         """Load torch_xla for this runtime without starting it, as torch_xla's launcher needs."""
         os.environ.update(cls.environment())
-        torch_xla = import_vendor(
+        import_vendor(
             "torch_xla",
             to_install="Use the stack xla; in Jupyter, its kernel.",
             to_repair="Install a torch_xla that was built for this torch.",
         )
-        # A TPU multiplies float32 matrices in bf16 unless told otherwise. The public name for
-        # this call, torch_xla.backends.set_mat_mul_precision, is missing in 2.5.
-        torch_xla._XLAC._xla_set_mat_mul_precision(_MATMUL_PRECISION)
+
+    def use_full_precision(self) -> None:
+        import torch_xla
+
+        # The public name for this call, torch_xla.backends.set_mat_mul_precision, is not in 2.5.
+        torch_xla._XLAC._xla_set_mat_mul_precision("highest")
+        self._last_set = "highest"
+
+    def _matmul_precision(self) -> str:
+        import torch_xla
+
+        return getattr(torch_xla._XLAC, "_xla_get_mat_mul_precision", str)() or self._last_set
 
     def describe(self) -> dict[str, str]:
         import torch_xla
@@ -101,7 +109,7 @@ class Xla(Device):
         count = torch_xla.runtime.addressable_runtime_device_count()
         return super().describe() | {
             "hardware": f"{count} x XLA {self.runtime}",
-            "matmul precision": _MATMUL_PRECISION,
+            "matmul precision": self._matmul_precision(),
         }
 
     def seed(self, seed: int) -> None:
@@ -264,15 +272,6 @@ class XlaTpu(Xla):
 
     @classmethod
     def attach(cls, torch_device: torch.device) -> Device:
-        import torch_xla
-
-        # Compiled graphs keep their precision, so it cannot be changed for a few steps.
-        if getattr(torch_xla._XLAC, "_xla_get_mat_mul_precision", str)() != _MATMUL_PRECISION:
-            raise DeviceUnavailableError(
-                "This TPU may multiply float32 matrices in bf16, so no limit would hold.",
-                'Call kit.devices.open_device("xla-tpu") before the model is made, and give its '
-                "result to kit.watch(device=…).",
-            )
         device = super().attach(torch_device)
         device.coarseness = (*Xla.coarseness, *tpu.coarse_functions(tpu.generation()))
         return device
@@ -280,6 +279,9 @@ class XlaTpu(Xla):
     def open(self, count: int) -> torch.device:
         self.coarseness = (*Xla.coarseness, *tpu.coarse_functions(tpu.generation()))
         return super().open(count)
+
+    def short_products(self) -> dict[str, str]:
+        return float32.for_all(self._matmul_precision())
 
     def describe(self) -> dict[str, str]:
         return super().describe() | {"chip": f"TPU {tpu.generation()}"}

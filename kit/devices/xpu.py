@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kit.devices import float32
 from kit.devices.accelerator import Accelerator
 from kit.errors import DeviceUnavailableError
 
@@ -34,6 +35,12 @@ class Xpu(Accelerator):
         torch.set_float32_matmul_precision("highest")
         if hasattr(torch.backends.mkldnn, "allow_tf32"):  # for convolutions; older torch lacks it
             torch.backends.mkldnn.allow_tf32 = False  # type: ignore[assignment]
+
+    def short_products(self) -> dict[str, str]:
+        import torch
+
+        is_on = getattr(torch.backends.mkldnn, "allow_tf32", False)
+        return float32.for_all("tf32") if is_on else float32.of_matmul_switch()
 
     def own_memory(self) -> float:
         # mem_get_info raises on integrated GPUs and under some drivers.

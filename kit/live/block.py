@@ -64,7 +64,6 @@ class Block:
 
     def _conclude(self, watcher: BlockWatcher, crash: BaseException | None) -> Concluded:
         with ExitStack() as undo:
-            undo.callback(watcher.precision.release)
             undo.callback(watcher.compiler.detach)
             with ExitStack() as closing:
                 closing.callback(watcher.close)

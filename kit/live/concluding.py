@@ -97,7 +97,6 @@ def _without_trace(watcher: BlockWatcher) -> Iterator[None]:
         undo.enter_context(generators_kept(place))
         undo.callback(draws.set_host_random_state, draws.host_random_state())
         undo.enter_context(variables_kept(watcher.watched.steps))
-        watcher.precision.hold(watcher.device)
         yield
 
 

@@ -1,16 +1,15 @@
-"""The adapter for a device that the user's own code has opened, and its settings."""
+"""The adapter for a device that the user's own code has opened, and its generators."""
 
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from kit.devices import Device, attach_device, device_class, float32
+from kit.devices import Device, attach_device, device_class
 from kit.errors import InputError
 
 
@@ -33,38 +32,6 @@ def adapter_for(place: torch.device, name: str | None = None) -> Device:
             "Move the model there, or leave `device` out.",
         )
     return attach_device(kind.name, place)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide torch 2.9's warning of the older switches, which the user may never have touched."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
-class FullPrecision:
-    """Switch TF32 and its like off for a while, and then give the user's settings back."""
-
-    def __init__(self) -> None:
-        self._held: tuple[dict[str, Any], dict[str, Any]] | None = None
-
-    @_quietly()
-    def hold(self, device: Device) -> bool:
-        """Return whether that changed how the device multiplies."""
-        self.release()
-        users, facts = float32.read_switches(), device.describe()
-        device.use_full_precision()
-        self._held = users, float32.read_switches()
-        return facts != device.describe()
-
-    @_quietly()
-    def release(self) -> None:
-        """Restore each switch that the block has not set itself since."""
-        if self._held:
-            (users, ours), self._held = self._held, None
-            now = float32.read_switches()
-            float32.write_switches({k: users[k] if now[k] == ours[k] else now[k] for k in now})
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from kit.checks.purposes import Checking
 from kit.devices import Device
 from kit.errors import AbsentError, KitError
 from kit.live.compiled import EarlierCompiled
-from kit.live.devices import FullPrecision, adapter_for
+from kit.live.devices import adapter_for
 from kit.live.ranks import meet_ranks, world
 from kit.replay import optimizers
 from kit.replay.compiled import graphs_compiled
@@ -31,10 +31,6 @@ from kit.watcher.gathering import placement_of
 from kit.watcher.plan import Plan
 from kit.watcher.timing import StepTimer
 
-_FULL_PRECISION = (
-    "The block lets float32 products run in fewer bits, as TF32 does. That was switched off for "
-    "the checked and timed steps, so the weights may differ from an unwatched run's."
-)
 _UNCOUNTED = AbsentError(
     "The code was compiled before the block, so its graphs cannot be counted. The step replay "
     "judges what they computed.",
@@ -57,11 +53,11 @@ class BlockWatcher(Checking):
         adapter = adapter_for(torch.device("cpu")) if isinstance(device, str | None) else device
         super().__init__(plan, adapter, self._stop_recording)
         self.finish = lambda: self.device.synchronize()  # whichever device it turns out to be
-        self.precision, self.precompiled = FullPrecision(), EarlierCompiled(self.compiler)
+        self.precompiled = EarlierCompiled(self.compiler)
         self.timer = StepTimer(self.device, self._graphs)
         self._earlier: WeakSet[Optimizer] = WeakSet()
         self._adopted: WeakSet[Optimizer] = WeakSet()  # of those, and yet to step
-        self._is_stopped = self._is_exact = False
+        self._is_stopped = False
         self._place: torch.device | None = None  # of the weights
 
     def __enter__(self) -> Self:
@@ -128,15 +124,6 @@ class BlockWatcher(Checking):
         super().ended(step)
         if step and self.watched.steps:  # later the block may move its model, as Lightning does
             self._placement = placement_of(self.watched)
-        is_timed = len(self.timer.steps.seconds) >= self.plan.timed_steps
-        # Not before the timed steps: torch.compile would compile anew, and `recompiles` see it.
-        if self._is_exact and is_timed and not (self._surveying or self.wants(self.number + 1)):
-            self._is_exact = False
-            self.precision.release()
-
-    def begin_survey(self, number: int) -> None:
-        self._use_full_precision()
-        super().begin_survey(number)
 
     def _leave_thread(self) -> None:
         """Take the first step's mode off this thread, also if the loop has run in another."""
@@ -157,12 +144,6 @@ class BlockWatcher(Checking):
             with taping.writer.aside():
                 self._meet(call.args[0].parameters())
         return super()._call_module(call)
-
-    def _call_compiled(self, *call: Any) -> Any:
-        if (taping := self.taping()) and not (taping.writer.open or taping.writer.is_off):
-            with taping.writer.aside():
-                self._use_full_precision()
-        return super()._call_compiled(*call)
 
     def _before_backward(self, roots: Any) -> None:
         if self.is_busy:
@@ -186,7 +167,6 @@ class BlockWatcher(Checking):
             if self._has_optimizer or is_trained:  # as every rank has come to train
                 self._join()
             self._find_device(weights, is_trained)
-            self._use_full_precision()
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -227,13 +207,6 @@ class BlockWatcher(Checking):
             self.watched.device = self.timer.device = self.device
             self.compiler.require = self.device.require_compiler
             self.timer.clear()
-            self._is_exact = False
-
-    def _use_full_precision(self) -> None:
-        if not self._is_exact:
-            self._is_exact = True
-            if self.precision.hold(self.device) and _FULL_PRECISION not in self.caveats:
-                self.caveats.append(_FULL_PRECISION)
 
 
 def _weights_behind(roots: Iterable[Any]) -> Iterable[Tensor]:

@@ -73,6 +73,7 @@ class Comparison:
         self._noted = [part for r in recordings for part in self.team.of_peers(r.seen.choices)]
         self._gradient_size = 0.0  # on the device
         self._slopes: dict[str, float] = {}
+        self._products = "float32"  # the coarsest precision of the step's float32 products
         self._compare()
 
     def replay(self, arithmetic: Arithmetic, *under: Under, **changes: Any) -> Replayed:
@@ -82,6 +83,8 @@ class Comparison:
             "loss_scale": self.recording.loss_scale,
             "under": [make() for make in (*self.under, *under)],
             "traced": self.traced,
+            "shortcuts": self.recording.seen.shortcuts,
+            "products": self._products,
         }
         start = self.recording.before
         replayed = self.twin.run(
@@ -103,10 +106,11 @@ class Comparison:
             raise _hidden(f"Compiled code hides the random numbers of {hidden[0]}.")
         found = self._device_distances(truth)
         working = self.replay(Arithmetic.WORKING)
+        self._products = working.products
         self._require_repeatable(working)
         own_slopes = self._slopes_of(working.seen.gradients)
         noise = self.distances(working)
-        self._allow_for_short_weights(noise)
+        self._allow_for_fewer_bits(noise)
         ties = Ties({place: f for place, f in followed.branches.items() if not is_anchor(place)})
         noise["ties"] = ties.gaps(cast(Following, working.choices).branches)
         parity.rewritten, linear_dtypes = working.rewritten, working.seen.linear_dtypes
@@ -163,7 +167,7 @@ class Comparison:
         return {kind: self.truths[kind].distances(results[kind]) for kind in KINDS}
 
     def _slopes_of(self, gradients: Tensors) -> dict[str, float]:
-        is_short = self.twin.coarsest != "float32"
+        is_short = self.twin.coarsest != "float32" or self.recording.seen.shortcuts.products
         return cast(Gradients, self.truths["gradients"]).slopes(gradients) if is_short else {}
 
     def _device_outputs(self, truths: Tensors) -> Tensors:
@@ -183,16 +187,17 @@ class Comparison:
                 self.parity.unseen_outputs.add(name)
         return outputs
 
-    def _allow_for_short_weights(self, noise: dict[str, Distances]) -> None:
-        """Take the limits of 16-bit weights, if the CPU shows their rounding.
+    def _allow_for_fewer_bits(self, noise: dict[str, Distances]) -> None:
+        """Take the limits of short products, then of 16-bit weights, while the CPU shows rounding.
 
         A table that is just read must loosen nothing.
         """
-        if any(e.capped for k in KINDS for e in self.truths[k].errors(noise[k], noise[k], {})):
-            self.parity.precision = self.twin.coarsest
-            self.limits = limits.LIMITS[self.twin.coarsest]
-            for truths in self.truths.values():
-                truths.limits = self.limits
+        for allowed in (self._products, self.twin.coarsest):
+            if any(e.capped for k in KINDS for e in self.truths[k].errors(noise[k], noise[k], {})):
+                self.parity.precision = limits.coarser(self.parity.precision, allowed)
+                self.limits = limits.LIMITS[self.parity.precision]
+                for truths in self.truths.values():
+                    truths.limits = self.limits
 
     def _judge(self, found: dict[str, Distances], noise: dict[str, Distances], ties: Ties) -> None:
         """Set each tensor's limit. Rounding is simulated only while one fails."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from kit.replay import compiled
 from kit.replay.operation import Operation
@@ -22,6 +23,10 @@ DROPOUTS = {
     F.dropout3d: 3, torch.ops.aten.dropout.default: 0,
 }  # fmt: skip
 # Kernels that keep their mask to themselves, with the place of their argument `dropout_p`.
+EVERY_ATTENTION = [
+    SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.MATH,
+]  # fmt: skip
 FUSED_DROPOUTS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}
 # A reference takes the device's results as they are. Gamma's gradient is a function of its result.
 DRAWS = {

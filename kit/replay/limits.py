@@ -16,7 +16,7 @@ from kit.results import Finding, share_of_limit
 
 @dataclass(frozen=True)
 class Limits:
-    dtype: torch.dtype
+    dtype: torch.dtype  # that has as many digits
     noise: float  # times the CPU's own error at the working precision
     values: float  # of the norm of an output or buffer
     gradients: float  # of the norm of a gradient
@@ -31,9 +31,13 @@ class Limits:
 
 LIMITS = {
     "float32": Limits(torch.float32, 10, 1e-4, 1e-4, 1e-6, 5e-5, gradients_noise=5e-5, sums=10),
+    # Float32 whose products have factors of fewer bits. The CPU imitates those.
+    "tf32": Limits(torch.float16, 4, 1e-3, 5e-3, 1.25e-4, 2.5e-3, gradients_noise=5e-3),
     "fp16": Limits(torch.float16, 4, 2.5e-3, 0.0125, 1.25e-4, 1.25e-3, gradients_noise=2.5e-3),
+    "bf16-products": Limits(torch.bfloat16, 4, 8e-3, 0.04, 1e-3, 0.02, gradients_noise=0.04),
     "bf16": Limits(torch.bfloat16, 4, 0.02, 0.1, 1e-3, values_noise=0.01, gradients_noise=0.02),
 }
+BY_TYPE = {torch.float32: "float32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 # Logits are masked with a type's least value, or with -1e9. fp16 holds nothing below its own.
 _MASKED, _MASKED_IN_FP16 = -1e8, torch.finfo(torch.float16).min
 _FEW = 16  # values, whose errors may all be small by chance
@@ -52,8 +56,11 @@ def coarsest(precision: str, weights: Iterable[torch.dtype]) -> str:
 
     Weights that are kept in 16 bits compute in them, whatever autocast does.
     """
-    used = {LIMITS[precision].dtype, *weights}
-    return [name for name, limits in LIMITS.items() if limits.dtype in used][-1]
+    return coarser(precision, *(BY_TYPE.get(dtype, "float32") for dtype in weights))
+
+
+def coarser(*precisions: str) -> str:
+    return max(precisions, key=list(LIMITS).index)
 
 
 @dataclass

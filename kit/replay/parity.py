@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kit.replay.limits import LIMITS, TensorError
+from kit.replay.limits import TensorError, coarser
 from kit.replay.masks import Mask
 
 # One step of a 16-bit gradient may be unlucky, but not by this many times its limit.
@@ -54,7 +54,7 @@ class Parity:
         return self
 
     def add(self, other: Parity) -> None:
-        self.precision = max(self.precision, other.precision, key=list(LIMITS).index)
+        self.precision = coarser(self.precision, other.precision)
         for name, mine in vars(self).items():
             if isinstance(mine, list):
                 mine.extend(getattr(other, name))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kit.errors import InputError
+from kit.replay.imitation import Shortcuts
 from kit.replay.state import State, Tensors
 from kit.tensors import to_host
 
@@ -33,6 +34,7 @@ class Seen:
     fused: list[str] = field(default_factory=list)  # the places whose dropout was switched off
     under_autocast: bool = False  # the CPU's, for some call
     compiled: bool = False  # a part ran where no hook can see
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)  # that the device was allowed
 
     def keep_loss(self, loss: torch.Tensor) -> None:
         if not isinstance(loss, torch.Tensor):

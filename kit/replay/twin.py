@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kit.devices import float32
 from kit.replay import compiled, draws, optimizers, state
 from kit.replay.choices import Choices, Following
 from kit.replay.float64 import Widening
-from kit.replay.limits import LIMITS, coarsest, distance
+from kit.replay.imitation import Imitation, Shortcuts
+from kit.replay.limits import LIMITS, coarser, coarsest, distance
 from kit.replay.observer import Observer
 from kit.replay.recording import Seen
 from kit.replay.rounding import Grid, Rounding
@@ -85,6 +87,7 @@ class Replayed:
     traces: dict[str, Traced]
     unheld: set[str]
     rewritten: set[str]  # weights that the step changes itself, as by clamping
+    products: str  # the coarsest precision to which it cut a product's factors
 
     @property
     def seen(self) -> Seen:
@@ -157,15 +160,24 @@ class Twin:
         traced: bool = False,
         seed: int = 0,
         shift: float = 1,
+        shortcuts: Shortcuts | None = None,
+        products: str = "float32",
     ) -> Replayed:
-        """Run a program from this state, in this arithmetic. No generator of the caller's moves."""
-        exact, dtype = arithmetic is not Arithmetic.WORKING, LIMITS[self.coarsest].dtype
+        """Run a program from this state, in this arithmetic. No generator of the caller's moves.
+
+        All but the truth imitate the device's `shortcuts`. `products` is what the working run gave.
+        """
+        exact = arithmetic is not Arithmetic.WORKING
+        dtype = LIMITS[coarser(self.coarsest, products)].dtype
+        allowed = None if arithmetic is Arithmetic.EXACT else shortcuts
+        imitation = Imitation(allowed or Shortcuts(), dtype if exact else None)
         widening = Widening(self._short_types() if exact else (), self._main_type())
         with self.loaded(start, exact) as model, ExitStack() as stack:
             rounding = [Rounding(Grid(dtype, shift))] if arithmetic is Arithmetic.ROUNDED else []
             for weight in model.parameters() if rounding else ():
                 weight.data = rounding[0].grid.round(weight.data)
             optimizer = self.make_optimizer(model)
+            stack.enter_context(float32.all_bits_on_host())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seed)
             stack.callback(draws.set_host_random_state, draws.host_random_state())
@@ -175,8 +187,8 @@ class Twin:
             stack.enter_context(optimizers.before_every_hook(optimizer, reference.take_gradients))
             observer = stack.enter_context(Observer(state.modules(model)))
             contexts: list[AbstractContextManager[Any]] = [
-                compiled.eagerly(), tracer, *under, *rounding, observer.watching(choices),
-                choices.inside_torchscript(), widening.running(),
+                compiled.eagerly(), tracer, *under, *[imitation] * imitation.is_needed, *rounding,
+                observer.watching(choices), choices.inside_torchscript(), widening.running(),
             ]  # fmt: skip
             versions = {name: weight._version for name, weight in state.weights(model).items()}
             with ExitStack() as running:
@@ -192,8 +204,9 @@ class Twin:
                 and (weight._version != versions[name] or distance(weight, start.weights[name]) > 0)
             }
         return Replayed(
-            choices, buffers, widening.narrowed, unseen, tracer.calls, reference.unheld, rewritten
-        )
+            choices, buffers, widening.narrowed, unseen, tracer.calls, reference.unheld, rewritten,
+            imitation.precision,
+        )  # fmt: skip
 
     def _short_types(self) -> set[torch.dtype]:
         return {torch.float32, LIMITS[self.precision].dtype, *self.dtypes.values()}

@@ -164,6 +164,8 @@ def _precision(watched: Watched, weights: Tensors) -> str:
         update.loss_scale != 1 for step in watched.steps for update in step.updates
     ) or any(op.func is UNSCALE for step in watched.steps for op in _ops(step))
     parts = [f"{name} autocast" for name in autocast] + ["a loss scaler"] * scaled
+    short = {pair for s in watched.steps for pair in s.taping.seen.shortcuts.products.items()}
+    parts += [f"{precision} allowed in {kind}" for kind, precision in sorted(short)]
     return ", ".join([*parts, f"weights in {' and '.join(types)}"])
 
 

@@ -255,6 +255,7 @@ class LoopRecorder(ExitStack):
             call = Operation(chosen, call.args, call.kwargs)
         if not taping or isinstance(module, nn.DataParallel):
             return call.run()
+        taping.seen.shortcuts.note(self.device)  # a model may change a switch for one part
         most = MOST_BACKWARDS * (16 if taping.stage.is_outline else 1)
         if taping.writer.backwards > most and not taping.writer.problem:
             taping.writer.problem = f"A step has more than {most} backward passes."
@@ -412,6 +413,7 @@ class LoopRecorder(ExitStack):
         with self.busy():
             if step:
                 step.writer.close()
+                step.taping.seen.shortcuts.note(self.device)
                 if self.blocks:
                     self.blocks.end_step(step)
                 step.buffers = {n: host_copy(b) for n, b in step.stage.live.named_buffers()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -174,15 +174,6 @@ class Watcher(RankRecorder):
 
     def met_model(self, prefix: str, model: nn.Module) -> None:
         self.watched.models[prefix] = type(model).__name__
-        facts = None
-        with suppress(RuntimeError):  # torch refuses to say, once a script has used its newer API
-            facts = self.device.describe()
-        self.device.use_full_precision()
-        if facts != self.device.describe():
-            self.caveats.append(
-                "The script lets float32 products run in fewer bits, as TF32 does. That was "
-                "switched off, so the weights may differ from an unwatched run's."
-            )
 
     def stalled(self) -> None:
         self.stop()
@@ -253,7 +244,7 @@ class Watcher(RankRecorder):
     def begin_survey(self, number: int) -> None:
         self._surveying, self._survey_is_due = self.surveyor or self._new_surveyor(), False
         # Names of its own, so that the report lists no model for having been met here.
-        names = Names(lambda *_: self.device.use_full_precision(), self.sharding)
+        names = Names(lambda *_: None, self.sharding)
         names.optimizers = self.names.optimizers
         if thread := threads.current():
             self.finish()  # all must join a pending collective, and only once

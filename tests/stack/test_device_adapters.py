@@ -87,6 +87,8 @@ def set_cuda_up():
     # As transformers does for tf32=True and torch_compile=True.
     torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
     cuda.torch_device, cuda.hardware_name = torch.device("cuda"), lambda: "absent"
+    cuda._has_tf32 = True
+    assert cuda.short_products()["matmul"] == "tf32"
     assert cuda.describe()["matmul TF32"] == "on"
     cuda.use_full_precision()
     assert cuda.describe()["matmul TF32"] == cuda.describe()["cuDNN TF32"] == "off"
@@ -108,6 +110,9 @@ def drive_standin_as_accelerator():
 
         def use_full_precision(self):
             pass
+
+        def short_products(self):
+            return {}
 
     class Gpu(Card):
         device_type = "cuda"

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from kit.devices import float32
 from kit.results import Status
 from tests.stack.script_support import (
     Faulty,
@@ -544,11 +545,10 @@ def test_a_dropout_that_is_switched_off_is_named(cpu):
     assert "differ from an unwatched run's" in outcome.scope.caveats[0]
 
 
-def test_a_coarser_float32_is_switched_off_and_named(cpu):
-    torch.set_float32_matmul_precision("medium")
-    outcome = watch(train(), cpu)
-    assert not wrong(outcome) and torch.get_float32_matmul_precision() == "highest"
-    assert "fewer bits" in outcome.scope.caveats[0]
+def test_the_scripts_float32_setting_is_left_alone(cpu):
+    with float32.kept():
+        torch.set_float32_matmul_precision("medium")
+        assert not wrong(watch(train(), cpu)) and torch.get_float32_matmul_precision() == "medium"
 
 
 def test_an_optimizer_that_is_made_at_each_step_is_a_warning(cpu):

@@ -17,7 +17,7 @@ from torch import nn
 
 from kit.checks.locating.constructors import assembly, constructor
 from kit.checks.locating.locate import Located
-from kit.devices import Device
+from kit.devices import Device, float32
 from kit.replay import state
 from kit.replay.limits import LIMITS
 from kit.replay.state import Tensors
@@ -151,6 +151,7 @@ def _saved(tensors: Tensors) -> bytes:
 def _open_device(device: Device) -> str:
     lines = ["import os\n", f"os.environ.update({device.environment()!r})\n", "import torch"]
     lines += [f"import {module}" for module in device.vendor_modules]
+    lines += ["", *float32.as_code(None)]
     return "\n".join([*lines, f"\ndevice = torch.device({str(device.torch_device)!r})"])
 
 

@@ -39,7 +39,7 @@ class ReplicaSession(Session):
         super().__init__(process)
         assert process.session
         process.session.leave()
-        self.device = open_device(self.request.device)
+        self.device = open_device(self.request.device, full_precision=False)
         store = parent_folder() / f"replicas-{os.environ[LAUNCH_VARIABLE]}"
         self.replica = Replica(self.device, store, partial(process.send, _STUCK))
         self.member = Membership(self.replica.rank, self.replica.size, process.send)

@@ -128,7 +128,7 @@ class Session:
     def _open_device(self) -> Device:
         try:
             with self.watcher.pause_recording():
-                return open_device(self.request.device)
+                return open_device(self.request.device, full_precision=False)
         except KitError as error:
             self._send(Ended(self.process.program, Outcome(error=error), is_stopped=True))
             self._await_end()

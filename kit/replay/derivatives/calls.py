@@ -98,6 +98,7 @@ class Call:
     autocast: torch.dtype | None
     is_lazy: bool
     backward_autocast: torch.dtype | None = None
+    products: dict[str, str] = field(default_factory=dict)  # as `Device.short_products`
     # The modules among its arguments, with the places of their tensors among the leaves.
     models: dict[nn.Module, dict[str, int]] = field(default_factory=dict)
     modes: dict[nn.Module, bool] = field(default_factory=dict)  # whether each part was training

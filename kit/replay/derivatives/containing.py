@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from kit.replay.derivatives.calls import is_plain
 from kit.replay.derivatives.verdict import UnrepeatableError
+from kit.replay.limits import LIMITS
+from kit.replay.operators import products
 
 COMMUNICATES = "it communicates between ranks"
 RUNS_MODEL = "it runs a part of the model, as checkpointing does"
@@ -26,8 +28,9 @@ def communicates(operator: Any) -> bool:
 class Containing(TorchDispatchMode):
     """Refuse collectives, and undo what is written to tensors and generators from outside."""
 
-    def __init__(self) -> None:
+    def __init__(self, short_products: dict[str, str]) -> None:
         super().__init__()
+        self.short_products = short_products
         self.dtypes: set[torch.dtype] = set()  # of all that it computed
         self.is_opaque = False  # a kernel ran that is not torch's own
         self.rounds_to_bytes = False
@@ -57,6 +60,8 @@ class Containing(TorchDispatchMode):
             made = _tensors(result)
             self._own |= set(map(_storage, made)) - set(map(_storage, given))
             self.dtypes |= {tensor.dtype for tensor in made}
+            if short := products.precision_of(func, named, self.short_products):
+                self.dtypes.add(LIMITS[short].dtype)
             self.is_opaque |= func.namespace not in ("aten", "prim", "prims")
             if any(tensor.is_floating_point() for tensor in given):
                 self.rounds_to_bytes |= any(map(is_in_bytes, made))

@@ -135,7 +135,7 @@ class _Repeating:
     """Run a call again, in its own types or in float64, with no effect outside."""
 
     def __init__(self, call: Call) -> None:
-        self.call, self.containing = call, Containing()
+        self.call, self.containing = call, Containing(call.products)
 
     def forward(self, is_wide: bool, changed: Inputs) -> Tensor:
         return flat(self.results(is_wide, changed))

@@ -14,6 +14,7 @@ from kit.replay.derivatives.containing import COMMUNICATES, communicates
 from kit.replay.derivatives.functions import coarsest, measured, type_name
 from kit.replay.derivatives.slopes import Inputs, Point, flat, worst_slope
 from kit.replay.derivatives.verdict import Kind, Slope, UnrepeatableError, Verdict
+from kit.replay.limits import LIMITS
 
 _MOST_INPUTS = 12  # that are judged, of one graph
 _PATIENCE = 20  # seconds, after which no further one is
@@ -29,6 +30,10 @@ def judge_graph(call: Call, graph: torch.fx.GraphModule, dtypes: set[torch.dtype
     if any(communicates(node.target) for part in parts for node in part.graph.nodes):
         raise UnrepeatableError(COMMUNICATES)
     dtypes = dtypes | {leaf.values.dtype for leaf in call.leaves if isinstance(leaf, Kept)}
+    code = graph.print_readable(False).lower()
+    dtypes |= {
+        LIMITS[p].dtype for kind, p in call.products.items() if kind == "matmul" or kind in code
+    }
     dtype = coarsest(dtypes | {call.autocast or torch.float64})
     compiled, eager = _Pass(call, dtype), _Pass(replace(call, func=graph.forward), dtype)
     names = [node.name for node in graph.graph.nodes if node.op == "placeholder"]

@@ -20,7 +20,7 @@ from torch.overrides import (
 from torch.utils._device import DeviceContext
 
 from kit.imports import is_users
-from kit.replay.limits import LIMITS
+from kit.replay.limits import BY_TYPE
 from kit.replay.operation import Operation
 from kit.tensors import is_dense
 
@@ -29,7 +29,6 @@ _AUGMENTED = {
 }
 _IN_PLACE = {*_AUGMENTED, "__setitem__", "__set__", "register_hook", "retain_grad"}
 _CROSS_ENTROPIES = (F.cross_entropy, F.nll_loss)
-_PRECISIONS = {limits.dtype: name for name, limits in LIMITS.items()}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -65,7 +64,7 @@ def targets(call: Operation) -> list[Tensor]:
 def autocast_precision(tensors: list[Tensor]) -> str | None:
     for kind in {tensor.device.type for tensor in tensors}:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            return _PRECISIONS.get(torch.get_autocast_dtype(kind))
+            return BY_TYPE.get(torch.get_autocast_dtype(kind))
     return None
 
 

@@ -13,11 +13,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from kit.replay import draws, state, threads
 from kit.replay.choices import BACKWARDS, recomputing
+from kit.replay.draws import EVERY_ATTENTION, FUSED_DROPOUTS
 from kit.replay.loop import operations, tape
 from kit.replay.loop.labels import Labeller
 from kit.replay.loop.stage import Stage
@@ -273,7 +275,9 @@ class _OnTwin(TorchFunctionMode):
         given: list[Any] = [*operations.tensors_in((args, kwargs)), *devices]
         if any(map(self._is_elsewhere, given)):
             args, kwargs = tree_map(self._here, (args, kwargs))
-        result = func(*args, **kwargs)
+        # A choice among a GPU's kernels for attention would leave the CPU none.
+        with sdpa_kernel(EVERY_ATTENTION) if func in FUSED_DROPOUTS else nullcontext():
+            result = func(*args, **kwargs)
         # The twin takes a request for float32 as one for float64, so it may go by that name.
         return torch.float32 if result is torch.float64 and self.hides_float64 else result
 

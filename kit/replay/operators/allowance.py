@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from kit.devices.base import Coarseness
+from kit.replay.limits import LIMITS
 from kit.replay.operators import numbers
 from kit.replay.operators.arrays import as_tensor, generator, np
 from kit.replay.operators.calls import Call
@@ -39,6 +40,11 @@ _squared: WeakKeyDictionary[Call, Results] = WeakKeyDictionary()
 
 def unit_of(dtype: torch.dtype) -> float:
     return max(numbers.unit(dtype), FINE_UNIT)
+
+
+def unit_of_factors(call: Call) -> float:
+    """Return the most that a factor of this product may lose, or 0 if it must stay whole."""
+    return torch.finfo(LIMITS[call.products].dtype).eps if call.products else 0
 
 
 def spreads(call: Call, true: Results, stated: Coarseness | None) -> Results:
@@ -110,7 +116,7 @@ def _of_sums(call: Call, true: Results, in_own_type: bool) -> Results:
         length = lengths[name]
         root = (squares[name].abs() / (length if plain_name(call.op) == "mean" else 1)).sqrt()
         in_float32 = ACCUMULATOR * (length / 4 + math.sqrt(length)) * root
-        short = unit_of(call.results[name].dtype)
+        short = max(unit_of(call.results[name].dtype), unit_of_factors(call))
         if in_own_type:
             root = root.maximum(result.abs()) * (2 + math.sqrt(length))
         found[name] = (in_float32 + short * root / 2).nan_to_num(math.inf, math.inf)
@@ -150,7 +156,7 @@ def lengths_of(call: Call) -> dict[str, float]:
 
 def of_compound(call: Call, true: Results) -> Results:
     """Return how far the result moves when every input moves by one rounding, up or down."""
-    step, dice = unit_of(call.dtype), generator()
+    step, dice = max(unit_of(call.dtype), unit_of_factors(call)), generator()
     least = numbers.underflow(call.dtype) if call.dtype is torch.float16 else 0
 
     def change(_: str, wide: Tensor, __: Tensor) -> Tensor:

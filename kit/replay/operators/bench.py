@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kit.devices import Device
-from kit.replay.operators import calls, memory
+from kit.replay.operators import calls, memory, products
 from kit.replay.operators.calls import Call, Caller, NotComparedError, Operand
 from kit.replay.operators.kinds import OpKind, kind_of
 from kit.replay.operators.layouts import laid_out
@@ -54,6 +54,7 @@ class CallRunner:
         with unobserved():
             own, _ = sample.items(arguments)
             call = Call(op, calls.each(sample.arguments(own), self._operand), caller)
+            call.products = products.precision_of(op, arguments, self.device.short_products())
             if sample.cut:
                 call.whole_shapes = calls.shapes_of(t for _, t in calls.named(own, Tensor))
                 call.whole = None if calls.written(op) else (sample, arguments)
@@ -90,6 +91,7 @@ class CallRunner:
                 arguments = laid_out(call, layout, self.device.torch_device)
                 again = replace(call, arguments=calls.each(arguments, self._operand), results={})
         again.layout = layout
+        again.products = products.precision_of(call.op, arguments, self.device.short_products())
         with torch.no_grad(), torch._C._DisableAutocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of layouts that are slow
             returned = calls.invoke(call.op, arguments)

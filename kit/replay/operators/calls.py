@@ -49,6 +49,7 @@ class Call:
     arguments: dict[str, Any]  # those that were given, in the schema's order, with Operands
     caller: Caller = field(default_factory=Caller)
     results: dict[str, Tensor] = field(default_factory=dict)  # also the arguments that it wrote
+    products: str | None = None  # the precision that its float32 factors were allowed, as "tf32"
     layout: str = ""  # of a repeat, whose inputs the kit laid out
     # If it is a sample: the whole call's shapes, and while it can be made again, its arguments.
     whole_shapes: str = ""

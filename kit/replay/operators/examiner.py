@@ -162,6 +162,8 @@ class Examiner:
     def _keep(self, call: Call, readings: list[Reading], is_new: bool) -> None:
         call.whole = None  # the device's own tensors
         self.survey.add(call, worst(readings), is_new)
+        if call.products:
+            self.survey.notes.add(f"Float32 products were held to {call.products}, as it was set.")
         if stated := self.judge.stated(call):
             self.survey.notes.add(stated.reason)
         for reading in (reading for reading in readings if reading.share > 1):

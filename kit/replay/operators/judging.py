@@ -62,7 +62,9 @@ class Judge:
 
     def rule(self, call: Call, result: str) -> Rule:
         rule, stated = RULES[kind_of(call)], self.stated(call)
-        return replace(rule, bias=max(rule.bias, allowance.stated_bias(call, result, stated)))
+        short = allowance.unit_of_factors(call) / 4 / allowance.FINE_UNIT
+        bias = max(rule.bias, allowance.stated_bias(call, result, stated), short)
+        return replace(rule, bias=bias)
 
     def in_step(self, call: Call, has_seen_all: bool = True) -> list[tuple[Call, list[Reading]]]:
         """Judge a call of the step.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from kit.devices.base import Coarseness
-from kit.replay.operators import allowance, norms, numbers
+from kit.replay.limits import LIMITS
+from kit.replay.operators import allowance, norms, numbers, products
 from kit.replay.operators.allowance import ACCUMULATOR
 from kit.replay.operators.arrays import np
 from kit.replay.operators.calls import Call
@@ -24,6 +25,29 @@ _BY_CHANCE = 0.05  # the share of neighbours that are equal in any tensor of few
 
 def drift(call: Call, name: str, true: Results, stated: Coarseness | None) -> Tensor | None:
     """Return what is taken off each error of this result before it is judged."""
+    found = _of_kernel(call, name, true, stated)
+    if not call.products:
+        return found
+    return _of_short_factors(call, name, true[name]) + (0 if found is None else found)
+
+
+def _of_short_factors(call: Call, name: str, result: Tensor) -> Tensor:
+    """Return how far the result moves when its factors are cut off, or rounded, whichever is more.
+
+    Equal factors all move one way, and a cut moves every one towards zero.
+    """
+    digits, found = LIMITS[str(call.products)].dtype, torch.zeros_like(result)
+    for rounds in (False, True):
+
+        def change(argument: str, wide: Tensor, _: Tensor, rounds: bool = rounds) -> Tensor:
+            is_factor = products.is_factor(argument, wide)
+            return products.cut(wide, digits, rounds) if is_factor else wide
+
+        found = found.maximum((true_results(call, change)[name] - result).abs())
+    return found
+
+
+def _of_kernel(call: Call, name: str, true: Results, stated: Coarseness | None) -> Tensor | None:
     result, plain, kind = true[name], plain_name(call.op), kind_of(call)
     if re.fullmatch(_SAMPLE, plain):
         return _of_positions(call, name, result)

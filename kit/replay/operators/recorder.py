@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from kit.devices import float32
 from kit.replay import compiled
 from kit.replay.operators import calls, memory
 from kit.replay.operators.bench import BATCH_BYTES
@@ -25,7 +24,7 @@ from kit.replay.operators.callers import Callers
 from kit.replay.operators.calls import NotComparedError
 from kit.replay.operators.cuts import Arguments
 from kit.replay.operators.examiner import Examiner
-from kit.replay.operators.kinds import is_attention, plain_name
+from kit.replay.operators.kinds import is_attention
 from kit.replay.operators.samples import Sample
 from kit.tensors import named_tensors
 
@@ -201,21 +200,10 @@ def _unreadable(op: Any, arguments: dict[str, Any], tensors: list[Tensor]) -> st
     is_plain &= not re.search("sparse|nested|to_mkldnn|efficientzero", op.__name__)
     if not (is_plain and all(map(memory.is_plain, tensors))):
         return memory.NOT_PLAIN
-    if _has_fewer_bits(op, tensors):
-        return "The job lets it multiply float32 in fewer bits, as TF32 does."
     largest = max([math.prod(calls.asked_shape(arguments) or ()), *map(Tensor.numel, tensors)])
     if largest > _LARGEST_BUFFER and (op.is_view or "empty" in op.__name__):
         return "It only makes or views a buffer that is too large to copy."
     return ""
-
-
-def _has_fewer_bits(op: Any, tensors: list[Tensor]) -> bool:
-    kind = re.search("conv|rnn|lstm|mm$|^(add)?mv$|matmul|linear$|attention", plain_name(op))
-    if not (kind and any(tensor.dtype is torch.float32 for tensor in tensors)):
-        return False
-    part = {"conv": "conv", "rnn": "rnn", "lstm": "rnn"}.get(kind[0], "matmul")
-    library = "mkldnn" if not tensors[0].is_cuda else "cuda" if part == "matmul" else "cudnn"
-    return float32.is_shortened(f"{library}.{part}")
 
 
 def _parts(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -44,6 +44,7 @@ class Block:
         outer = step.stage
         self.module, self.name = module, outer.names.of(module)
         self.step = LoopStep(step.number, Taping(Stage(outer.names, outer.finish, {})))
+        self.step.taping.seen.shortcuts = step.taping.seen.shortcuts
         self.writer, self._outer = self.step.writer, step.writer
         self.writer.outer = step.writer
         # Or the copy would have the step's hooks, and all that they lead to.

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kit.devices import Device
-from kit.replay.operators import allowance, calls, layouts, memory, numbers
+from kit.devices import Device, float32
+from kit.replay.operators import allowance, calls, layouts, leaning, memory, numbers
 from kit.replay.operators.arrays import as_tensor
 from kit.replay.operators.calls import Call, Operand
 from kit.replay.operators.judging import RULES, Judge
 from kit.replay.operators.kinds import OpKind, is_attention, kind_of
 from kit.replay.operators.measures import Reading
+from kit.replay.operators.products import kind_of_product
 from kit.replay.operators.reference import keeps_type, true_results, wide_settings
 
 IS_WRONG = "WRONG"
@@ -75,6 +76,7 @@ class _Writer:
             "from math import inf, nan",
             "",
             f"device = torch.device({str(device.torch_device)!r})",
+            *float32.as_code(call.products) * bool(kind_of_product(call.op)),
             *definitions,
             *work,
         ]
@@ -162,6 +164,8 @@ class _Writer:
             wrong = "(got != true.to(got.dtype)) & ~true.isnan()"
             return [f"error, limit = ({wrong}).sum(), 0  # wrong elements"]
         spread = allowance.spreads(call, truth, self.judge.stated(call))[reading.result]
+        if call.products:
+            spread = spread + leaning.drift(call, reading.result, truth, None)
         room = spread.nan_to_num(0, 1e38) + numbers.underflow(got.dtype)
         self.tensors["room"] = room.float()
         return [

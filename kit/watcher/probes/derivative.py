@@ -192,6 +192,7 @@ class DerivativeProbe(Probe):
         names = {places[at]: _argument(kind, at) for at, t in tensors.items() if t.requires_grad}
         weights = {places[at]: t for at, t in tensors.items() if t.requires_grad and t.is_leaf}
         kept = Call.of(call, self.loop.device.is_lazy and self._only_new is None)
+        kept.products = self.loop.device.short_products()
         sample = _Sample(kind, blank, kept, list(places.values()), names, weights, nbytes)
         sample.before = _collectives()
         return sample

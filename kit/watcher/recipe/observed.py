@@ -72,6 +72,7 @@ class ObservedRun:
                 with suppress(UpdateMade):
                     seen.keep_loss(self.recipe.train_step(model, prepared, optimizer, self.stepper))
                 self.device.synchronize()
+                seen.shortcuts.note(self.device)
                 if self.recorder.has_stepped:
                     return window
         if self.steps == 1:
