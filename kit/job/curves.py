@@ -58,7 +58,8 @@ def as_svg(curve: Curve) -> str:
         return f'<text x="{at}" y="{down}" text-anchor="{anchor}">{words}</text>'
 
     points = list(zip(curve.steps, curve.values, strict=False))
-    line = " ".join(f"{x(step)},{y(value)}" for step, value in points if value is not None)
+    places = [f"{x(step)},{y(value)}" for step, value in points if value is not None]
+    line = " ".join(places[:1] + places)  # a line of no length is a dot, and one point is nothing
     marks = [
         f'<circle cx="{x(step)}" cy="{y(high if value is None else value)}" '
         'r="2.5" fill="#e03e3e"/>'

@@ -27,6 +27,7 @@ from kit.replay.operators.recorder import active_modes
 from kit.replay.operators.sampler import Sampler
 from kit.replay.operators.survey import Survey
 from kit.replay.team import Team
+from kit.tensors import return_freed_memory
 from kit.watcher import recorder
 from kit.watcher.blocks.choosing import Blocks
 from kit.watcher.losses import Losses
@@ -384,6 +385,8 @@ class Watcher(RankRecorder):
                 blocks.after_backward()
         with self.guard():
             self.after_backward(call, gradients)
+        if self.step and is_outermost and self.step.writer.backwards % 16 == 15:
+            return_freed_memory()  # the tape's small objects pin each micro-batch's holes
         return gradients
 
     def _before_backward(self, roots: Any) -> None:

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kit.devices import Coarseness, tpu
 from kit.replay.imitation import Shortcuts
+from kit.watcher.operators import reproducing
 from tests.stack.script_support import check, watch, wrong
 
 aten = torch.ops.aten
@@ -35,6 +36,11 @@ class Hardware(TorchDispatchMode):
             args = [self.short(value) if n in places else value for n, value in enumerate(args)]
             result = func(*args, **(kwargs or {}))
             return result * self.scale if func in MATMULS else result
+
+
+@pytest.fixture(autouse=True)
+def _no_reproducers(monkeypatch):
+    monkeypatch.setattr(reproducing, "_MOST", 0)  # each takes a process, which has no such hardware
 
 
 def network():

@@ -205,13 +205,13 @@ def _train_whole_model(job: Job, plan: Plan, rank: Rank) -> tuple[Outcome, dict[
 
 
 def _joined(cut: Outcome, whole: Outcome) -> Outcome:
-    """Give the first layers' outcome the whole model's speed, and whatever failed only there."""
-    failed = {
+    """Give the first layers' outcome the whole model's speed, and what did not pass there."""
+    wrong = {
         check.name: replace(check, detail=f"In the whole model: {check.detail}")
         for check in whole.run_checks("replay")
-        if check.status is Status.FAILED
+        if check.status in (Status.FAILED, Status.ERROR)
     }
-    checks = [c if c.status is Status.FAILED else failed.get(c.name, c) for c in cut.checks]
+    checks = [c if c.status is Status.FAILED else wrong.get(c.name, c) for c in cut.checks]
     blocks = {key: seen for key, seen in whole.observed.items() if key == "replayed blocks"}
     timing = whole.timing or cut.timing
     return replace(cut, checks=checks, timing=timing, observed=cut.observed | blocks)
