@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 stack_python = "$$($(KIT) build $(1))"
 
 # What `make test-all` runs. tests/conftest.py reads this line, and sorts the tests by it.
-PARTS := quick e2e xla-2.5 ray ranks gaudi offline nightly selftest scripts compile releases architectures bisect models weights score rest
+PARTS := quick e2e xla-2.5 ray ranks gaudi offline nightly selftest scripts compile releases architectures bisect models weights score device rest
 TIER := quick
 WORKERS := 3
 STOCK := stock
@@ -29,7 +29,7 @@ CODE := Makefile pyproject.toml README.md CHANGELOG.md benchmarks constraints do
 PASSED := outputs/passed/$(firstword $(shell \
 	find $(CODE) -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum))
 
-.PHONY: run test test-e2e test-all test-host test-stock test-xla lint pairs bench score check-table
+.PHONY: run test test-cuda test-e2e test-all test-host test-stock test-xla lint pairs bench score check-table
 
 run: .venv/ready
 	$(KIT) run
@@ -39,6 +39,10 @@ test: .venv/ready
 
 test-e2e: .venv/ready
 	$(MAKE) $(ON_TWO_CORES) TIER=e2e test-stock test-xla test-host
+
+# On a machine with a GPU. It installs nothing: PYTHON needs torch, transformers and pytest.
+test-cuda:
+	$(PYTHON) -m pytest tests/cuda --device cuda -rsP --show-capture=stdout
 
 test-all:
 	$(MAKE) --keep-going $(addprefix $(PASSED)/,$(PARTS))
@@ -53,6 +57,8 @@ part-xla-2.5: .venv/ready
 	OMP_NUM_THREADS=1 $(call stack_python,xla-2.5) -m pytest tests/stack -m xla --tier quick,e2e
 part-ranks: .venv/ready
 	$(MAKE) --keep-going TIER=ranks WORKERS=0 STOCK="stock --with deepspeed" test-host test-stock
+part-device: .venv/ready
+	$(call stack_python,$(STOCK)) -m pytest tests/cuda --device cpu
 part-score: .venv/ready
 	HF_HUB_OFFLINE=1 $(MAKE) TIER=score STOCK="$(SCORE_STACK)" test-stock
 

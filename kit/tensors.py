@@ -64,6 +64,17 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def is_ordinary(value: Any) -> bool:
+    """Return whether it is a tensor or a weight, of no class that holds its values otherwise.
+
+    Gaudi's lazy mode gives each weight a class of its own, which changes nothing of that.
+    """
+    kind = type(value)
+    if kind is torch.Tensor or not issubclass(kind, torch.nn.Parameter):
+        return kind is torch.Tensor
+    return kind.__new__ is torch.nn.Parameter.__new__ and not is_wrapper(value)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Return whether it has a value at each place: not sparse, ragged, packed or on `meta`."""
     # A DTensor has them, and so has the result of a collective that is still under way.

@@ -77,7 +77,13 @@ class Accelerator(Device):
     def synchronize(self) -> None:
         import torch
 
-        (self.module if hasattr(self.module, "synchronize") else torch.accelerator).synchronize()
+        module = self.module if hasattr(self.module, "synchronize") else torch.accelerator
+        module.synchronize(*self._card)
+
+    @property
+    def _card(self) -> tuple[torch.device, ...]:
+        """The argument that names it, if there are several: a new thread's own is the first."""
+        return (self.torch_device,) if self.torch_device.index else ()
 
     def peak_memory(self) -> int | None:
         # A back end that keeps no figures may also answer 0.
@@ -96,7 +102,7 @@ class Accelerator(Device):
         import torch
 
         if hasattr(self.module, own):
-            return getattr(self.module, own)()
+            return getattr(self.module, own)(*self._card)
         try:
             return getattr(torch.accelerator, generic)()
         except (AttributeError, RuntimeError):

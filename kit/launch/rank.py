@@ -75,6 +75,7 @@ class Heartbeat:
         self.beat, self._send = Beat(host), send
         self._thread = threading.get_ident()
         self._processor_seconds, self._busy_beats = time.process_time(), 0
+        self._places: set[tuple[int, int]] = set()
 
     def progress(self, text: str) -> None:
         self.beat.progress = text
@@ -87,6 +88,9 @@ class Heartbeat:
         """
         before, self._processor_seconds = self._processor_seconds, time.process_time()
         is_busy = self._processor_seconds - before > _BUSY * _BEAT_SECONDS
+        # NCCL spins while it waits, so there a rank must also have moved on in its Python.
+        places, self._places = self._places, _places_of_threads()
+        is_busy &= not (places == self._places and _waits_by_spinning())
         earlier = self._busy_beats
         if store:
             self._busy_beats = store.add("kit/busy", int(is_busy))
@@ -113,6 +117,19 @@ class Heartbeat:
             f"{entry.f_code.co_name} ({Path(entry.f_code.co_filename).name}:{line})"
             for entry, line in (list(traceback.walk_stack(frame))[:3] if frame else [])
         )
+
+
+def _places_of_threads() -> set[tuple[int, int]]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return {(id(frame.f_code), frame.f_lasti) for frame in frames.values()}
+
+
+def _waits_by_spinning() -> bool:
+    distributed: Any = sys.modules.get("torch.distributed")
+    with suppress(AttributeError, RuntimeError, ValueError):  # no group yet
+        return str(distributed.get_backend()) != "gloo"
+    return False
 
 
 def allow_stack_dump() -> None:

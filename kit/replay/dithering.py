@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kit.replay.operators import calls, norms
+from kit.tensors import is_ordinary
 
 # In units of a type's epsilon. About five times a true rounding, so that a tie is rarely missed.
 _MOST_MOVED = 2
@@ -91,7 +92,7 @@ def _changes_type(op: Any, arguments: dict[str, Any]) -> bool:
 
 
 def _is_real(value: Any) -> bool:
-    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    is_plain = is_ordinary(value) and value.layout is torch.strided
     return is_plain and value.is_floating_point()
 
 

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kit.replay import state
 from kit.replay.layout import Placement, read_layout
 from kit.replay.operation import Operation
-from kit.tensors import is_dense
+from kit.tensors import is_dense, is_ordinary
 
 Place = tuple[weakref.ref[nn.Module], str]
 
@@ -47,7 +47,7 @@ class Moves:
     def around_adapter(self, call: Operation, model: nn.Module) -> Any:
         """Hold what an adapter's `prepare_model` returns against the host's model."""
         before, weights = read_layout(model), state.weights(model)
-        if not all(type(w) is nn.Parameter and is_dense(w) and w.is_cpu for w in weights.values()):
+        if not all(is_ordinary(w) and is_dense(w) and w.is_cpu for w in weights.values()):
             return call.run()
         values = {name: weight.detach().clone() for name, weight in weights.items()}
         result = call.run()

@@ -231,3 +231,29 @@ def misuse():
     ]:
         with pytest.raises(error, match=message):
             mistake()
+
+
+@pytest.mark.parametrize("name", ["hpu", "hpu-lazy"])
+def test_a_script_is_judged_though_lazy_mode_changes_the_weights_class(on_standin, name):
+    on_standin(watch_a_loop, name)
+
+
+def watch_a_loop(name):
+    device = open_device(name)
+    import torch
+
+    from tests.stack import script_support as support
+
+    def moved(*extra):
+        return lambda: torch.nn.Sequential(support.network(), *extra).to("hpu")
+
+    def loss(model, *batch):
+        weight = model[0][0].weight
+        assert (type(weight).__name__ == "HabanaParameterWrapper") == device.is_lazy
+        return support.plain_loss(model, *device.prepare_batch(batch))
+
+    outcome = support.watch(support.train(moved(), loss), device, operators=True)
+    assert not support.wrong(outcome)
+    assert all(support.check(outcome, name) for name in ("gradients", "updates", "operators"))
+    outcome = support.watch(support.train(moved(support.Faulty()), loss), device)
+    assert support.wrong(outcome)["gradients"] == "failed"

@@ -30,6 +30,12 @@ TRAPS = (
         "Set optim='adamw_torch', or leave fused=True out.",
     ),
     Trap(
+        "cuda",
+        r"Duplicate GPU detected|invalid device ordinal",
+        "There are more ranks on this node than GPUs, and each needs its own. Start fewer, or "
+        "see whether CUDA_VISIBLE_DEVICES hides some.",
+    ),
+    Trap(
         "xla-*",
         r"module 'torch' has no attribute 'xla'",
         "PyTorch's gradient checkpointing looks for torch.xla, which does not exist. Use "

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 
-from kit.devices import Device, open_device
+from kit.devices import Device, device_class, open_device
 from kit.devices.info import DeviceInfo
 from kit.imports import after_import
 from kit.launch.channel import Parent
@@ -47,7 +47,9 @@ def main() -> None:
         os.environ.pop(name, None)
     send(Hello(os.getpid()))
     try:
-        device = open_device(sys.argv[1])
+        # Each rank sees all its node's GPUs, and needs one of them: NCCL refuses to share.
+        has_gpus = device_class(sys.argv[1]).ray_resource == "GPU"
+        device = open_device(sys.argv[1], int(os.environ["LOCAL_WORLD_SIZE"]) if has_gpus else 1)
         os.environ.setdefault("DS_ACCELERATOR", device.torch_device.type)
         with after_import("deepspeed", device.prepare_deepspeed):
             heartbeat = Heartbeat(host, send)

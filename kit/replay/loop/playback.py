@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from kit.replay import draws, state, threads
 from kit.replay.choices import BACKWARDS, recomputing
 from kit.replay.draws import EVERY_ATTENTION, FUSED_DROPOUTS
 from kit.replay.loop import operations, tape
+from kit.replay.loop.gpu_layers import as_on_accelerators
 from kit.replay.loop.labels import Labeller
 from kit.replay.loop.stage import Stage
 from kit.replay.loop.tape import Constant, Named, Op, UnreplayableError
@@ -68,8 +69,8 @@ class Playback:
                 for hook in self.stage.later_hooks.get(name, ()):
                     stack.enter_context(weight.register_post_accumulate_grad_hook(hook))
             stack.enter_context(torch.jit.optimized_execution(False))
-            if not all(weight.is_cpu for weight in live.weights.values()):
-                stack.enter_context(_nms_as_on_accelerators())
+            is_on_host = all(weight.is_cpu for weight in live.weights.values())
+            stack.enter_context(as_on_accelerators(self.stage.sharding.team, is_on_host))
             if fabric := sys.modules.get("lightning.fabric.wrappers"):
                 # The script called fabric.backward, which the model's outputs insist on.
                 stack.enter_context(
@@ -79,13 +80,6 @@ class Playback:
             kind = threads.own(nn.Module)
             stack.enter_context(mock.patch.object(kind, "__call__", _calling(run, kind.__call__)))
             run.play()
-
-
-def _nms_as_on_accelerators() -> AbstractContextManager[Any]:
-    """Have torchvision take all boxes at once. Class by class, no noted choice would fit."""
-    if (boxes := sys.modules.get("torchvision.ops.boxes")) is None:
-        return nullcontext()
-    return mock.patch.object(boxes, "_batched_nms_vanilla", boxes._batched_nms_coordinate_trick)
 
 
 def _calling(run: _Run, usual: Callable[..., Any]) -> Callable[..., Any]:

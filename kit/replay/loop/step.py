@@ -76,6 +76,18 @@ class LoopStep:
         return comparison
 
 
+def _on_this_card(work: Callable[[], Result]) -> Callable[[], Result]:
+    """Keep this thread's GPU. A new thread has the first, where each rank would open a context."""
+    card = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+    def on_card() -> Result:
+        if card > 0:
+            torch.cuda.set_device(card)
+        return work()
+
+    return on_card
+
+
 def apart(work: Callable[[], Result]) -> Result:
     """Run it in a thread that has none of the loop's modes, autocast or default device.
 
@@ -85,7 +97,7 @@ def apart(work: Callable[[], Result]) -> Result:
         host_random = draws.host_random_state()
         try:
             try:
-                started = thread.submit(threads.carried(work))
+                started = thread.submit(threads.carried(_on_this_card(work)))
             except RuntimeError:  # Python 3.12.0 to 3.12.2 start none once the script has ended
                 with torch.enable_grad(), torch.device("cpu"):
                     return work()

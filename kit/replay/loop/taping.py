@@ -32,6 +32,7 @@ from kit.replay.loop.writer import Writer
 from kit.replay.observer import Observer
 from kit.replay.operation import Operation
 from kit.replay.tracing import Tracer
+from kit.tensors import is_ordinary
 
 # Where torch.func's `vmap`, `grad` and `jvp` do their work.
 _TRANSFORMS = (
@@ -211,7 +212,7 @@ class Taping(Noting):
         if writer.is_off or recomputing():
             return
         with writer.aside():
-            tensors = [value for value in inputs if type(value) in (Tensor, nn.Parameter)]
+            tensors = [value for value in inputs if is_ordinary(value)]
             if not (op := writer.open):
                 if any(tensor in writer.labels for tensor in tensors):
                     writer.gradient_problem = "Compiled code that the kit cannot follow has run."

@@ -29,7 +29,7 @@ from kit.replay.operators.recorder import recording
 from kit.replay.operators.sampler import Sampler
 from kit.replay.parity import Parity
 from kit.replay.state import Tensors
-from kit.tensors import raw_bytes
+from kit.tensors import is_ordinary, raw_bytes
 
 
 class UpdateOperators:
@@ -152,7 +152,7 @@ class _Results(TorchDispatchMode):
 
 
 def _is_plain(value: Any) -> bool:
-    is_tensor = type(value) in (Tensor, torch.nn.Parameter) and _is_stored(value)
+    is_tensor = is_ordinary(value) and _is_stored(value)
     return is_tensor and memory.is_plain(value) and not (value.is_conj() or value.is_neg())
 
 

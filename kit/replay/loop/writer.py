@@ -26,7 +26,7 @@ from kit.replay.loop.tape import Constant, Named, Op, Packed, UnreplayableError
 from kit.replay.operation import Operation
 from kit.replay.recording import Seen, numbered
 from kit.replay.state import Tensors
-from kit.tensors import detached, host_copy, is_distributed, named_tensors
+from kit.tensors import detached, host_copy, is_distributed, is_ordinary, named_tensors
 
 
 class Writer:
@@ -135,7 +135,7 @@ class Writer:
         of_weights = {
             name: settings.plain_values(vars(weight))
             for name, weight in live.weights.items()
-            if type(weight) is nn.Parameter and vars(weight) and not sharding.is_sharded(weight)
+            if is_ordinary(weight) and vars(weight) and not sharding.is_sharded(weight)
         }
         shared = [(space, settings.plain_values(space)) for space in settings.namespaces(live)]
         self._variables = defaultdict(list)
