@@ -19,4 +19,5 @@ __all__ = ["watch"]
 def __getattr__(name: str) -> Any:
     if name != "watch":
         raise AttributeError(f"module 'kit' has no attribute {name!r}")
+    import_module("kit.private").require_supported_torch()
     return import_module("kit.live").watch

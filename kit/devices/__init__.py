@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from kit.devices.base import Coarseness, Device
 from kit.devices.vendor import explain
 from kit.errors import DeviceBrokenError, InputError, unknown_name
+from kit.private import require_supported_torch
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +48,7 @@ def open_device(name: str, count: int = 1, *, full_precision: bool = True) -> De
     false, TF32 and its like are switched off.
     """
     adapter = device_class(name)
+    require_supported_torch()
     # A vendor's software must start before torch's first backward pass and transformers' import.
     if "ipykernel" in sys.modules and adapter.vendor_modules and _opened and name not in _opened:
         raise InputError(

@@ -68,10 +68,9 @@ class Cpu(Device):
     def require_compiler(self, backend: str) -> None:
         if backend != "inductor":
             return
-        from torch._inductor import config
+        from kit.private.dynamo import cpp_compilers
 
-        wanted = config.cpp.cxx if isinstance(config.cpp.cxx, list | tuple) else [config.cpp.cxx]
-        require_program("C++ compiler", [name for name in wanted if name], "CXX", "g++")
+        require_program("C++ compiler", cpp_compilers(), "CXX", "g++")
 
     def trainer_arguments(self) -> dict[str, Any]:
         return {"use_cpu": True}
@@ -95,10 +94,8 @@ class Cpu(Device):
 
 @cache
 def _multiplies_in(precision: str) -> bool:
-    import torch
+    """Return whether oneDNN can. On x86-64 it takes AMX, and for TF32 the AMX that has fp16."""
+    from kit.private.torch import has_amx
 
-    if precision == "tf32":  # oneDNN has it on AMX with fp16 alone
-        return bool(getattr(torch.cpu, "_is_amx_fp16_supported", bool)())
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and (
-        torch.cpu._is_amx_tile_supported() or platform.machine() != "x86_64"
-    )
+    is_tf32 = precision == "tf32"
+    return has_amx(for_fp16=is_tf32) if platform.machine() == "x86_64" else not is_tf32

@@ -64,6 +64,8 @@ class Cuda(Accelerator):
     def open(self, count: int) -> torch.device:
         import torch
 
+        from kit.private.torch import cuda_architectures
+
         # Given several GPUs and no launcher, the Trainer uses all and multiplies the batch size.
         if count == 1 and "LOCAL_RANK" not in os.environ and not torch.cuda.is_initialized():
             os.environ.update(self.one_card_environment(bool(torch.version.hip)))
@@ -71,7 +73,7 @@ class Cuda(Accelerator):
             return super().open(count)
         except DeviceUnavailableError as error:
             if (cuda := torch.version.cuda) and (
-                mismatch := nvidia.mismatch(cuda, torch._C._cuda_getArchFlags() or "")
+                mismatch := nvidia.mismatch(cuda, cuda_architectures())
             ):
                 raise mismatch from error
             raise

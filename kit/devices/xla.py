@@ -67,6 +67,8 @@ class Xla(Device):
         self.select_runtime(count)
         import torch_xla
 
+        from kit.private.xla import bindings
+
         # Starts the runtime. That must precede any backward pass, even one on the CPU,
         # or autograd fails an internal assertion.
         device: torch.device = torch_xla.device()
@@ -77,8 +79,8 @@ class Xla(Device):
                 f"{', '.join(torch_xla.real_devices())}.",
                 "XLA starts once in a process: after a change of device, restart the kernel.",
             )
-        if torch_xla._XLAC._xla_get_replication_devices_count() > 1:
-            self._own = tuple(torch_xla._XLAC._xla_real_devices([str(device)]))
+        if bindings._xla_get_replication_devices_count() > 1:
+            self._own = tuple(bindings._xla_real_devices([str(device)]))
         return device
 
     @classmethod
@@ -92,16 +94,18 @@ class Xla(Device):
         )
 
     def use_full_precision(self) -> None:
-        import torch_xla
+
+        from kit.private.xla import bindings
 
         # The public name for this call, torch_xla.backends.set_mat_mul_precision, is not in 2.5.
-        torch_xla._XLAC._xla_set_mat_mul_precision("highest")
+        bindings._xla_set_mat_mul_precision("highest")
         self._last_set = "highest"
 
     def _matmul_precision(self) -> str:
-        import torch_xla
 
-        return getattr(torch_xla._XLAC, "_xla_get_mat_mul_precision", str)() or self._last_set
+        from kit.private.xla import bindings
+
+        return getattr(bindings, "_xla_get_mat_mul_precision", str)() or self._last_set
 
     def describe(self) -> dict[str, str]:
         import torch_xla
@@ -130,8 +134,10 @@ class Xla(Device):
     def synchronize(self) -> None:
         import torch_xla
 
+        from kit.private.xla import bindings
+
         if self._own:  # a sync is of its thread's device, which in a new thread is the first
-            torch_xla._XLAC._xla_set_default_device(str(self.torch_device))
+            bindings._xla_set_default_device(str(self.torch_device))
         # Even with nothing pending, a sync visits every live tensor: 3% of a short step.
         traced = _tensors_traced()
         if traced is None or traced != self._tensors_at_last_step:
@@ -256,7 +262,7 @@ class XlaTpu(Xla):
     @classmethod
     def select_runtime(cls, count: int) -> None:
         super().select_runtime(count)
-        from torch_xla._internal import tpu as host
+        from kit.private.xla import tpu_host as host
 
         # Reads the PCI bus. Its relatives, and the runtime itself, would ask the cloud's
         # metadata service even on a machine with no TPU.

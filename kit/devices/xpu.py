@@ -23,7 +23,9 @@ class Xpu(Accelerator):
     def load(cls) -> None:
         import torch
 
-        if not torch.xpu._is_compiled():
+        from kit.private.torch import is_built_for_xpu
+
+        if not is_built_for_xpu():
             raise DeviceUnavailableError(
                 f"torch {torch.__version__} was built without XPU.",
                 "Install PyTorch's XPU build, or use Intel's image, and run the stack xpu there.",

@@ -9,8 +9,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo import OptimizedModule, eval_frame
 
+from kit.private.dynamo import OptimizedModule, eval_frame
 from kit.replay import compiled
 from kit.replay.compiling import monitor
 from kit.replay.compiling.regions import REGIONS, Region

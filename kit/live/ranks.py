@@ -13,6 +13,7 @@ from torch import distributed
 
 from kit.errors import InputError, headline
 from kit.launch.rank import join_group
+from kit.private.torch import default_store
 
 PATIENCE = timedelta(minutes=2)  # for the other ranks to come to the block
 _blocks = itertools.count()
@@ -27,7 +28,11 @@ def world() -> tuple[int, int]:
 
 def refuse_xla_replica() -> None:
     xla = sys.modules.get("torch_xla")
-    if xla and xla._XLAC._xla_runtime_is_initialized() and xla.runtime.world_size() > 1:
+    if not xla:
+        return
+    from kit.private.xla import bindings
+
+    if bindings._xla_runtime_is_initialized() and xla.runtime.world_size() > 1:
         raise InputError(
             "kit.watch cannot judge a replica of torch_xla.launch.",
             "Remove the block, and check the script with `kit run`.",
@@ -39,7 +44,7 @@ def from_first_rank(make: Callable[[], str]) -> str:
     rank, size = world()
     if size == 1:
         return make()
-    store, key = distributed.distributed_c10d._get_default_store(), f"kit.watch {next(_blocks)}"
+    store, key = default_store(), f"kit.watch {next(_blocks)}"
     if rank == 0:
         store.set(key, text := make())
         return text
@@ -53,7 +58,7 @@ def from_first_rank(make: Callable[[], str]) -> str:
 def meet_ranks(rank: int, size: int) -> Any:
     """Return the kit's own process group, once all ranks have called this."""
     try:
-        shared = distributed.distributed_c10d._get_default_store()
+        shared = default_store()
         store = distributed.PrefixStore(f"kit.watch {next(_blocks)}", shared)
         if store.add("entered", 1) == size:
             store.compare_set("who", "", "all")

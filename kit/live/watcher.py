@@ -11,7 +11,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import _get_current_function_mode_stack
 from typing_extensions import Self
 
 from kit.checks.purposes import Checking
@@ -20,6 +19,7 @@ from kit.errors import AbsentError, KitError
 from kit.live.compiled import EarlierCompiled
 from kit.live.devices import adapter_for
 from kit.live.ranks import meet_ranks, world
+from kit.private.torch import get_current_function_mode_stack
 from kit.replay import optimizers
 from kit.replay.compiled import graphs_compiled
 from kit.replay.loop.by_hand import ByHand
@@ -128,7 +128,7 @@ class BlockWatcher(Checking):
     def _leave_thread(self) -> None:
         """Take the first step's mode off this thread, also if the loop has run in another."""
         self._leave_alone()
-        for mode in _get_current_function_mode_stack():
+        for mode in get_current_function_mode_stack():
             if isinstance(mode, Taping):
                 mode.__exit__()
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from kit.private.torch import OpOverloadPacket, disable_current_modes
 from kit.replay.operation import Operation
 from kit.tensors import is_dense
 
@@ -87,7 +87,7 @@ class Kinked(Branch):
                 # Nudging the input across keeps the real operator, in place or not.
                 type_ = torch.finfo(values.dtype)
                 nudge = (kink.abs() * type_.eps).clamp(min=type_.tiny)
-                with _disable_current_modes():
+                with disable_current_modes():
                     values[disputed] = kink + nudge * (side[disputed] - 1)
         return call.run(), distance
 
@@ -103,7 +103,7 @@ class Piecewise(Branch):
         if not (has_indices or (torch.is_grad_enabled() and any(t.requires_grad for t in inputs))):
             return _delivered(call, own), 0.0
         # Simulated rounding would part a maximum from the input that its backward pass looks for.
-        with _disable_current_modes():
+        with disable_current_modes():
             theirs = _given(pure, list(map(_with_value, inputs, noted))).run()
             value, piece = (own[0], theirs[0]) if has_indices else (own, theirs)
             is_exact = value.dtype is torch.float64  # a shorter type would lose so short a way
@@ -336,7 +336,7 @@ def _by_arguments(call: Operation) -> Branch | None:
         return _ROUNDING if not is_fine or (asked and asked[0].itemsize == 1) else None
     if call.kwargs.get("rounding_mode"):
         return _ROUNDING
-    is_operator = isinstance(call.func, torch._ops.OpOverloadPacket)
+    is_operator = isinstance(call.func, OpOverloadPacket)
     return (
         Stepped("NMS", is_elementwise=False)
         if is_operator and call.func.__name__ == "nms"

@@ -18,8 +18,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kit.private.torch import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    are_functorch_transforms_active,
+    current_graph_task_id,
+)
 from kit.replay import draws, threads
 from kit.replay.anchors import anchor_of
 from kit.replay.branches import Branch, Followed, branch_of
@@ -40,7 +45,7 @@ _PLUMBING = (
 
 def recomputing() -> bool:
     """Return whether a backward pass is running, in which checkpointing calls modules again."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(current_graph_task_id() != -1)
 
 
 class RootEdge(GradientEdge):
@@ -93,7 +98,7 @@ class _Inside(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return self.choose(Operation(func, args, kwargs or {}))
 
 
@@ -169,7 +174,7 @@ class Choices(TorchFunctionMode):
 
     def _choose(self, call: Operation) -> Any:
         # A tensor of torch.func's must not outlive its transform.
-        if self._finish or torch._C._are_functorch_transforms_active():
+        if self._finish or are_functorch_transforms_active():
             return call.run()
         branch = None
         with self.guard():
@@ -301,7 +306,7 @@ class Following(Choices):
 
         Checkpointing restores the generator, so a second run draws the same ticket.
         """
-        with torch._C.DisableTorchFunction():  # a ticket is no draw of the step's
+        with DisableTorchFunction():  # a ticket is no draw of the step's
             ticket = int(torch.randint(2**62, (), device="cpu"))
             if not recomputing():
                 torch.randint(2**62, (), generator=self._tickets_alone, device="cpu")

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch._dynamo
 from torch import nn
 
+from kit.private.dynamo import OptimizedModule, config, utils
 from kit.replay import state
 
 _eager_blocks: list[None] = []  # that are open, in any thread
@@ -17,7 +17,7 @@ _eager_blocks: list[None] = []  # that are open, in any thread
 
 def is_wrapper(module: nn.Module) -> bool:
     """Return whether `torch.compile(module)` made it. Its hooks run outside the compiled code."""
-    return isinstance(module, torch._dynamo.OptimizedModule)
+    return isinstance(module, OptimizedModule)
 
 
 def compiled_in_place(model: nn.Module) -> bool:
@@ -59,11 +59,11 @@ def start_afresh() -> None:
 
 
 def was_used() -> bool:
-    return bool(torch._dynamo.utils.counters["frames"]["total"] or graphs_compiled())
+    return bool(utils.counters["frames"]["total"] or graphs_compiled())
 
 
 def graphs_compiled() -> int:
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    return int(utils.counters["stats"]["unique_graphs"])
 
 
 def is_eager() -> bool:
@@ -83,5 +83,5 @@ def eagerly() -> Iterator[None]:
 def _stance() -> AbstractContextManager[Any]:
     if hasattr(torch.compiler, "set_stance"):  # torch 2.6
         return torch.compiler.set_stance("force_eager")
-    stop_compiling: AbstractContextManager[Any] = torch._dynamo.config.patch(disable=True)
+    stop_compiling: AbstractContextManager[Any] = config.patch(disable=True)
     return stop_compiling

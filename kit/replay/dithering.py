@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kit.private.torch import DispatchKey, DispatchKeySet, TorchDispatchMode
 from kit.replay.operators import calls, norms
 from kit.tensors import is_ordinary
 
 # In units of a type's epsilon. About five times a true rounding, so that a tie is rarely missed.
 _MOST_MOVED = 2
-_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_CPU = DispatchKeySet(DispatchKey.CPU)
 _NORMS = (torch.ops.aten.linalg_vector_norm.default, torch.ops.aten.norm.Scalar)
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 
+from kit.private.torch import DropoutNd, sample_dirichlet, standard_gamma
 from kit.replay import compiled
 from kit.replay.operation import Operation
 
@@ -32,7 +33,7 @@ FUSED_DROPOUTS = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forw
 DRAWS = {
     torch.rand, torch.rand_like, torch.randn, torch.randn_like, torch.randint, torch.randint_like,
     torch.randperm, torch.bernoulli, torch.multinomial, torch.normal, torch.poisson, torch.binomial,
-    torch._standard_gamma, torch._sample_dirichlet, Tensor.bernoulli, Tensor.multinomial,
+    standard_gamma, sample_dirichlet, Tensor.bernoulli, Tensor.multinomial,
     Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_, Tensor.exponential_, Tensor.random_,
     Tensor.cauchy_, Tensor.log_normal_, Tensor.geometric_, nn.init.uniform_, nn.init.normal_,
     nn.init.kaiming_uniform_,
@@ -166,7 +167,7 @@ def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
         for name, value in vars(module).items()
         # Attention, stochastic depth and layer drop keep their rates as plain attributes.
         if ("drop" in name and isinstance(value, float) and value)
-        or (name == "p" and isinstance(module, nn.modules.dropout._DropoutNd) and value)
+        or (name == "p" and isinstance(module, DropoutNd) and value)
     ]
 
 

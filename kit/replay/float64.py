@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from kit.private.torch import tree_map_only
 from kit.replay import threads
 from kit.replay.choices import BACKWARDS, backward_under
 from kit.replay.operation import Operation

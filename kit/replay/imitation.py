@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from kit.devices import Coarseness, Device
+from kit.private.torch import DisableTorchFunction, OpOverload, TorchDispatchMode, tree_leaves
 from kit.replay.limits import LIMITS, coarser
 from kit.replay.operators import calls, products
 from kit.replay.operators.allowance import unit_of
@@ -55,9 +54,9 @@ class Imitation(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             return func(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             arguments = calls.by_name(func, args, kwargs or {})
             precision = products.precision_of(func, arguments, self.products, in_step=True)
             if precision and not calls.written(func):
@@ -65,7 +64,7 @@ class Imitation(TorchDispatchMode):
                 arguments = products.shortened(arguments, LIMITS[precision].dtype)
                 args, kwargs = calls.split(func, arguments)  # type: ignore[assignment]
         returned = func(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             for result in tree_leaves(returned) if self.stated and not func.is_view else ():
                 if isinstance(result, Tensor) and result.is_floating_point() and is_dense(result):
                     self._move(str(func.overloadpacket), result)

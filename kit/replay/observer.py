@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kit.private.torch import are_functorch_transforms_active
 from kit.replay import compiled
 from kit.replay.choices import Choices, recomputing
 from kit.replay.draws import Dropout
@@ -112,4 +113,4 @@ class Observer(ExitStack):
 
 def _is_traced() -> bool:
     """Return whether the compiler or torch.func is tracing, whose tensors must not be kept."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or are_functorch_transforms_active()

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 from torch.utils.hooks import RemovableHandle
 
+from kit.private.torch import is_traceable_wrapper_subclass, transform_subclass
 from kit.replay.state import State, Tensors
 from kit.tensors import decoded, host_copy, is_distributed, map_tensors
 

@@ -11,9 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+
+from kit.private.torch import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    decomposition_table,
+    tree_map_only,
+)
 
 _aten = torch.ops.aten
 # These add something tiny to something large, and take the large part away again. The loss of a
@@ -58,7 +62,7 @@ class Rounding(TorchDispatchMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         aliases = [returned.alias_info for returned in func._schema.returns if returned.alias_info]
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if not aliases and func.overloadpacket in _CANCELLING:
                 with Rounding(Grid(torch.float32, self.grid.shift)):  # as in a 16-bit kernel too
                     in_steps = decomposition_table[func](*args, **(kwargs or {}))

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kit.errors import headline
+from kit.private.torch import DisableTorchFunction, disable_current_modes
 from kit.replay import threads
 from kit.tensors import raw_bytes
 
@@ -137,5 +137,5 @@ def _wait(collective: Any) -> None:
 
 @contextmanager
 def _unobserved() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with DisableTorchFunction(), disable_current_modes():
         yield

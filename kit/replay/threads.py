@@ -16,8 +16,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
-from torch.jit._builtins import _find_builtin, _register_builtin
 
+from kit.private.torch import find_builtin, register_builtin
 from kit.replay import draws
 
 Result = TypeVar("Result")
@@ -143,8 +143,8 @@ def make_patchable(owner: Any, name: str) -> Any:
             usual = _originals[owner, name] = inspect.getattr_static(owner, name)
             by_thread = _ByThread(owner, name)
             setattr(owner, name, by_thread if isinstance(owner, type) else by_thread.function())
-            if operator := _find_builtin(usual):  # or TorchScript tries to compile the stand-in
-                _register_builtin(getattr(owner, name), operator)
+            if operator := find_builtin(usual):  # or TorchScript tries to compile the stand-in
+                register_builtin(getattr(owner, name), operator)
         return _originals[owner, name]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from kit.private.torch import tree_leaves
 from kit.replay.limits import TensorError, distance, norm, relative
 
 WEIGHT_ROUNDING = 2.0**-23

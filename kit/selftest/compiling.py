@@ -10,14 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import SkipFrame
-from torch._functorch.aot_autograd import make_boxed_func
 
 from kit.checks.compiling.compiler import AUTOGRAD, CAPTURE, GENERATION
+from kit.private.dynamo import SkipFrame, parts_of_a_backend
 from kit.selftest.planted import Mutant, Setting
 
 COMPILED = Setting(compiles=True)
+aot_autograd, make_boxed_func = parts_of_a_backend()
 
 
 class WrongWhenCaptured(nn.GELU):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kit.devices.base import SIXTEEN_BITS
+from kit.private.torch import TorchDispatchMode
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]  # takes the real operator, and then its arguments

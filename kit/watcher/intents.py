@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from kit.devices import Device
+from kit.private.torch import DisableTorchFunction
 from kit.replay import optimizers, threads
 from kit.replay.loop import tape
 from kit.replay.loop.update import Update
@@ -88,7 +89,7 @@ class Intents:
         update = recorder.updates.current
         result = _run_between_hooks(call, update) if update and update.operators else call.run()
         recorder.updates.after(optimizer)
-        with recorder.pause_recording(), torch._C.DisableTorchFunction():
+        with recorder.pause_recording(), DisableTorchFunction():
             held = optimizers.held(optimizer)
             self._left[optimizer] = [(w.grad, w.grad._version) for w in held if w.grad is not None]
         if step := recorder.step:

@@ -11,9 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._builtins import _get_builtin_table, _register_builtin
 
 from kit.imports import is_local
+from kit.private.torch import (
+    DisableTorchFunction,
+    are_functorch_transforms_active,
+    get_builtin_table,
+    register_builtin,
+)
 from kit.replay import threads
 from kit.replay.operation import Operation
 from kit.watcher.patching import wrapper
@@ -53,8 +58,8 @@ class Losses:
                 hearing = undo.enter_context(wrapper(getattr(owner, name), hear))
                 self._swaps.append((owner, name, hearing, vars(owner).get(name)))
                 if shared is torch:  # or TorchScript tries to compile it
-                    _register_builtin(hearing, f"aten::{name}")
-                    undo.callback(_get_builtin_table().pop, id(hearing))
+                    register_builtin(hearing, f"aten::{name}")
+                    undo.callback(get_builtin_table().pop, id(hearing))
             undo.callback(self.close)
             yield
 
@@ -71,7 +76,7 @@ class Losses:
 
     def backward(self, roots: Any, keeps: bool = True) -> None:
         """Keep the losses. They are read much later, so that no step waits for the device."""
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             for root in (root for root in roots if _is_number(root) and root.grad_fn):
                 self._trained_up_to = max(self._trained_up_to, root.grad_fn._sequence_nr())
                 self._unread += [(self._step(), root.detach())] if keeps else []
@@ -84,7 +89,7 @@ class Losses:
 
     def _tested(self, call: Operation) -> Any:
         result = call.run()
-        with self._guard(), torch._C.DisableTorchFunction():
+        with self._guard(), DisableTorchFunction():
             tensor = call.argument(0, "input")
             if _is_number(tensor) and _is_wrong(tensor.detach().cpu().tolist()):
                 self._suspect(tensor)
@@ -92,7 +97,7 @@ class Losses:
 
     def _read(self, call: Operation) -> Any:
         if _is_wrong(value := call.run()):
-            with self._guard(), torch._C.DisableTorchFunction():
+            with self._guard(), DisableTorchFunction():
                 self._suspect(call.args[0])
         return value
 
@@ -113,7 +118,7 @@ class Losses:
 
 
 def _is_number(value: Any) -> bool:
-    is_plain = type(value) is Tensor and not torch._C._are_functorch_transforms_active()
+    is_plain = type(value) is Tensor and not are_functorch_transforms_active()
     return is_plain and value.numel() == 1 and not value.is_meta
 
 

@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
 from typing_extensions import Self
 
 from kit.devices import Device
+from kit.private.torch import DisableTorchFunction, are_functorch_transforms_active
 from kit.replay import state, threads
 from kit.replay.budget import Budget
 from kit.replay.choices import recomputing
@@ -340,7 +341,7 @@ class LoopRecorder(ExitStack):
 
     def after_backward(self, call: Operation, gradients: Any) -> None:
         """Look for an update inside the pass, or by hand after it. `call` is autograd's engine."""
-        if self.is_busy or recomputing() or torch._C._are_functorch_transforms_active():
+        if self.is_busy or recomputing() or are_functorch_transforms_active():
             return
         if self._in_backward:
             self._after_updates_in_backward()
@@ -348,7 +349,7 @@ class LoopRecorder(ExitStack):
             if not self.by_hand.watch:
                 self._thread = threading.get_ident()
                 self._listen()
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 self.by_hand.expect(call, gradients)
 
     def end_if_over(self) -> None:

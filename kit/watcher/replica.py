@@ -17,10 +17,11 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor, distributed
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kit.devices import Device
 from kit.errors import KitError
+from kit.private.torch import disable_current_modes
+from kit.private.xla import bindings
 from kit.replay import optimizers, threads
 from kit.replay.choices import recomputing
 from kit.replay.loop.operations import tensors_in
@@ -36,8 +37,8 @@ _COLLECTIVES = (
     *((xm, name, name) for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
     (xm, "collective_permute", "collective_permute"),
     # For a script that has imported xm.all_reduce by name.
-    (torch_xla._XLAC, "_xla_all_reduce", "all_reduce"),
-    (torch_xla._XLAC, "_xla_all_reduce_inplace", "all_reduce"),
+    (bindings, "_xla_all_reduce", "all_reduce"),
+    (bindings, "_xla_all_reduce_inplace", "all_reduce"),
 )
 _STUCK_SECONDS = 20
 _FOREVER = timedelta(days=30)  # whoever started the replicas keeps the deadline
@@ -71,7 +72,7 @@ class Replica(ExitStack):
         if self.threads > 1:
             self.enter_context(threads.RankThread(self.is_first_here))
             self._adopt_autograd_thread()
-            self.enter_context(wrapped(torch_xla._XLAC, "_xla_step_marker", self._sync_in_turn))
+            self.enter_context(wrapped(bindings, "_xla_step_marker", self._sync_in_turn))
             for owner, name, _ in _COLLECTIVES:
                 self.enter_context(wrapped(owner, name, self._run_apart))
             self.device.report_workaround(
@@ -138,7 +139,7 @@ class Replica(ExitStack):
         writer = taping.writer if (taping := watcher.taping()) else None
         self._is_inside = True
         try:
-            with watcher.pause_recording(), _disable_current_modes():
+            with watcher.pause_recording(), disable_current_modes():
                 assert watcher.watched.spread
                 watcher.watched.spread.rank_sums = self.sum_ranks()
                 result = call.run()

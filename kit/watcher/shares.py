@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kit.private.torch import foreach_zero_
 from kit.replay.choices import BACKWARDS
 from kit.replay.limits import TensorError
 from kit.replay.loop import operations, tape
@@ -109,7 +109,7 @@ def backward_passes(step: LoopStep) -> list[int]:
 
 def clears(op: Op) -> float:
     """Return how many gradients it wipes out or replaces."""
-    if op.func in (torch._foreach_zero_, tape.drop_gradients):
+    if op.func in (foreach_zero_, tape.drop_gradients):
         return math.inf
     is_set = operations.attribute(op.func) == "grad" and op.func.__name__ == "__set__"
     return op.func is Tensor.zero_ or is_set

@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from kit.private.torch import BatchNorm
 from kit.replay.choices import Following
 from kit.replay.compare import KINDS, Comparison
 from kit.replay.limits import LIMITS, TensorError, Ties, distance
@@ -33,7 +33,7 @@ ONE_PASS = "one_pass_variance_error"
 def add_evidence(comparison: Comparison) -> None:
     """Add each error as a share of what a fault would allow. Up to 1, that fault explains it."""
     parity, modules = comparison.parity, comparison.twin.hollow(exact=True).modules()
-    has_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in modules)
+    has_norm = any(isinstance(module, BatchNorm) for module in modules)
     if parity.precision != "float32" or not has_norm:
         return
     noise: dict[str, Any] = {kind: {} for kind in KINDS}

@@ -137,11 +137,11 @@ def layer_names(model: nn.Module, layer: type[nn.Module] | None) -> list[str]:
 
 
 def _largest_share(name: str, tensor: torch.Tensor, count: int) -> tuple[float, float]:
-    import torch_xla
+    from kit.private.xla import bindings
 
     # One piece for each device of this host. A tensor that was never sharded is whole on each.
-    if torch_xla._XLAC._get_xla_sharding_spec(tensor):
-        pieces = [piece for piece, _ in torch_xla._XLAC._get_local_shards([tensor])[0]]
+    if bindings._get_xla_sharding_spec(tensor):
+        pieces = [piece for piece, _ in bindings._get_local_shards([tensor])[0]]
     else:
         pieces = [tensor]
     share = max(piece.numel() for piece in pieces) / tensor.numel()

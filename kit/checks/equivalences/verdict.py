@@ -28,6 +28,7 @@ from kit.checks.equivalences.rows import LONGEST_WINDOW
 from kit.checks.equivalences.subject import Subject, subject_of
 from kit.checks.judge import judge, not_applicable, unjudged
 from kit.errors import AbsentError, headline
+from kit.private.torch import DisableAutocast
 from kit.records import record_traceback, write_record
 from kit.replay import compiled, draws
 from kit.replay.loop.playback import Playback
@@ -309,7 +310,7 @@ def apart() -> Iterator[None]:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
         for context in (
-            torch.random.fork_rng(devices=[]), torch.enable_grad(), torch._C._DisableAutocast(),
+            torch.random.fork_rng(devices=[]), torch.enable_grad(), DisableAutocast(),
             compiled.eagerly(), warnings.catch_warnings(), redirect_stderr(io.StringIO()),
             redirect_stdout(io.StringIO()),
         ):  # fmt: skip

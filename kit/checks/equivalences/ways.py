@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from kit.private.torch import BatchNorm, current_graph_task_id
+
 
 def called(model: Any, inputs: Any) -> Any:
     """Return the model's results by name. A user's own may return a tuple, or one tensor."""
@@ -68,7 +70,7 @@ def stepped(model: Any, inputs: Any) -> Any:
 def on_batch_statistics(model: Any) -> Any:
     """Put batch norms in training mode. Some devices have no backward pass for a frozen one."""
     for module in model.modules():
-        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, BatchNorm):
             module.train()
     return model
 
@@ -184,7 +186,7 @@ def checkpointed(model: Any, options: Any = None, function: Any = None) -> Any:
     owed: dict[Any, int] = {}
 
     def count(module: Any, _inputs: Any) -> None:
-        is_again = torch._C._current_graph_task_id() != -1
+        is_again = current_graph_task_id() != -1
         owed[module] = owed.get(module, 0) + (-1 if is_again else 3)
         if owed[module] < 0:
             raise RecursionError("The backward pass runs a layer again and again.")

@@ -168,8 +168,7 @@ def _as_url(location: str) -> str:
 def _pip_configuration() -> dict[str, str]:
     """Return the settings that `pip install` would go by."""
     # `pip config list` will not do: it orders the files by name, and not by which outranks which.
-    from pip._internal.configuration import Configuration
-    from pip._internal.exceptions import ConfigurationError
+    from kit.private.pip import Configuration, ConfigurationError
 
     configuration = Configuration(isolated=False)
     try:

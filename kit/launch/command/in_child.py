@@ -9,11 +9,13 @@ import sys
 from kit.devices import device_class, open_device
 from kit.errors import InputError
 from kit.launch.command.messages import Startup
+from kit.private import require_supported_torch
 
 
 def describe(device: str, has_ranks: bool, is_alone: bool) -> Startup:
     """Return the setup, in the case's interpreter. The device is not opened."""
     adapter = device_class(device)
+    require_supported_torch()
     if has_ranks and not adapter.runs_under_torchrun:
         raise InputError(
             f"The kit does not run {device} under torchrun.",

@@ -44,10 +44,9 @@ class Departures:
 
     def count(self) -> dict[str, int]:
         """Return the counts. Call it also before a group is destroyed."""
-        from torch.distributed.distributed_c10d import _world
+        from kit.private.torch import collectives_of, process_groups
 
-        groups: dict[Any, Any] = _world.pg_names
-        for group, name in list(groups.items()):
+        for group, name in process_groups().items():
             with suppress(AttributeError, RuntimeError):  # a back end that does not count
-                self._counts[name] = group._get_sequence_number_for_group()
+                self._counts[name] = collectives_of(group)
         return self._counts

@@ -32,6 +32,7 @@ from kit.launch.command.leaving import ended_early
 from kit.launch.command.membership import Membership, place_in_variables
 from kit.launch.command.messages import Ended, TrainingBegan
 from kit.launch.process import seconds_left
+from kit.private.torch import DisableTorchFunction, default_store
 from kit.replay import threads
 from kit.replay.operation import Operation
 from kit.replay.team import TeamError
@@ -145,7 +146,7 @@ class Session:
             places = filter(None, [(group.rank(), group.size()), place_in_variables()])
             self._join(*max(places, key=lambda place: place[1]))
             if self.member and self.member.size == group.size():
-                self.member.store = torch.distributed.distributed_c10d._get_default_store()
+                self.member.store = default_store()
 
     def _join(self, rank: int, size: int) -> None:
         is_known = self.member and (self.member.rank, self.member.size) == (rank, size)
@@ -276,5 +277,5 @@ def _start_workers(call: Operation) -> Any:
 
 
 def _is_in_shared_memory(weight: torch.Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return type(weight) is torch.nn.Parameter and weight.is_cpu and weight.is_shared()

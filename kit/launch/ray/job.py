@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.queue import Empty, Queue
 
 from kit.devices import device_class
@@ -22,6 +21,7 @@ from kit.launch.ray import placement as ray_placement
 from kit.launch.ray import worker as ray_worker
 from kit.launch.ray.placement import Node
 from kit.launch.ray.worker import RayRequest, WorkerResult
+from kit.private.ray import available_resources_per_node
 
 NODE_ID = "ray.io/node-id"
 # An earlier job's resources come back within a few seconds.

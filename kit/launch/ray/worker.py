@@ -71,10 +71,12 @@ def work(assignment: Assignment, function: bytes) -> None:
         caveats = ray_packages.compare(assignment.packages, ray_packages.installed(), host)
         sys.path += [entry for entry in assignment.import_path if entry not in sys.path]
         device = open_device(assignment.device)
-        from torch.distributed import distributed_c10d, get_world_size
+        from torch.distributed import get_world_size
+
+        from kit.private.torch import default_store
 
         size = get_world_size()
-        team = join_team(distributed_c10d._get_default_store(), number, size)
+        team = join_team(default_store(), number, size)
         # Only now, since the function's imports must follow the device's.
         run = pickle.loads(function)
         heartbeat.progress("its function")

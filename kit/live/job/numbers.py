@@ -18,6 +18,7 @@ from kit.job.curves import CurveKeeper
 from kit.live.job import origins
 from kit.live.job.passes import Pass
 from kit.live.ranks import world
+from kit.private.torch import foreach_norm
 from kit.replay.loop.tape import UnreplayableError
 from kit.replay.operation import Operation
 from kit.replay.operators.callers import Callers
@@ -146,7 +147,7 @@ class Numbers(Probe):
         _total(self._losses[-1:])  # the wait for the backward pass is no cost of the norm's
         began = time.perf_counter()
         with torch.no_grad():
-            norms = torch._foreach_norm(gradients)
+            norms = foreach_norm(gradients)
             total = float(torch.stack([n.to(norms[0].device).abs().float() for n in norms]).norm())
             if math.isinf(total) and all(g.isfinite().all() for g in gradients):
                 return 0, False  # only its square is too large for the type

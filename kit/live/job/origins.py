@@ -10,10 +10,15 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kit.devices import Device
+from kit.private.torch import (
+    DisableAutocast,
+    OpOverload,
+    TorchDispatchMode,
+    tree_leaves,
+    tree_map_only,
+)
 from kit.replay.loop.tape import UnreplayableError
 from kit.replay.operators import calls, memory
 from kit.replay.operators.bench import CallRunner, unobserved
@@ -62,7 +67,7 @@ class Tracing(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, OpOverload):
             return op(*args, **kwargs)
         if "c10d" in op.namespace:
             raise UnreplayableError("The model talks to other ranks, so one cannot repeat it.")
@@ -125,7 +130,7 @@ def explain(origin: Origin, device: Device, name_of: Callable[[Any], str], unste
     if origin.arguments is None:
         return f"It comes from an infinity that the code gives {operator} {where}, as for a mask."
     shapes = calls.shapes_of(tensor for _, tensor in calls.named(origin.arguments, Tensor))
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), DisableAutocast():
         why = _cause(origin.op, origin.arguments, CallRunner(device)) or unsteady
     return f"{operator} made it {where}, from inputs of shape {shapes}. {why}"
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.live.devices import generators_kept
+from kit.private.torch import tree_map_only
 from kit.replay import draws
 from kit.replay.loop import operations
 from kit.replay.loop.variables import reachable_kept

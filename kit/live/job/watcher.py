@@ -26,6 +26,7 @@ from kit.live.job.numbers import Numbers
 from kit.live.job.reporting import Reporter
 from kit.live.job.surveys import Surveys
 from kit.live.ranks import world
+from kit.private.torch import DisableTorchFunction
 from kit.replay import compiled, state
 from kit.replay.choices import recomputing
 from kit.replay.loop import operations
@@ -225,7 +226,7 @@ class JobWatcher(Watcher):
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        with self.guard(), self.busy(), torch._C.DisableTorchFunction():
+        with self.guard(), self.busy(), DisableTorchFunction():
             yield
 
     def _listen_to_loop(self, is_on: bool) -> None:
@@ -278,7 +279,7 @@ class JobWatcher(Watcher):
         """Write this process's part. A full disk, say, costs only this writing."""
         began = time.monotonic()
         try:
-            with self.busy(), torch._C.DisableTorchFunction():
+            with self.busy(), DisableTorchFunction():
                 write_part(self.reporter.part(), self._folder)
                 self._written()
         except Exception as error:

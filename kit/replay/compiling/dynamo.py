@@ -6,8 +6,9 @@ import os
 from typing import Any
 
 import torch
-from torch._dynamo import utils
 
+from kit.private.dynamo import config, eval_frame, utils
+from kit.private.torch import enter_autocast
 from kit.replay.compiling.account import Account
 
 LIMIT = "recompile limit"
@@ -53,15 +54,15 @@ def why_off() -> str:
     for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
         if os.environ.get(name) == "1":
             return f"{name}=1 switches torch.compile off."
-    if torch._dynamo.config.disable:
+    if config.disable:
         return "torch._dynamo.config.disable switches torch.compile off."
-    stance = getattr(getattr(torch._dynamo.eval_frame, "_stance", None), "stance", "default")
+    stance = getattr(getattr(eval_frame, "_stance", None), "stance", "default")
     return "" if stance == "default" else f"The compiler's stance is {stance!r}."
 
 
 def autocast_types(graph: torch.fx.GraphModule) -> set[torch.dtype]:
     """Return the types of the autocast blocks inside a graph, where no mode sees them."""
-    entered = [node.args for node in graph.graph.nodes if node.target is torch.amp._enter_autocast]
+    entered = [node.args for node in graph.graph.nodes if node.target is enter_autocast]
     return {dtype or torch.get_autocast_dtype(kind) for kind, dtype, on, *_ in entered if on}
 
 

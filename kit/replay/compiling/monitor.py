@@ -15,9 +15,9 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 
 from kit.errors import KitError
+from kit.private.dynamo import package, skip_code
 from kit.replay import compiled, threads
 from kit.replay.compiling import dynamo
 from kit.replay.compiling.account import Account, Tally
@@ -81,14 +81,14 @@ class CompileTracker:
         if self.backend and self.backend != UNCOMPILED:
             options = {k: v for k, v in options.items() if k not in ("mode", "options")}
             options["backend"] = self.backend
-        optimize, names = threads.own(torch._dynamo).optimize, []
+        optimize, names = threads.own(package).optimize, []
 
         def counting(backend: Any, **others: Any) -> Any:
             names.append(getattr(backend, "compiler_name", type(backend).__name__))
             return optimize(backend=_Counted(backend, self), **others)
 
         # Here the back end is complete, with its mode and options.
-        with mock.patch.object(threads.own(torch._dynamo), "optimize", counting):
+        with mock.patch.object(threads.own(package), "optimize", counting):
             made = usual(target, **options)
         if isinstance(target, type) or not names:
             return made

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.overrides import _get_current_function_mode_stack
 
+from kit.private.torch import get_current_function_mode_stack
 from kit.replay.choices import Choices, recomputing
 from kit.replay.recording import numbered
 from kit.tensors import named_tensors
@@ -53,7 +53,7 @@ class Region:
 
         The device's draws and ties in there were not recorded, so these get places of their own.
         """
-        modes = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, Choices)]
+        modes = [mode for mode in get_current_function_mode_stack() if isinstance(mode, Choices)]
         if not modes or recomputing() or self.is_in_place or self.original is self.owner:
             return self.original(*args, **kwargs)
         return as_one(modes[-1], name, lambda: self.original(*args, **kwargs))

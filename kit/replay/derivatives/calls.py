@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from kit.private.torch import reparametrize_module, tree_flatten, tree_unflatten
 from kit.replay import draws
 from kit.replay.derivatives.slopes import Inputs, real
 from kit.replay.derivatives.verdict import UnrepeatableError
@@ -151,7 +150,7 @@ class Call:
         with ExitStack() as context:
             for model, places in self.models.items():
                 tensors = {name: arguments[place] for name, place in places.items()}
-                context.enter_context(_reparametrize_module(model, tensors, tie_weights=True))
+                context.enter_context(reparametrize_module(model, tensors, tie_weights=True))
             if self.autocast and not is_wide:
                 context.enter_context(torch.autocast(self.generators.place.type, self.autocast))
             results = as_tuple(self.func(*args, **kwargs))

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from kit.private.torch import DisableTorchFunction, TorchDispatchMode, tree_leaves
 from kit.replay.derivatives.calls import is_plain
 from kit.replay.derivatives.verdict import UnrepeatableError
 from kit.replay.limits import LIMITS
@@ -47,7 +46,7 @@ class Containing(TorchDispatchMode):
         kwargs = kwargs or {}
         if communicates(func.namespace):
             raise UnrepeatableError(COMMUNICATES)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             given = _tensors((args, kwargs))
             if any(isinstance(tensor, nn.Parameter) and tensor.requires_grad for tensor in given):
                 raise UnrepeatableError(RUNS_MODEL)

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.overrides import (
-    TorchFunctionMode,
-    _get_current_function_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kit.private.torch import (
+    DisableTorchFunction,
+    get_current_function_mode_stack,
+    pop_function_mode,
+    push_function_mode,
+)
 from kit.replay.choices import BACKWARDS, recomputing
 from kit.replay.loop import operations
 from kit.replay.operation import Operation
@@ -64,9 +65,9 @@ class HandWatch(TorchFunctionMode):
 
     def __exit__(self, *_: Any) -> None:
         """Take this mode out, wherever the loop's own `with` blocks have left it."""
-        for mode in reversed([_pop_mode() for _ in _get_current_function_mode_stack()]):
+        for mode in reversed([pop_function_mode() for _ in get_current_function_mode_stack()]):
             if mode is not self:
-                _push_mode(mode)
+                push_function_mode(mode)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -77,7 +78,7 @@ class HandWatch(TorchFunctionMode):
         if not self.has_gradients or recomputing() or self.is_deaf():
             return call.run()
         with self.guard():
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 changes, goes_on = self._changes_weights(call), self._goes_on(call)
             if changes and not self.is_updating:
                 self.is_updating = True
@@ -86,7 +87,7 @@ class HandWatch(TorchFunctionMode):
                 self.is_over()
         result = call.run()
         if func is Tensor.detach or operations.attribute(func) == "data":
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 if result is not None and (owner := self._owner(args[0])) is not None:
                     self._owners[result] = owner
         return result

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from kit.private.torch import BatchNorm
 from kit.replay.loop.tape import UnreplayableError
 from kit.replay.team import Team
 
@@ -45,7 +46,7 @@ class _SumOverRanks(torch.autograd.Function):
 def _sync_batch_norm(norm: Any, inputs: Tensor, team: Team) -> Tensor:
     """Normalize by the statistics of all ranks' rows. torch's own refuses the CPU."""
     if team.size == 1 or not norm.training:
-        return nn.modules.batchnorm._BatchNorm.forward(norm, inputs)
+        return BatchNorm.forward(norm, inputs)
     if norm.process_group is not None:
         raise UnreplayableError("A SyncBatchNorm has a process group of its own.")
     values = inputs.to(torch.promote_types(inputs.dtype, torch.float32)).movedim(1, -1)

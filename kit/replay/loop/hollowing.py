@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from kit.private.torch import DisableTorchFunction
 from kit.replay import compiled
 from kit.replay.compiling.regions import region_of
 from kit.replay.loop import quantized
@@ -102,7 +103,7 @@ def copy_scripted(modules: Iterable[nn.Module], copies: dict[int, Any]) -> None:
     for module in modules:
         if not isinstance(module, torch.jit.ScriptModule) or id(module) in copies:
             continue
-        with torch._C.DisableTorchFunction(), torch.no_grad():
+        with DisableTorchFunction(), torch.no_grad():
             twins = list(copy.deepcopy(module).modules())
         for part, twin in reversed(list(zip(module.modules(), twins, strict=True))):
             for key, tensor in (*part._parameters.items(), *part._buffers.items()):

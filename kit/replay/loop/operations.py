@@ -11,15 +11,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import (
-    TorchFunctionMode,
-    _get_current_function_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
-from torch.utils._device import DeviceContext
+from torch.overrides import TorchFunctionMode
 
 from kit.imports import is_users
+from kit.private.torch import (
+    DeviceContext,
+    get_current_function_mode_stack,
+    pop_function_mode,
+    push_function_mode,
+)
 from kit.replay.limits import BY_TYPE
 from kit.replay.operation import Operation
 from kit.tensors import is_dense
@@ -117,16 +117,16 @@ def put_below(mode: TorchFunctionMode) -> None:
     modes = _take_modes(mode)
     modes.insert(sum(isinstance(other, DeviceContext) for other in modes), mode)
     for other in modes:
-        _push_mode(other)
+        push_function_mode(other)
 
 
 def take_off(mode: TorchFunctionMode) -> None:
     for other in _take_modes(mode):
-        _push_mode(other)
+        push_function_mode(other)
 
 
 def _take_modes(without: TorchFunctionMode) -> list[Any]:
-    modes = [_pop_mode() for _ in _get_current_function_mode_stack()]
+    modes = [pop_function_mode() for _ in get_current_function_mode_stack()]
     return [mode for mode in reversed(modes) if mode is not without]
 
 

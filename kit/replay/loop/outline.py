@@ -10,9 +10,9 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from kit.private.torch import DisableTorchFunction
 from kit.replay.choices import BACKWARDS
 from kit.replay.loop import tape
 from kit.replay.loop.hollowing import hollow
@@ -72,5 +72,5 @@ class Slopes:
 
     def _note(self, label: str, number: int, gradients: Any) -> None:
         if self.backward and (gradient := gradients[number]) is not None:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 self._slopes.append((label, self.backward, gradient.detach().clone()))

@@ -15,8 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
+from kit.private.torch import (
+    DisableTorchFunction,
+    are_functorch_transforms_active,
+    check_and_unscale_,
+    foreach_mul_,
+    tree_map,
+)
 from kit.replay import draws, state, threads
 from kit.replay.choices import BACKWARDS, recomputing
 from kit.replay.draws import EVERY_ATTENTION, FUSED_DROPOUTS
@@ -29,7 +35,7 @@ from kit.replay.operation import Operation
 from kit.replay.twin import Reference
 from kit.tensors import named_tensors
 
-UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_  # GradScaler's
+UNSCALE = check_and_unscale_  # GradScaler's
 
 
 class Playback:
@@ -111,7 +117,7 @@ class _Run(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         call = Operation(func, args, kwargs or {})
-        if torch._C._are_functorch_transforms_active():  # as on the device
+        if are_functorch_transforms_active():  # as on the device
             return call.run()
         self.numbers.update(operations.users_numbers(call, sys._getframe()))
         result = call.run()
@@ -156,7 +162,7 @@ class _Run(TorchFunctionMode):
             for root in operations.tensors_in(call.args[0]):
                 self.reference.seen.keep_loss(root)
         if op.func is UNSCALE:  # which has no float64 kernel
-            call = Operation(torch._foreach_mul_, (call.args[0], float(call.args[2])), {})
+            call = Operation(foreach_mul_, (call.args[0], float(call.args[2])), {})
         is_whole = op.host_random is not None
         if is_whole:
             draws.set_host_random_state(op.host_random)
@@ -176,7 +182,7 @@ class _Run(TorchFunctionMode):
             self.playback.other_numbers |= {number for name, number in now if name in changed}
         self.labeller, self.numbers, self.hidden = None, set(), None
         if self.measures and not is_whole and "" in op.results:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 if (
                     isinstance(result, Tensor)
                     and not result.dim()

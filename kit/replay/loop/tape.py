@@ -16,7 +16,7 @@ from kit.replay.state import Tensors
 
 _NEVER_COPIED = (
     type, FunctionType, BuiltinFunctionType, ModuleType, torch.dtype, torch.layout,
-    torch.memory_format, torch.Generator, torch.optim.Optimizer, torch._C.ScriptFunction,
+    torch.memory_format, torch.Generator, torch.optim.Optimizer, torch.ScriptFunction,
 )  # fmt: skip
 
 Namespace = MutableMapping[str, Any]

@@ -13,10 +13,9 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import apis, eager_transforms
 from torch.nn.utils import stateless
-from torch.overrides import _get_current_function_mode_stack
 
+from kit.private.torch import apis, eager_transforms, get_current_function_mode_stack
 from kit.replay import compiled, draws, threads
 from kit.replay.anchors import RoundedRows, anchor_of
 from kit.replay.choices import BACKWARDS, Noting, recomputing
@@ -66,7 +65,7 @@ class Taping(Noting):
         operations.put_below(self)
         self._patches.close()
         self._patch(stateless, "_functional_call", self._functional_call)
-        self._patch(torch._C.ScriptFunction, "__call__", self.function_call)
+        self._patch(torch.ScriptFunction, "__call__", self.function_call)
         self._patches.enter_context(self.inside_torchscript())
         for owner, name in _TRANSFORMS:
             self._patch(owner, name, self._transform)
@@ -78,7 +77,7 @@ class Taping(Noting):
         func, writer = getattr(owner, name), self.writer
 
         def patched(*args: Any, **kwargs: Any) -> Any:
-            call, is_on = Operation(func, args, kwargs), self in _get_current_function_mode_stack()
+            call, is_on = Operation(func, args, kwargs), self in get_current_function_mode_stack()
             is_event = is_on and not (writer.is_off or writer.open or recomputing())
             return around(call) if is_event else call.run()
 
@@ -250,7 +249,7 @@ class Taping(Noting):
 
     def without_hooks(self, run: Callable[[], Any]) -> Any:
         """Run without the hooks and this mode, which dynamo would trace into other graphs."""
-        hooked, was_on = list(self._hooked), self in _get_current_function_mode_stack()
+        hooked, was_on = list(self._hooked), self in get_current_function_mode_stack()
         for watcher in hooked:
             watcher.close()
         self.__exit__()

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import _pop_mode, _push_mode
 
+from kit.private.torch import pop_dispatch_mode, push_dispatch_mode
 from kit.replay import compiled, optimizers, state, update_limits
 from kit.replay.limits import distance
 from kit.replay.loop.by_hand import ByHand
@@ -214,8 +214,8 @@ class Update:
         real, made = optimizers.all_numbers(self._state(self._own, self._source)), {}
         with guarded("repeat the update", self.cannot_copy), ExitStack() as undo:
             for mode in self._modes:
-                _push_mode(mode)
-                undo.callback(_pop_mode)
+                push_dispatch_mode(mode)
+                undo.callback(pop_dispatch_mode)
             made = optimizers.all_numbers(self._on_device(self.before))
         return not any(distance(made.get(place), tensor) > 0 for place, tensor in real.items())
 

@@ -12,11 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.devices import Device
+from kit.private.torch import (
+    DisableTorchFunction,
+    OpOverload,
+    TorchDispatchMode,
+    has_storage,
+    tree_leaves,
+)
 from kit.replay.limits import TensorError
 from kit.replay.loop.tape import UnreplayableError
 from kit.replay.operators import calls, memory
@@ -137,12 +142,12 @@ class _Results(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        computes = isinstance(func, torch._ops.OpOverload) and not func.is_view
+        computes = isinstance(func, OpOverload) and not func.is_view
         self.look_at((args, kwargs) if computes else ())
         returned = func(*args, **(kwargs or {}))
         if computes:
             self.drew |= torch.Tag.nondeterministic_seeded in func.tags
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 results = calls.outcome(func, calls.by_name(func, args, kwargs or {}), returned)
                 self.memory |= {
                     t.untyped_storage()._cdata for t in results.values() if _is_stored(t)
@@ -157,4 +162,4 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_stored(tensor: Tensor) -> bool:
-    return bool(torch._C._has_storage(tensor))
+    return bool(has_storage(tensor))

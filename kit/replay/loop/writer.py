@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.imports import is_own_module
+from kit.private.torch import are_functorch_transforms_active
 from kit.replay.loop import operations, settings, tape
 from kit.replay.loop.guard import guarded
 from kit.replay.loop.hollowing import hollow
@@ -61,7 +62,7 @@ class Writer:
 
     @property
     def is_off(self) -> bool:
-        return self.is_aside or bool(self.problem) or torch._C._are_functorch_transforms_active()
+        return self.is_aside or bool(self.problem) or are_functorch_transforms_active()
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from kit.private.torch import imitated_numpy
+
 try:
     torch.empty(0, device="cpu").numpy()  # also fails where torch was built for another NumPy
     HAS_NUMPY = True
@@ -18,7 +20,7 @@ except RuntimeError:
 if TYPE_CHECKING or HAS_NUMPY:
     import numpy as np
 else:
-    import torch._numpy as np
+    np = imitated_numpy()
 
 __all__ = ["np"]
 

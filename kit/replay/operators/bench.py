@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kit.devices import Device
+from kit.private.torch import DisableAutocast, DisableTorchFunction, disable_current_modes
 from kit.replay.operators import calls, memory, products
 from kit.replay.operators.calls import Call, Caller, NotComparedError, Operand
 from kit.replay.operators.kinds import OpKind, kind_of
@@ -26,7 +26,7 @@ BATCH_BYTES = 1 << 29
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide the kit's own work from every mode, and from autograd."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with disable_current_modes(), DisableTorchFunction(), torch.no_grad():
         yield
 
 
@@ -92,7 +92,7 @@ class CallRunner:
                 again = replace(call, arguments=calls.each(arguments, self._operand), results={})
         again.layout = layout
         again.products = products.precision_of(call.op, arguments, self.device.short_products())
-        with torch.no_grad(), torch._C._DisableAutocast(), warnings.catch_warnings():
+        with torch.no_grad(), DisableAutocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of layouts that are slow
             returned = calls.invoke(call.op, arguments)
         reads_inputs = not self.device.is_lazy

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 
+from kit.private.torch import current_autograd_node, current_graph_task_id, get_sequence_nr
 from kit.replay.operators.calls import Caller
 
 _MOST_EVALUATED = 4  # calls of a model with no gradient, since a step may hold a whole evaluation
@@ -45,8 +46,8 @@ class Callers(ExitStack):
         return self
 
     def now(self) -> Caller:
-        if torch._C._current_graph_task_id() != -1:
-            node = torch._C._current_autograd_node()
+        if current_graph_task_id() != -1:
+            node = current_autograd_node()
             number = node._sequence_nr() if node and not hasattr(node, "variable") else 0
             return Caller(self._modules[bisect_right(self._numbers, number) - 1], "backward")
         if len(self._running) == 1 and (optimizer := _stepping_optimizer()):
@@ -70,7 +71,7 @@ class Callers(ExitStack):
             self._note()
 
     def _note(self) -> None:
-        self._numbers.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+        self._numbers.append(get_sequence_nr())  # type: ignore[attr-defined]
         self._modules.append(self._running[-1])
 
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from kit.private.torch import DispatchKey, DispatchKeySet, TorchDispatchMode, tree_map_only
 from kit.replay import draws
 from kit.replay.operators import calls, numbers
 from kit.replay.operators.calls import NO_CPU_FORM, Call, NotComparedError, Operand
@@ -69,7 +68,7 @@ def _on_dequantized_weights(op: Any, arguments: dict[str, Any]) -> Any:
     """
     args, kwargs = _cast(calls.split(op, arguments), torch.float64, torch.float32)
     with _WideProducts() as mode:
-        kernel = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)  # below the mode
+        kernel = DispatchKeySet(DispatchKey.CPU)  # below the mode
         returned = op.redispatch(kernel, *args, **kwargs)
     if not mode.has_multiplied:
         raise NotComparedError(NO_CPU_FORM)

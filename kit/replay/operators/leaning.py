@@ -28,10 +28,10 @@ def drift(call: Call, name: str, true: Results, stated: Coarseness | None) -> Te
     found = _of_kernel(call, name, true, stated)
     if not call.products:
         return found
-    return _of_short_factors(call, name, true[name]) + (0 if found is None else found)
+    return of_short_factors(call, name, true[name]) + (0 if found is None else found)
 
 
-def _of_short_factors(call: Call, name: str, result: Tensor) -> Tensor:
+def of_short_factors(call: Call, name: str, result: Tensor) -> Tensor:
     """Return how far the result moves when its factors are cut off, or rounded, whichever is more.
 
     Equal factors all move one way, and a cut moves every one towards zero.

@@ -10,13 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
 
+from kit.private.torch import (
+    DisableTorchFunction,
+    DispatchKey,
+    OpOverload,
+    SetExcludeDispatchKeyGuard,
+    TorchDispatchMode,
+    TorchDispatchModeKey,
+    get_current_dispatch_mode_stack,
+    get_dispatch_mode,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+    wait_tensor,
+)
 from kit.replay import compiled
 from kit.replay.operators import calls, memory
 from kit.replay.operators.bench import BATCH_BYTES
@@ -62,19 +69,19 @@ def recording(
 
 
 def active_modes() -> list[Any]:
-    return list(_get_current_dispatch_mode_stack())
+    return list(get_current_dispatch_mode_stack())
 
 
 @contextmanager
 def _set_aside(is_in_the_way: Callable[[Any], bool]) -> Iterator[None]:
     taken = []
     while (modes := active_modes()) and is_in_the_way(modes[-1]):
-        taken.append(_pop_mode())
+        taken.append(pop_dispatch_mode())
     try:
         yield
     finally:
         for mode in reversed(taken):
-            _push_mode(mode)
+            push_dispatch_mode(mode)
 
 
 class _Mode(TorchDispatchMode):
@@ -93,15 +100,15 @@ class _Mode(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        if get_dispatch_mode(TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)  # as when DTensor works out a shape: no kernel runs
         if self.callers.is_evaluating_on:
             self.survey.notes.add(EVALUATION)
             return func(*args, **kwargs)
-        if isinstance(func, torch._ops.OpOverload) and any(map(_has_own_dispatch, types)):
+        if isinstance(func, OpOverload) and any(map(_has_own_dispatch, types)):
             return NotImplemented  # a subclass turns it into calls on plain tensors
         parts: list[Part] = []
-        with self.examiner.containing(func), torch._C.DisableTorchFunction():
+        with self.examiner.containing(func), DisableTorchFunction():
             parts = self._to_judge(func, args, kwargs)
         with _lazy_signs():
             if not parts:
@@ -138,7 +145,7 @@ class _Mode(TorchDispatchMode):
 
     def _to_judge(self, op: Any, args: Any, kwargs: Any) -> list[Part]:
         """Return the call's arguments by name, in parts. No part, if it is not to be judged."""
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, OpOverload):
             raise NotComparedError("It runs a function, and is no kernel.")
         sampler = self.examiner.sampler
         is_whole = sampler.takes_whole(args)
@@ -165,7 +172,7 @@ class _Mode(TorchDispatchMode):
 @contextmanager
 def _lazy_signs() -> Iterator[None]:
     """Heed the bits that mark a tensor as conjugated or negated, which a mode would ignore."""
-    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    keys, excluding = DispatchKey, SetExcludeDispatchKeyGuard
     with excluding(keys.Conjugate, False), excluding(keys.Negative, False):
         yield
 
@@ -187,7 +194,7 @@ def _settled(op: Any, returned: Any) -> Any:
         op._schema
     ):
         for _, tensor in named_tensors(returned):
-            torch.ops._c10d_functional.wait_tensor(tensor)
+            wait_tensor(tensor)
     return returned
 
 

@@ -150,7 +150,7 @@ def _on_cpu(op: Any, arguments: dict[str, Any]) -> Any:
     try:
         return calls.invoke(op, arguments)
     except NotImplementedError:
-        from torch._decomp import decomposition_table
+        from kit.private.torch import decomposition_table
 
         if op not in decomposition_table:
             raise

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from kit.private.torch import DisableAutocast, tree_leaves
 from kit.replay.operators import calls, projections
 from kit.replay.operators.bench import unobserved
 from kit.replay.operators.calls import NotComparedError
@@ -76,7 +75,7 @@ class Sampler:
         for sample in samples:
             if (cut := sample.cut) and sample.picks and (cut.linear or cut.separate):
                 counts = cut.lengths | {letter: len(p) for letter, p in sample.picks.items()}
-                with unobserved(), torch._C._DisableAutocast():
+                with unobserved(), DisableAutocast():
                     picks = projections.suspects(op, arguments, returned, cut, counts, self.seed)
                 yield Sample(cut, sample.picks | picks)
 

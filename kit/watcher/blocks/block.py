@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kit.private.torch import current_autograd_node, get_sequence_nr
 from kit.replay.choices import recomputing
 from kit.replay.compare import Comparison
 from kit.replay.loop import tape
@@ -98,7 +99,7 @@ class Block:
         if not recomputing():
             self.is_in_backward = True
         insides = [kept.inside for kept in self._calls if kept.inside]
-        node = torch._C._current_autograd_node()
+        node = current_autograd_node()
         if any(node in inside.nodes for inside in insides):  # a checkpoint of the module's own
             return
         with self.writer.aside():
@@ -212,5 +213,5 @@ def _real(result: Any) -> list[tuple[str, Tensor]]:
 
 
 def _next_node() -> int:
-    number: int = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    number: int = get_sequence_nr()  # type: ignore[attr-defined]
     return number

@@ -17,11 +17,10 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import IterableDataset, _DatasetKind, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from kit.errors import headline
+from kit.private.torch import DatasetKind, DisableTorchFunction, disable_current_modes
 from kit.replay.operation import Operation
 from kit.watcher.loading import generators, rows
 from kit.watcher.loading.generators import Draw, State
@@ -68,8 +67,8 @@ class Tap:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Arrive in a worker that was not forked, and so has none of the watcher's wrappers."""
         vars(self).update(state)
-        create = _DatasetKind.create_fetcher
-        _DatasetKind.create_fetcher = lambda *args: create_fetcher(Operation(create, args, {}))  # type: ignore[method-assign, assignment]
+        create = DatasetKind.create_fetcher
+        DatasetKind.create_fetcher = lambda *args: create_fetcher(Operation(create, args, {}))  # type: ignore[method-assign, assignment]
 
 
 def create_fetcher(call: Operation) -> Any:
@@ -185,5 +184,5 @@ def _plain(index: Any) -> Any:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with DisableTorchFunction(), disable_current_modes():
         yield

@@ -165,7 +165,7 @@ class _Writer:
             return [f"error, limit = ({wrong}).sum(), 0  # wrong elements"]
         spread = allowance.spreads(call, truth, self.judge.stated(call))[reading.result]
         if call.products:
-            spread = spread + leaning.drift(call, reading.result, truth, None)
+            spread = spread + leaning.of_short_factors(call, reading.result, true)
         room = spread.nan_to_num(0, 1e38) + numbers.underflow(got.dtype)
         self.tensors["room"] = room.float()
         return [

@@ -18,13 +18,18 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._dynamo.eval_frame import skip_code
 from torch.autograd import Function
 from torch.nn import Parameter
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction
 
+from kit.private.dynamo import skip_code
+from kit.private.torch import (
+    are_functorch_transforms_active,
+    collectives_of,
+    disable_current_modes,
+    process_groups,
+    tree_leaves,
+)
 from kit.replay import threads
 from kit.replay.choices import recomputing
 from kit.replay.derivatives.calls import NOT_PLAIN, Call, as_tuple, autocast_on, models_among
@@ -133,7 +138,7 @@ class DerivativeProbe(Probe):
 
     @contextmanager
     def _unseen(self) -> Iterator[None]:
-        with self.aside(), _disable_current_modes():
+        with self.aside(), disable_current_modes():
             yield
 
     @torch.compiler.disable
@@ -148,7 +153,7 @@ class DerivativeProbe(Probe):
                 return None
         elif torch.get_default_dtype() is torch.float64 or _name(kind) in self._only_new:
             return None
-        if torch._C._are_functorch_transforms_active():
+        if are_functorch_transforms_active():
             return None
         with self._unseen():
             blank = Verdict(Kind.UNJUDGED, name=_name(kind), step=self._step)
@@ -259,8 +264,7 @@ def _collectives() -> int | None:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     try:
-        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-        return sum(group._get_sequence_number_for_group() for group in groups)
+        return sum(map(collectives_of, process_groups()))
     except RuntimeError:
         return None
 

@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kit.private.torch import BaseDataLoaderIter
 from kit.replay import compiled, draws
 from kit.replay.loop import operations
 from kit.replay.operation import Operation
@@ -58,7 +58,7 @@ class Evaluations(LapseProbe):
         self._running: _Suspect | None = None
         self._mode: Listening | None = None  # where no tape hears the functions
         self._has_batch, self._heard = False, 0
-        self.wrap(_BaseDataLoaderIter, "__next__", lambda _: setattr(self, "_has_batch", True))
+        self.wrap(BaseDataLoaderIter, "__next__", lambda _: setattr(self, "_has_batch", True))
         self.callback(self._conclude)
 
     def before_call(self, call: Operation) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from kit.private.torch import is_fwd_grad_enabled
 from kit.replay.loop import operations
 from kit.replay.operation import Operation
 from kit.watcher.probes.probe import Probe
@@ -72,7 +73,7 @@ class Flow(Probe):
 
     def after_function(self, call: Operation, result: Any) -> None:
         name = operations.attribute(call.func) or getattr(call.func, "__name__", "")
-        if torch._C._is_fwd_grad_enabled():
+        if is_fwd_grad_enabled():
             self._has_gradient = torch.is_grad_enabled()
         if name in ("grad", "requires_grad_") or name.endswith("_like") or name.startswith("new_"):
             return

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.data import IterableDataset, _DatasetKind
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import IterableDataset
 
+from kit.private.torch import BaseDataLoaderIter, DatasetKind
 from kit.replay.loop.guard import kits_failure
 from kit.replay.operation import Operation
 from kit.tensors import raw_bytes
@@ -105,8 +105,8 @@ class Loaders(Probe):
     def start(self) -> None:
         hooks = {"__init__": self._make, "_reset": self._reset, "__next__": self._next}
         for name, around in (hooks | {"_next_index": self._next_index}).items():
-            self.enter_context(wrapped(_BaseDataLoaderIter, name, around))
-        self.enter_context(wrapped(_DatasetKind, "create_fetcher", create_fetcher))
+            self.enter_context(wrapped(BaseDataLoaderIter, name, around))
+        self.enter_context(wrapped(DatasetKind, "create_fetcher", create_fetcher))
         self.callback(self._taps.close)
 
     @property

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
+from kit.private.torch import NormBase
 from kit.replay.draws import dropout_rates
 from kit.replay.operation import Operation
 from kit.watcher.probes.lapses import LapseProbe
@@ -98,7 +98,7 @@ class Modes(LapseProbe):
 
 
 def _keeps_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _NormBase) and module.track_running_stats
+    return isinstance(module, NormBase) and module.track_running_stats
 
 
 def _sensitive_layers(model: nn.Module) -> list[nn.Module]:

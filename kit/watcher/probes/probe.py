@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from kit.private.torch import DisableTorchFunction
 from kit.replay.loop.guard import kits_failure
 from kit.replay.operation import Operation
 from kit.watcher.patching import wrapped
@@ -102,7 +102,7 @@ class Probe(ExitStack):
         """Do the probe's own work: nothing records it, and its exception never reaches the loop."""
         was, self.loop.is_busy = self.loop.is_busy, True
         try:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 yield
         except Exception as error:
             traceback.print_exception(error)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kit.errors import AbsentError
+from kit.private.torch import are_functorch_transforms_active
 from kit.replay.loop.operations import counted_targets
 from kit.replay.operation import Operation
 from kit.tensors import host_copy, is_dense, named_tensors
@@ -130,7 +131,7 @@ class TargetsProbe(Probe):
 
     @property
     def _is_wanted(self) -> bool:
-        if not self.is_checked or torch._C._are_functorch_transforms_active():
+        if not self.is_checked or are_functorch_transforms_active():
             return False
         return torch.is_grad_enabled() and len(self._readings) < _MOST_READINGS
 

@@ -6,10 +6,11 @@ import os
 from typing import Any
 
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import PartialState
 
 from kit.devices import Device
 from kit.errors import InputError
+from kit.private.accelerate import reset_state
 
 
 def state_settings(device: Device, given: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +22,7 @@ def state_settings(device: Device, given: dict[str, Any]) -> dict[str, Any]:
         f"accelerate's state is set up for {name} before the Trainer's arguments are made. On "
         f"the CPU, it would otherwise drop {name} without a word, as it does in your own job there."
     )
-    AcceleratorState._reset_state(reset_partial_state=True)  # as TrainingArguments would
+    reset_state(reset_partial_state=True)  # as TrainingArguments would
     if name == "DeepSpeed":
         os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_TORCH_DEVICE="cpu")
         PartialState(backend=device.process_group_backend)

@@ -27,7 +27,8 @@ def main() -> None:
 
 def _going_on(stage: Callable[..., Any]) -> Callable[..., None]:
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
+
+    from kit.private.accelerate import reset_state
 
     def call(*arguments: Any, **options: Any) -> None:
         try:
@@ -35,7 +36,7 @@ def _going_on(stage: Callable[..., Any]) -> Callable[..., None]:
         except Exception:
             print(traceback.format_exc())
             # As the script does between precisions. One that was refused would stay in force.
-            AcceleratorState._reset_state()
+            reset_state()
             Accelerator()
 
     return call

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kit.private.torch import FakeTensorMode
 from kit.tensors import named_tensors
 from kit.workloads.models.plan import SizePlan
 

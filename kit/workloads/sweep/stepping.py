@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kit import checks
 from kit.checks.equivalences import ways
@@ -22,6 +21,7 @@ from kit.checks.replay.parity import KINDS, failing_checks
 from kit.devices import Device
 from kit.devices.cpu import Cpu
 from kit.errors import headline
+from kit.private.torch import TorchDispatchMode
 from kit.results import Check, Finding, Status
 from kit.watcher.recipe.recipe import Recipe
 from kit.workloads.models.tiny import Specimen

@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from kit.checks.equivalences.own_call.reading import Reading, arguments_of, by_row
+from kit.private.torch import DisableTorchFunction, are_functorch_transforms_active, tree_map_only
 from kit.replay import state
 from kit.replay.choices import BACKWARDS, Following, recomputing
 from kit.replay.loop import operations
@@ -144,7 +144,7 @@ class _Rerunning(TorchFunctionMode):
         self._counts[name] += 1
         self._open.append(call := (name, self._counts[name]))
         given = partial(arguments_of, module, args, kwargs)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self.listener.before_call(call, module, given)
             if self.change and call == self.change.call:
                 self._input, self.run.site = given()[self.change.reading.name], Site.here()
@@ -157,12 +157,12 @@ class _Rerunning(TorchFunctionMode):
         call = self._open.pop()
         if self.change and call == self.change.call:
             self._input = self._other = None
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self.listener.after_call(call, module, result)
 
     def end(self, roots: Any, *_: Any, **__: Any) -> None:
         """Stand in for the backward pass."""
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             losses = [*operations.tensors_in(roots)]
             self.run.loss = torch.cat([loss.detach().flatten() for loss in losses])
             self.listener.at_loss(losses)
@@ -171,16 +171,16 @@ class _Rerunning(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         call, given = Operation(func, args, kwargs or {}), self._input
-        if torch._C._are_functorch_transforms_active():
+        if are_functorch_transforms_active():
             return call.run()
         if self._other is not None and any(t is given for t in operations.tensors_of(call)):
             call.args, call.kwargs = tree_map_only(
                 Tensor, lambda t: self._other if t is given else t, (call.args, call.kwargs)
             )
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self.listener.before_function(call)
         result = call.run()
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if given is None or self._other is not None or not is_embedding_of(call, given):
                 return result
             if _is_transposed(call.input, given):

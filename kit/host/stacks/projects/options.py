@@ -35,7 +35,7 @@ def locked_indexes(used: Iterable[str], project: Project, sources: Sources) -> O
 
     `used` has an entry for each package. --index replaces the index that most are from.
     """
-    from pip._internal.models.index import PyPI
+    from kit.private.pip import PyPI
 
     indexes = [url for url, _ in Counter(url.rstrip("/") for url in used).most_common()]
     pages = {url.rstrip("/") for name, url in declared_indexes(project) if name == "find-links"}

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from kit.private.torch import BatchNorm, ConvNd
 
 # Decay rates and the like, whose own initial values keep a recurrence stable.
 _DYNAMICS = re.compile(r"A_log|time_(decay|first|mix)|dt_|recurrent_param|logit_scale")
@@ -45,13 +46,13 @@ def _drawn(
         return 0.3 * noise
     if _DYNAMICS.search(name):
         return weight + 0.05 * noise
-    if name == "bias" and isinstance(module, _BatchNorm):
+    if name == "bias" and isinstance(module, BatchNorm):
         # Around zero, each batch norm and ReLU widens the gradient's rounding error by a fifth.
         return 1 + 0.2 * noise
     if "bias" in name and weight.ndim == 1:
         return weight + 0.1 * noise
     is_norm = "Norm" in type(module).__name__
-    is_layer = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
+    is_layer = isinstance(module, nn.Linear | ConvNd)
     if is_layer or (weight.squeeze().ndim > 1 and not is_norm):
         return noise * _fan_in(module, weight) ** -0.5
     if weight.numel() and weight.abs().max() < 0.2:  # a closed gate, a layer scale, a class token
@@ -60,7 +61,7 @@ def _drawn(
 
 
 def _fan_in(module: nn.Module, weight: torch.Tensor) -> int:
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, ConvNd):
         return max(1, weight[0].numel())
     return max(1, weight.shape[0 if type(module).__name__ == "Conv1D" else -1])
 
@@ -68,7 +69,7 @@ def _fan_in(module: nn.Module, weight: torch.Tensor) -> int:
 def gather_statistics(trial: nn.Module) -> None:
     """Make the next pass leave its own statistics in the batch norms."""
     for module in trial.modules():
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNorm):
             module.momentum = 1.0
 
 
@@ -80,11 +81,7 @@ def adopt_statistics(model: nn.Module, trial: nn.Module) -> None:
     """
     seen: dict[str, Any] = dict(trial.named_modules())
     for name, ours in model.named_modules():
-        if (
-            not isinstance(ours, _BatchNorm)
-            or ours.running_mean is None
-            or ours.running_var is None
-        ):
+        if not isinstance(ours, BatchNorm) or ours.running_mean is None or ours.running_var is None:
             continue
         mean, variance = seen[name].running_mean, seen[name].running_var
         ours.running_mean.copy_(mean + 0.1 * variance.sqrt() * torch.randn_like(mean))
