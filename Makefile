@@ -29,7 +29,7 @@ CODE := Makefile pyproject.toml README.md CHANGELOG.md benchmarks constraints do
 PASSED := outputs/passed/$(firstword $(shell \
 	find $(CODE) -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum))
 
-.PHONY: run test test-cuda test-e2e test-all test-host test-stock test-xla lint pairs bench score check-table
+.PHONY: run test test-cuda test-e2e test-all test-host test-stock test-device test-xla lint pairs bench score check-table
 
 run: .venv/ready
 	$(KIT) run
@@ -38,7 +38,7 @@ test: .venv/ready
 	$(MAKE) $(ON_TWO_CORES) test-stock-1 test-stock-2 test-xla lint test-host
 
 test-e2e: .venv/ready
-	$(MAKE) $(ON_TWO_CORES) TIER=e2e test-stock test-xla test-host
+	$(MAKE) $(ON_TWO_CORES) TIER=e2e test-stock test-xla test-host test-device
 
 # On a machine with a GPU. It installs nothing: PYTHON needs torch, transformers and pytest.
 test-cuda:
@@ -58,7 +58,7 @@ part-xla-2.5: .venv/ready
 part-ranks: .venv/ready
 	$(MAKE) --keep-going TIER=ranks WORKERS=0 STOCK="stock --with deepspeed" test-host test-stock
 part-device: .venv/ready
-	$(call stack_python,$(STOCK)) -m pytest tests/cuda --device cpu
+	$(MAKE) TIER=device test-device
 part-score: .venv/ready
 	HF_HUB_OFFLINE=1 $(MAKE) TIER=score STOCK="$(SCORE_STACK)" test-stock
 
@@ -76,6 +76,9 @@ test-stock: .venv/ready
 # The quick tests in `stock` are over half of all the work, so each core takes every other file.
 test-stock-%:
 	$(MAKE) HALF="--half $*" test-stock
+
+test-device: .venv/ready
+	$(call stack_python,$(STOCK)) -m pytest tests/cuda --device cpu $(in_tier)
 
 test-xla: .venv/ready
 	OMP_NUM_THREADS=1 $(call stack_python,xla) -m pytest tests/stack -m xla $(in_tier)

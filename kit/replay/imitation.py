@@ -42,7 +42,7 @@ class Imitation(TorchDispatchMode):
     def __init__(self, shortcuts: Shortcuts, wide: torch.dtype | None = None) -> None:
         super().__init__()
         self.products = {} if wide else shortcuts.products  # a grid stands for them there
-        # A factor of 1 allows what the CPU does too, and `sums` in the limits covers accumulators.
+        # Without a factor it is a matter of 16 bits, which the limits of a whole step cover.
         self.stated = [stated for stated in shortcuts.stated if stated.factor > 1]
         self.wide, self._dice = wide, torch.Generator().manual_seed(0)
         self.precision = "float32"  # of the coarsest product so far

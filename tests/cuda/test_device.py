@@ -51,6 +51,7 @@ def test_a_compiled_script_is_green(done):
     assert_green(done)
 
 
+@pytest.mark.e2e
 @pytest.mark.parametrize("job", [jobs.contract])
 def test_the_contract(done):
     assert [check for check in done if not check] == []
@@ -84,10 +85,12 @@ def test_the_contract(done):
     Script("triton_kernel.py", needs="triton"),
     OnTwoRanks("sync_norm.py"),
 )
+@pytest.mark.e2e
 def test_a_right_script_is_green(done):
     assert_green(done)
 
 
+@pytest.mark.e2e
 @each(Script("triton_kernel.py --wrong", needs="triton"), OnTwoRanks("sync_norm.py --wrong"))
 def test_a_wrong_script_is_red(done, job):
     assert ("derivative" if "triton" in job.command else "gradients") in done["failed"], done[
