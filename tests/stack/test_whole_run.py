@@ -89,7 +89,7 @@ def test_the_weights_are_the_unwatched_runs_bit_for_bit(options, monkeypatch):
 
 
 def test_a_kernel_that_goes_wrong_late_is_found_and_placed(monkeypatch):
-    monkeypatch.setattr(surveys, "_GRANT", 1e6)
+    monkeypatch.setattr(surveys, "_QUICK_STEP", 1e6)  # so that every other step is sampled
     found = watched(Job(), kernel=lambda result: result * 1.001).checks["operators"]
     assert found.where == "aten.gelu (float32)" and "middle (Middle)" in found.detail
     assert found.findings[0].evidence == {"last right step": LATE - 2, "first wrong step": LATE}
