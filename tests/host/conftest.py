@@ -28,8 +28,8 @@ def kernel_python(tmp_path_factory):
     (site,) = folder.glob("lib/*/site-packages")
     for name in BASE_NEEDS:
         if not any(site.glob(f"{name}-*.dist-info")):
-            (site / f"{name}-1.0.dist-info").mkdir()
-            (site / f"{name}-1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+            (site / f"{name}-9.0.dist-info").mkdir()
+            (site / f"{name}-9.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 9.0\n")
     return python
 
 

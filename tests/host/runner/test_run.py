@@ -102,7 +102,7 @@ cause = "Planted."
 workloads = ["b"]
 devices = ["card"]
 check = "sum"
-packages = { torch = ["1.0"] }
+packages = { torch = ["9.0"] }
 exception = "^TypeError"
 """)
     hold = "os.mkdir('card'); time.sleep(2); os.rmdir('card')"

@@ -39,7 +39,7 @@ cause = "Planted."
 workloads = ["sweep"]
 devices = ["*"]
 check = ["cache", "padding"]
-packages = { torch = ["1.0"] }
+packages = { torch = ["9.0"] }
 where = ["d: *", "e: *"]
 expect = { measured = [1, 9] }
 """
