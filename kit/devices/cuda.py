@@ -41,6 +41,7 @@ class Cuda(Accelerator):
             "Fused float32 attention makes each product of three in TF32, whatever the switches "
             "say (mem_eff_attention/gemm_kernel_utils.h).",
             factor=4,
+            leans=True,  # the larger part of each factor is cut off, not rounded
         ),
     )
 

@@ -30,6 +30,7 @@ from kit.replay.team import Team
 from kit.tensors import return_freed_memory
 from kit.watcher import recorder
 from kit.watcher.blocks.choosing import Blocks
+from kit.watcher.captures import paused_in_captures
 from kit.watcher.losses import Losses
 from kit.watcher.operators.surveying import Surveyor
 from kit.watcher.plan import Plan
@@ -49,6 +50,7 @@ WRAPPED = (
     "Module.cuda",
     "autograd.backward",
     "GradScaler.update",
+    "CUDAGraph's capture",
     "DataLoader's iterators",
     "isnan",
     "isinf",
@@ -117,6 +119,7 @@ class Watcher(RankRecorder):
             self.wrap(nn.Module, name, self._move)
         self.wrap(torch.autograd, "_engine_run_backward", self._backward)
         self.wrap(torch.amp.GradScaler, "update", self._update_scale)
+        self.enter_context(paused_in_captures(self.pause_recording, self._captured_step))
         self.enter_context(self.losses.prepared())
         self.callback(self.swallowed.close)
         self.enter_context(self._survey_open)
@@ -175,6 +178,14 @@ class Watcher(RankRecorder):
 
     def met_model(self, prefix: str, model: nn.Module) -> None:
         self.watched.models[prefix] = type(model).__name__
+
+    def _captured_step(self) -> None:
+        self.caveats.append(
+            f"From step {self.number} on, the loop replays a CUDA graph, whose steps are not seen."
+        )
+        self._survey_open.close()
+        if not self.plan.to_end:
+            self.stop()
 
     def stalled(self) -> None:
         self.stop()

@@ -75,7 +75,7 @@ class Reporter:
         return replace(
             case,
             packages=packages,
-            scope=Scope("own", "", self._caveats()),
+            scope=Scope("own", "", [*watcher.caveats, *self._caveats()]),
             device=watcher.device.describe(),
             python=platform.python_version(),
             interpreter=sys.executable,
