@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import linecache
 import sys
+import weakref
 from contextlib import ExitStack
 from types import TracebackType
 
@@ -49,9 +50,12 @@ class Block:
         except KeyboardInterrupt as interrupt:
             found, crash = Concluded(Outcome()), interrupt
         finally:
+            left = weakref.ref(watcher)
             del watcher
             REGIONS.clear()  # whose values may hold their keys
             gc.collect()  # the copies of the weights are large, and in cycles
+            if left():  # as when native code held it, for something that has only now gone
+                gc.collect()
         if crash is not None:
             found.outcome.error = KitError(f"The block raised {headline(crash).rstrip('.: ')}.")
         case = case_of(found, self._options, run.seconds)

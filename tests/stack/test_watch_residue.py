@@ -143,23 +143,21 @@ def test_training_and_the_users_variables_end_as_they_do_unwatched():
     torch.testing.assert_close(trained(kit.watch()), trained(nullcontext()), rtol=0, atol=0)
 
 
-def test_neither_the_run_nor_a_kept_wrapper_holds_the_model_or_its_copies():
+def test_neither_the_run_nor_a_kept_wrapper_holds_the_model_or_its_copies(request):
     def recorded_steps():
         return sum(type(item) is LoopStep for item in gc.get_objects())
 
     gc.collect()
     (model, optimizer), before = make(), recorded_steps()
+    gc.disable()  # or a collection that comes by chance would help
+    request.addfinalizer(gc.enable)
     with kit.watch() as run:
         kept = nn.utils.clip_grad_norm_, torch.isnan, torch.compile, torch.autograd.Function.apply
         train(model, optimizer, 4)
     references = [weakref.ref(thing) for thing in (model, optimizer, model[0].weight)]
-    gc.disable()
-    try:
-        assert recorded_steps() == before
-        del model, optimizer
-        assert run and [reference() for reference in references] == [None] * 3
-    finally:
-        gc.enable()
+    assert recorded_steps() == before
+    del model, optimizer
+    assert run and [reference() for reference in references] == [None] * 3
     assert not kept[1](torch.ones(1))
 
 
