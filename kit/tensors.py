@@ -75,6 +75,14 @@ def is_ordinary(value: Any) -> bool:
     return kind.__new__ is torch.nn.Parameter.__new__ and not is_wrapper(value)
 
 
+def node_of(tensor: torch.Tensor) -> Any:
+    """Return its `grad_fn`. torch raises for a weight's view that was changed under no_grad."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Return whether it has a value at each place: not sparse, ragged, packed or on `meta`."""
     # A DTensor has them, and so has the result of a collective that is still under way.

@@ -58,13 +58,9 @@ def test_the_contract(done):
 
 
 @each(
-    *(
-        Script(f"trainer.py {words}", needs="accelerate")
-        for words in ("llama", "bert", "llama bf16")
-    ),
+    *(Script(f"trainer.py {words}", needs="accelerate") for words in ("bert", "llama bf16")),
     Script("trainer.py llama tf32", needs="cuda"),
     Script("trainer.py bert fp16", needs="cuda"),
-    Script("loop.py transformer float32"),
     Script("loop.py transformer tf32 --optimizer foreach"),
     Script("loop.py transformer bf16 --dropout 0.1"),
     Script("loop.py transformer fp16"),
@@ -85,12 +81,16 @@ def test_the_contract(done):
     Script("triton_kernel.py", needs="triton"),
     OnTwoRanks("sync_norm.py"),
 )
-@pytest.mark.e2e
 def test_a_right_script_is_green(done):
     assert_green(done)
 
 
 @pytest.mark.e2e
+@each(Script("trainer.py llama", needs="accelerate"), Script("loop.py transformer float32"))
+def test_the_commonest_scripts_are_green(done):
+    assert_green(done, "operators")
+
+
 @each(Script("triton_kernel.py --wrong", needs="triton"), OnTwoRanks("sync_norm.py --wrong"))
 def test_a_wrong_script_is_red(done, job):
     assert ("derivative" if "triton" in job.command else "gradients") in done["failed"], done[

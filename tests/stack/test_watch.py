@@ -256,3 +256,16 @@ def test_under_torchrun_the_ranks_are_checked_together_or_it_says_why_not(tmp_pa
     subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=200)
     (case,) = json.loads((tmp_path / "run/results.json").read_text())["cases"]
     assert case["status"] == "passed"
+
+
+def test_a_model_may_be_initialized_inside_the_block():
+    with kit.watch(operators=False) as run:
+        rows = torch.nn.Embedding(8, 4, padding_idx=0)
+        with torch.no_grad():
+            rows.weight[0].zero_().add_(1)
+        optimizer = torch.optim.SGD(rows.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            rows(torch.arange(8)).square().mean().backward()
+            optimizer.step()
+    run.assert_ok()

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kit.private.torch import is_fwd_grad_enabled
 from kit.replay.loop import operations
 from kit.replay.operation import Operation
+from kit.tensors import node_of
 from kit.watcher.probes.probe import Probe
 from kit.watcher.probes.sites import Site
 
@@ -110,10 +111,11 @@ class Flow(Probe):
         return Flows(cut_off, dead, last)
 
     def _origin(self, tensor: Tensor) -> _Origin:
-        if tensor.requires_grad and tensor.is_leaf and self._is_weight(tensor):
-            return _Origin(self._bits.setdefault(tensor, 2 << len(self._bits)))
         known: _Origin = self._origins.get(tensor) or _Origin()
-        return known if known.live or tensor.grad_fn is None else replace(known, live=_UNKNOWN)
+        is_leaf = node_of(tensor) is None
+        if tensor.requires_grad and is_leaf and self._is_weight(tensor):
+            return _Origin(self._bits.setdefault(tensor, 2 << len(self._bits)))
+        return known if known.live or is_leaf else replace(known, live=_UNKNOWN)
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or tensor in self.loop.names.held()

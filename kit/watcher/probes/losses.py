@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kit.replay.operation import Operation
-from kit.tensors import is_dense, is_distributed
+from kit.tensors import is_dense, is_distributed, node_of
 from kit.watcher.probes.lapses import Lapse, LapseProbe
 from kit.watcher.probes.sites import Site
 
@@ -45,7 +45,7 @@ class LossInputs(LapseProbe):
             source = call.args[0]  # some rows of a column were not made for this loss
             if not _is_column(source) or (source in self._columns and name != "__getitem__"):
                 self._columns[result] = True
-        if result.grad_fn is None:
+        if node_of(result) is None:
             return
         if call.func in _ELEMENTWISE:
             shapes = [list(call.input.shape), list(call.argument(1, "target").shape)]

@@ -21,7 +21,7 @@ from kit.errors import AbsentError
 from kit.private.torch import are_functorch_transforms_active
 from kit.replay.loop.operations import counted_targets
 from kit.replay.operation import Operation
-from kit.tensors import host_copy, is_dense, named_tensors
+from kit.tensors import host_copy, is_dense, named_tensors, node_of
 from kit.watcher.probes.alignment import IGNORED, UNSURE, Head, Reading, ahead, heads_of, offset_of
 from kit.watcher.probes.probe import Probe
 from kit.watcher.probes.sites import Site
@@ -218,7 +218,7 @@ class TargetsProbe(Probe):
         # An operator in place would take a view's own node out of the graph.
         is_whole = base is not None and base.numel() == tensor.numel() and base.is_contiguous()
         owner = base if base is not None and is_whole and tensor.is_contiguous() else tensor
-        if type(tensor) is not Tensor or (node := owner.grad_fn) is None:
+        if type(tensor) is not Tensor or (node := node_of(owner)) is None:
             return
         if reading.model not in self._options:
             model = self._call.args[0] if self._call else None
