@@ -75,7 +75,8 @@ def as_svg(curve: Curve) -> str:
         f'aria-label="{name} by step" fill="currentColor" font-size="11">'
         f'<g fill="none" stroke="currentColor"><path d="{axes}" opacity=".4"/>'
         f'<path d="{limit}" stroke-dasharray="4"/><polyline points="{line}" stroke="#3b7ddd" '
-        f'stroke-width="2" stroke-linecap="round" stroke-linejoin="round"/></g>{"".join(marks)}'
+        f'stroke-width="{2 if places[1:] else 6}" stroke-linecap="round" stroke-linejoin="round"/>'
+        f"</g>{''.join(marks)}"
         f"{text(_LEFT - 4, _EDGE + 4, f'{high:.3g}')}{text(_LEFT - 4, bottom, f'{low:.3g}')}"
         f"{text(x(last), _HEIGHT - 4, f'step {last:,}')}</svg></figure>"
     )
