@@ -69,7 +69,8 @@ CHECK_GROUPS = {
 }  # fmt: skip
 # Those of the runner, and of the workloads that judge no training step.
 _OTHER_CHECKS = """
-    clean-exit built runs same-batches not-forked workers-exit
+    clean-exit built runs forward backward in-place layouts large
+    same-batches not-forked workers-exit
     initialization process-execution split-list split-tuple split-dict split-tensor split-evenly
     split-dataset rng-sync data-loader training breakpoint-trigger reinstantiated-state
     description model loader arithmetic functions seed autocast saving counters memory libraries

@@ -6,12 +6,13 @@ from kit.checks.display import check_table
 from kit.checks.judge import not_applicable, switched_off
 from kit.devices import contract
 from kit.results import CHECK_NAMES, Check, Status
+from kit.workloads import opinfo
 from kit.workloads.sweep import sweep
 
 
 def test_every_declared_check_can_be_allowed():
     declared = {*contract.PROMISES, *checks.names()}
-    for module in (loading, sweep):
+    for module in (loading, sweep, opinfo):
         lists = [names for key, names in vars(module).items() if key.endswith("CHECKS")]
         assert lists
         declared.update(*lists)

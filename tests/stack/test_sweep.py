@@ -7,11 +7,11 @@ import pytest
 from kit.errors import InputError
 from kit.records import KEPT_VARIABLE
 from kit.results import Architecture, Check, Finding, Status
+from kit.workloads.architectures.row import select
+from kit.workloads.architectures.stepping import Step
 from kit.workloads.models import tiny
 from kit.workloads.sweep import Sweep, columns
-from kit.workloads.sweep.forking import select
 from kit.workloads.sweep.messages import SweepRequest
-from kit.workloads.sweep.stepping import Step
 
 FAULTY = """
 import os, time
@@ -55,7 +55,7 @@ def cell(row, name):
 def test_a_failing_row_costs_only_itself_and_a_second_run_keeps_the_finished(tmp_path):
     faults = {"gpt2": "crash", "bert": "greed", "resnet": "kernel", "vit": None}
     rows = sweep(tmp_path, faults)
-    runs = columns.column("runs", [*rows.values()])
+    runs = columns.column("runs", [*rows.values()], "architecture")
     assert {f.where.partition(":")[0] for f in runs.findings} == {"gpt2", "bert", "resnet"}
     assert "SIGABRT" in cell(rows["gpt2"], "runs").detail
     assert "1.2 GB" in cell(rows["bert"], "runs").detail
@@ -97,7 +97,7 @@ def test_types_are_read_as_people_type_them():
 
 def test_an_unbuilt_type_is_never_a_pass_and_an_error_if_it_was_named():
     rows = [Architecture("bert"), Architecture("odd", unbuilt="OddModel: It needs timm.")]
-    swept, named = (columns.built(rows, names) for names in ([], ["odd"]))
+    swept, named = (columns.built(rows, names, "architecture") for names in ([], ["odd"]))
     assert (swept.status, swept.applicable) == (Status.SKIPPED, True)
     assert (named.status, named.where) == (Status.ERROR, "odd: building")
 
@@ -106,5 +106,5 @@ def test_an_error_keeps_a_finding_of_its_own_beside_another_rows_failure():
     failed = Check("gradients", Status.FAILED, 1, 0.1, "a: w", findings=[Finding("a: w", 1, 0.1)])
     lost = Check("gradients", Status.ERROR, where="b: a step", detail="Lost in rounding.")
     rows = [Architecture("a", checks=[failed]), Architecture("b", checks=[lost])]
-    column = columns.column("gradients", rows)
+    column = columns.column("gradients", rows, "architecture")
     assert [finding.where[:2] for finding in column.findings] == ["a:", "b:"]

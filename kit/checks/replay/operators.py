@@ -24,7 +24,6 @@ from kit.watcher.operators.surveying import USUAL_STEP
 
 NAME = "operators"
 OFF = AbsentError("It was off. -p operators=true turns it on.", off=True)
-_FEWEST_COMPARED = 0.5  # of the calls
 
 
 def operators(evidence: Evidence, failing: Sequence[str] = ()) -> Check:
@@ -52,7 +51,8 @@ def step_to_survey(parity: Parity | None) -> int:
     return next((step for step in failing if step >= USUAL_STEP), max(failing, default=USUAL_STEP))
 
 
-def judge_survey(survey: Survey, failing: Sequence[str] = ()) -> Check:
+def judge_survey(survey: Survey, failing: Sequence[str] = (), least: float = 0.5) -> Check:
+    """Return the check: an error if under the share `least` of the calls are compared."""
     if not survey.calls:
         return Check(NAME, Status.ERROR, detail="No operator of the step ran on the device.")
     places = survey.faults or {f"{w.operator} ({w.dtype})": w for w in survey.rows.values()}
@@ -61,7 +61,7 @@ def judge_survey(survey: Survey, failing: Sequence[str] = ()) -> Check:
         for place, w in places.items()
     ]
     check = judge(NAME, findings, "")
-    if not survey.faults and survey.compared < _FEWEST_COMPARED * survey.calls:
+    if not survey.faults and survey.compared < least * survey.calls:
         check = Check(NAME, Status.ERROR, detail="Too few calls can be judged.")
     found = Operators([_wrong(survey, finding) for finding in check.findings[:5]])
     broken = list(_unjudged(survey))
@@ -127,6 +127,8 @@ def _describe(worst: Worst) -> str:
 
 
 def _coverage(survey: Survey) -> str:
+    if not survey.steps:
+        return f"{survey.compared:,} of {survey.calls:,} calls of kernels were compared."
     first, last = survey.steps[0], survey.steps[-1]
     steps = f"step {first}" if first == last else f"steps {first} to {last}"
     if last - first >= len(set(survey.steps)):  # a script's phases

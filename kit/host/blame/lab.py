@@ -18,7 +18,7 @@ from kit.host.blame.subject import BlamedCase
 from kit.host.execution.folder import reads_the_same
 from kit.host.execution.observer import RunListener
 from kit.host.report import read_run
-from kit.host.report.rows import PART, TYPES
+from kit.host.report.rows import PART
 from kit.host.stacks import Overrides
 from kit.host.stacks.cache import key_of
 from kit.host.stacks.credentials import without_credentials
@@ -64,11 +64,11 @@ class Lab:
             if label and history.package in side.packages:
                 self._labels[side.packages[history.package].identity] = label
 
-    def keep_to(self, row: str) -> None:
+    def keep_to(self, selector: str, row: str) -> None:
         """From now on, a run is of this row of the sweep alone."""
         settings = self.subject.settings
         parameters = {name: text for name, text in settings.parameters.items() if name != PART}
-        parameters[TYPES] = row
+        parameters[selector] = row
         if parameters != settings.parameters:
             self.subject = replace(self.subject, settings=replace(settings, parameters=parameters))
             self._row = row

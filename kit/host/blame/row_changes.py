@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kit.host.blame.changes import Change, Kind, check_changes, fallback_changes
 from kit.host.blame.faults import FALLBACKS, crash
-from kit.host.report.rows import BUILT, PART, RUNS, TYPES, cells
+from kit.host.report.rows import BUILT, PART, RUNS, cells, selector
 from kit.results import MEASURED, Architecture, CaseResult, Status
 from kit.wording.text import listing
 
@@ -37,8 +37,8 @@ def row_changes(old: CaseResult | None, new: CaseResult) -> list[Change]:
 def _missing(row: Architecture, old: CaseResult, new: CaseResult) -> tuple[Kind, str, str]:
     if crash(new) is not None or new.status is Status.SKIPPED:  # the case's own line judges that
         return Kind.NOTE, BUILT, "The new run did not get this far."
-    types = new.parameters.get(TYPES)
-    named = types in (None, old.parameters.get(TYPES)) or row.model_type in str(types).split(",")
+    earlier, types = (case.parameters.get(selector(new)) for case in (old, new))
+    named = types in (None, earlier) or row.model_type in str(types).split(",")
     # One type more or less in a release moves the others between the parts.
     if new.parameters.get(PART) or not named:
         return Kind.NOTE, BUILT, "Not selected in the new run."

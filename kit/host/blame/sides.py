@@ -14,7 +14,7 @@ from kit.host.planning.options import Selection, Settings
 from kit.host.report import read_run
 from kit.host.report.divided import joined
 from kit.host.report.folder import results_file
-from kit.host.report.rows import PART, TYPES
+from kit.host.report.rows import NAMES, PART, TYPES
 from kit.host.stacks import EnvironmentRequest, Overrides, Resolution, Sources, Stack
 from kit.host.stacks.model import Progress
 from kit.host.stacks.pins import PinsFile, parse_pin, read_pins
@@ -53,7 +53,7 @@ def with_their_settings(typed: Settings, sides: Sequence[Side]) -> Settings:
     """What was typed, over what the runs among the sides bring along."""
     brought = [side.settings() for side in sides if isinstance(side, Recorded)]
     parameters = {name: text for other in brought for name, text in other.parameters.items()}
-    if TYPES in typed.parameters:  # a part of those could be empty
+    if {TYPES, NAMES} & typed.parameters.keys():  # a part of those could be empty
         parameters.pop(PART, None)
     for name in parameters.keys() - typed.parameters.keys():
         used = {repr(s.case.parameters.get(name)) for s in sides if isinstance(s, Recorded)}

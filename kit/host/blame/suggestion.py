@@ -11,7 +11,7 @@ from kit.host.blame.recorded import Recorded
 from kit.host.blame.search import Verdict
 from kit.host.blame.symptoms import SPEED, WrongCheck, new_failure, new_row_failure
 from kit.host.report.divided import joined
-from kit.host.report.rows import PART, TYPES
+from kit.host.report.rows import PART, selector
 from kit.results import MATCHES_PINNED, CaseResult, Status
 
 
@@ -21,7 +21,7 @@ def search_options(found: list[Change], old: CaseResult, new: CaseResult) -> lis
     for change in worse:
         for name in change.architectures:
             if new_row_failure(old, new, name, change.subject):
-                return ["-p", f"{TYPES}={name}", "--check", change.subject]
+                return ["-p", f"{selector(new)}={name}", "--check", change.subject]
     for subject in (change.subject for change in worse if not change.architectures):
         if subject == SPEED or has_two_ends(old, new, None if subject == "case" else subject):
             return [] if subject == "case" else ["--check", subject]
@@ -47,7 +47,7 @@ def differing_parameters(old: Recorded, new: Recorded) -> list[str]:
     typed = new.settings().parameters
     words = []
     for name in old.settings().parameters | typed:
-        if (value := now.get(name)) != before.get(name) and name not in (TYPES, PART):
+        if (value := now.get(name)) != before.get(name) and name not in (selector(new.case), PART):
             default = value if isinstance(value, str) else json.dumps(value)
             words += ["-p", f"{name}={typed.get(name, default)}"]
     return words

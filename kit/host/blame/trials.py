@@ -15,7 +15,7 @@ from kit.host.blame.lab import Lab, Ran
 from kit.host.blame.search import END_RUNS, Answer, Mix, Verdict
 from kit.host.blame.symptoms import SPEED, Slowdown, Symptom, WrongCheck, new_failure
 from kit.host.execution.chance import is_unsteady
-from kit.host.report.rows import TYPES
+from kit.host.report.rows import selector
 from kit.host.stacks.mixing import Packages
 from kit.results import MATCHES_PINNED, CaseResult, Status
 
@@ -51,11 +51,11 @@ class Trials:
         if check not in (None, SPEED, *names) and crash(start) is None:
             raise unknown_name("check", check or "", [*names, SPEED])
         first = [start, self.lab.run(bad, 0, check == MATCHES_PINNED).case]
-        if start.architectures and TYPES in start.parameters:
+        if start.architectures and selector(start) in start.parameters:
             # A whole sweep is long, so each end repeats only the row that got worse.
             found = new_failure(start, first[1], check)
             if isinstance(found, WrongCheck) and found.row:
-                self.lab.keep_to(found.row)
+                self.lab.keep_to(selector(start), found.row)
                 check = found.name
         self.symptom = self._failure(check, pinned=check == MATCHES_PINNED)
         if not self.symptom and check is None and MATCHES_PINNED in names:

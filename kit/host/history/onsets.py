@@ -17,7 +17,7 @@ from kit.host.history.episodes import Episode
 from kit.host.history.nights import PINNED, CheckId, Night
 from kit.host.report.divided import joined
 from kit.host.report.folder import read_run, results_file
-from kit.host.report.rows import TYPES
+from kit.host.report.rows import selector
 from kit.host.report.tables import LEADING_PACKAGES
 from kit.wording.text import listing
 
@@ -135,7 +135,7 @@ def _bisect(episode: Episode, sides: _Sides) -> str:
     words += ["--good", str(nights[0].path), "--bad", str(nights[1].path), *parameters]
     for subject in episode.subjects:
         if _has_two_ends(subject, old, new):
-            words += ["-p", f"{TYPES}={subject.row}"] if subject.row else []
+            words += ["-p", f"{selector(new.case)}={subject.row}"] if subject.row else []
             words += ["--check", subject.check] if subject.check else []
             return shlex.join(["kit", "bisect", *words])
     return ""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from kit.host.report import cases, coverage
-from kit.host.report.sweep import WRONG, SweepReport, SweepRow, reason
+from kit.host.report.sweep import WRONG, SweepReport, SweepRow
 from kit.results import CaseResult, Check, Finding
 from kit.wording.margin import margin
 from kit.wording.text import printable
@@ -28,12 +28,11 @@ def row_words(row: SweepRow, sweep: SweepReport) -> str:
     """
     record = row.record
     texts: list[str | None] = [row.name, row.status, record.kind, *record.classes]
+    texts += [row.outcome] * sweep.of_operators
     texts += [*record.blocked_by, *record.fallbacks]
     for cell in row.cells.values():
         if cell.status in WRONG:
             texts += [*_of_check(cell), *(fault.title for fault in sweep.faults(cell))]
-        elif reason(cell):
-            texts.append(cell.detail)
     return _once_each(texts)
 
 

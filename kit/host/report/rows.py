@@ -1,4 +1,4 @@
-"""The rows of a sweep over architectures: their cells, and how to run some of them alone."""
+"""The rows of a sweep: their cells, and how to run some of them alone."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from kit.results import NOT_COMPARED, Architecture, Check, Finding, Status, worst
+from kit.results import NOT_COMPARED, Architecture, CaseResult, Check, Finding, Status, worst
 
 BUILT, RUNS = "built", "runs"  # the checks that the kit could make a model, and the device run it
-TYPES, PART = "types", "part"  # the parameters that choose the rows
+# The parameters that choose the rows: architectures, operators, and a share of either.
+TYPES, NAMES, PART = "types", "names", "part"
+
+
+def selector(case: CaseResult) -> str:
+    """Return the parameter that names a sweep's rows."""
+    return NAMES if NAMES in case.parameters and TYPES not in case.parameters else TYPES
 
 
 def cells(row: Architecture) -> dict[str, Check]:
@@ -40,9 +46,9 @@ def united(checks: Iterable[Check]) -> list[Check]:
     return found
 
 
-def alone(rerun: str, types: Iterable[str]) -> str:
+def alone(case: CaseResult, rows: Iterable[str]) -> str:
     """Return a case's rerun command, for these rows only."""
-    return with_parameters(rerun, {PART: None, TYPES: ",".join(types)})
+    return with_parameters(case.rerun, {PART: None, selector(case): ",".join(rows)})
 
 
 def with_parameters(rerun: str, values: Mapping[str, str | None]) -> str:

@@ -1,4 +1,4 @@
-"""What every format says about a sweep over architectures: counts, a to-do list and a grid."""
+"""What every format says about a sweep: counts, a to-do list and a grid."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kit.host.report.divided import joined
-from kit.host.report.rows import RUNS, alone, is_partial
+from kit.host.report.rows import NAMES, RUNS, alone, is_partial, selector
 from kit.results import Architecture, CaseResult, Check, KnownFault, Status, worst
 from kit.wording.labels import applying
 from kit.wording.text import distinct, listing, plural
@@ -16,11 +16,15 @@ from kit.wording.text import distinct, listing, plural
 FIRST_FAILING = 5
 _RED = (Status.FAILED, Status.ERROR)
 WRONG = (*_RED, Status.KNOWN)
+OUTCOMES = (
+    "right", "wrong", "missing", "missing in part", "on the CPU", "not judged",
+    "not in this precision",
+)  # fmt: skip
 
 
 @dataclass
 class SweepRow:
-    """An architecture that was built."""
+    """An architecture that was built, or an operator."""
 
     record: Architecture
     cells: dict[str, Check]
@@ -44,6 +48,21 @@ class SweepRow:
     @property
     def ran(self) -> bool:
         return RUNS not in self.cells or self.cells[RUNS].status not in WRONG
+
+    @property
+    def outcome(self) -> str:
+        """What it says of an operator: one of OUTCOMES."""
+        results = [cell for name, cell in self.cells.items() if name != RUNS]
+        statuses = {cell.status for cell in results}
+        if statuses & {Status.FAILED, Status.KNOWN}:
+            return "wrong"
+        if not self.ran:
+            return "missing in part" if results else "missing"
+        if not applying(self.record.checks):
+            return "not in this precision"
+        if Status.ERROR in statuses or not (results and results[0]):  # the forward pass
+            return "not judged"
+        return "on the CPU" if self.record.fallbacks else "right"
 
 
 @dataclass
@@ -70,6 +89,8 @@ class SweepReport:
     def __init__(self, case: CaseResult, page: str = "") -> None:
         """Sort a case's rows. `page` shows its grid, where the case has no page."""
         self.case, self.page = case, case.report or page
+        self.of_operators = selector(case) == NAMES
+        self.noun = "operator" if self.of_operators else "architecture"
         records = sorted(case.architectures, key=lambda record: record.model_type)
         self.unbuilt = [record for record in records if record.unbuilt]
         rows = [
@@ -81,19 +102,31 @@ class SweepReport:
 
     @property
     def summary(self) -> str:
+        parts = self._by_outcome() if self.of_operators else self._by_status()
+        total = plural(len(self.case.architectures), self.noun)
+        return f"{total}{', of an unfinished sweep' if self.case.crash else ''}: {listing(parts)}."
+
+    def _by_outcome(self) -> list[str]:
+        counts = Counter(row.outcome for row in self.rows)
+        known = Counter(row.outcome for row in self.rows if row.status is Status.KNOWN)
+        return [
+            f"{counts[name]:,} {name}" + f" ({known[name]:,} known)" * bool(known[name])
+            for name in OUTCOMES
+            if counts[name] or name in OUTCOMES[:3]
+        ] + [f"{len(self.unbuilt):,} with no samples"] * bool(self.unbuilt)
+
+    def _by_status(self) -> list[str]:
         partial = sum(row.partial for row in self.rows)
         passed = f"{self.statuses[Status.PASSED]:,} passed"
         others = (Status.UNVALIDATED, Status.SKIPPED)
         unchecked = sum(self.statuses[status] for status in others)
-        parts = [
+        return [
             f"{passed} ({partial:,} only partly compared)" if partial else passed,
             f"{len(self.failing):,} failed",
             f"{self.statuses[Status.KNOWN]:,} known",
             *([f"{unchecked:,} not checked"] if unchecked else []),
             f"{len(self.unbuilt):,} not built by the kit",
         ]
-        total = plural(len(self.case.architectures), "architecture")
-        return f"{total}{', of an unfinished sweep' if self.case.crash else ''}: {listing(parts)}."
 
     @property
     def first_failing(self) -> str:
@@ -103,10 +136,10 @@ class SweepReport:
     def failing_command(self) -> str:
         """The command that runs the types which `first_failing` names."""
         named = self.failing[:FIRST_FAILING] if self.failing[FIRST_FAILING + 1 :] else self.failing
-        return alone(self.case.rerun, named) if named else ""
+        return alone(self.case, named) if named else ""
 
     def command(self, model_type: str) -> str:
-        return alone(self.case.rerun, [model_type])
+        return alone(self.case, [model_type])
 
     def columns(self) -> list[str]:
         """Return the checks that apply to any row, in the order of the fullest row."""
@@ -163,7 +196,7 @@ def sweeps(cases: list[CaseResult]) -> list[SweepReport]:
 
 
 def _ranked(rows: Iterable[tuple[str, dict[str, int]]]) -> list[Operator]:
-    """Return the operators, first the one that the most architectures have."""
+    """Return the operators, first the one that the most rows have."""
     operators: dict[str, Operator] = {}
     for model_type, calls in sorted(rows, key=lambda row: row[0]):
         for name, count in calls.items():

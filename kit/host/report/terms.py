@@ -23,7 +23,7 @@ TERMS = {
     "fallback": "An operator that the device handed to the CPU.",
     "workaround": "What the kit did to get past a fault or a gap in a library.",
     "override": "An option, such as --with or --upgrade, that moves a package off its pin.",
-    "sweep": "A case that checks many architectures, each as a tiny model.",
+    "sweep": "A case that checks many architectures or operators, each in a row of its own.",
     "baseline": "The old run’s result of the same case.",
     "worse": "Newly wrong, more wrong, slower, or no longer measured.",
     "old failure": "Wrong in both runs, in the same way.",

@@ -51,6 +51,17 @@ def judge_draws(call: Call) -> list[Reading]:
                 grain *= 1 + float((np.abs(mean) / deviation).max())
                 scores = as_tensor((draws - mean) / deviation)
                 return _even(as_array(torch.special.ndtr(scores)), grain)
+        case "log_normal":
+            scores = (np.log(draws) - given("mean", default=1)) / given("std", default=2)
+            if result.dtype is not torch.float16:  # whose range is too short for its tails
+                return _even(as_array(torch.special.ndtr(as_tensor(scores))), grain)
+        case "cauchy":
+            median, sigma = given("median", default=0), given("sigma", default=1)
+            grain *= 1 + float((np.abs(median) / sigma).max())
+            return _even(np.arctan((draws - median) / sigma) / math.pi + 0.5, grain)
+        case "geometric":
+            misses, within = 1 - given("p", default=0.5), generator().random(len(draws))
+            return _even(1 - misses ** (draws - 1) * (1 - (1 - misses) * within), grain)
         case "exponential":
             return _even(-np.expm1(-draws * given("lambd", default=1)), grain)
         case "randint" | "random" if call.argument("high") or call.argument("to"):

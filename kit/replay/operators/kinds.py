@@ -39,7 +39,8 @@ _PATTERNS = {
         rsub|floor_divide|(gelu|silu|mish|elu|celu|softplus|leaky_relu|hardswish|hardsigmoid)
         (_backward)?|log_sigmoid_(forward|backward)|_prelu_kernel|native_dropout_backward
         |_fused_(adamw?|sgd|adagrad)|_amp_foreach_non_finite_check_and_unscale""",
-    OpKind.COMPOUND: r"logit|mvlgamma|igammac?",  # tagged as pointwise, and made of several steps
+    # Tagged as pointwise, and made of several steps.
+    OpKind.COMPOUND: r"logit|mvlgamma|igammac?|special_.*_polynomial_.*",
     OpKind.SUM: r"""
         (add|badd|addb)?b?mm|(add)?mv|dot|matmul|linear|_?convolution(_backward)?(_overrideable)?
         |conv\dd|sum|mean|cumsum|_grouped_mm""",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from itertools import pairwise
@@ -49,6 +50,12 @@ def true_results(call: Call, change: Change | None = None) -> Results:
     arguments = wide_arguments(call, change)
     if plain_name(call.op) == "_grouped_mm":
         return {"result": _grouped_product(arguments)}
+    if plain_name(call.op).endswith("dist_backward") and arguments["p"] == math.inf:
+        # They find the largest difference by its being equal to the saved distance.
+        if "cdist" in arguments:
+            arguments["cdist"] = torch.cdist(arguments["x1"], arguments["x2"], math.inf)
+        else:
+            arguments["pdist"] = torch.pdist(arguments["self"], math.inf)
     if is_attention(call.op):
         return attention(arguments)
     if call.op.namespace != "aten":

@@ -37,16 +37,20 @@ _DRAWS = 3  # of made-up numbers, since a fault may show on few elements
 
 def reproducers(examiner: Examiner) -> dict[str, Reproducer | str]:
     """Return a script for each of the worst places, or why there is none."""
-    faults, found = examiner.survey.faults, dict[str, Reproducer | str]()
-    for place in sorted(
-        faults.keys() & examiner.examples.keys(), key=lambda place: -faults[place].reading.share
-    )[:_MOST]:
-        write_record("progress", f"Shrinking a call of {faults[place].operator}")
-        try:
-            found[place] = _reproducer(examiner, examiner.examples[place], faults[place].reading)
-        except Exception as error:  # the verdict stands without one
-            found[place] = f"No script shows it: making one raised {type(error).__name__}."
-    return found
+    faults = examiner.survey.faults
+    places = sorted(
+        faults.keys() & examiner.examples.keys(), key=lambda p: -faults[p].reading.share
+    )
+    return {place: reproducer(examiner, place) for place in places[:_MOST]}
+
+
+def reproducer(examiner: Examiner, place: str) -> Reproducer | str:
+    fault = examiner.survey.faults[place]
+    write_record("progress", f"Shrinking a call of {fault.operator}")
+    try:
+        return _reproducer(examiner, examiner.examples[place], fault.reading)
+    except Exception as error:  # the verdict stands without one
+        return f"No script shows it: making one raised {type(error).__name__}."
 
 
 def versions(modules: Iterable[str]) -> str:

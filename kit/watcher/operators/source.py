@@ -66,18 +66,11 @@ class _Writer:
             'limit {limit:.3g}")',
             "raise SystemExit(0 if error <= limit else 1)",
         ]
-        definitions, data = self._definitions()
-        variables = device.environment()
+        defined, data = definitions(self.tensors)
         lines = [
-            f'"""{title}."""',
-            "import os",
-            *([f"os.environ.update({variables!r})"] if variables else []),
-            f"import {', '.join(['torch', *device.vendor_modules])}",
-            "from math import inf, nan",
-            "",
-            f"device = torch.device({str(device.torch_device)!r})",
+            *preamble(title, device),
             *float32.as_code(call.products) * bool(kind_of_product(call.op)),
-            *definitions,
+            *defined,
             *work,
         ]
         return ScriptSource(title, "\n".join(lines) + "\n", data)
@@ -196,17 +189,31 @@ class _Writer:
             "error, limit = (ranks[0] - ranks[1]).abs().max() / len(got), 5 / len(got) ** 0.5",
         ]
 
-    def _definitions(self) -> tuple[list[str], dict[str, bytes]]:
-        if sum(tensor.numel() for tensor in self.tensors.values()) <= _MOST_WRITTEN:
-            return [
-                f"{name} = {_literal(t, name == 'room')}" for name, t in self.tensors.items()
-            ], {}
-        file = io.BytesIO()
-        whole = torch.contiguous_format
-        torch.save([t.clone(memory_format=whole) for t in self.tensors.values()], file)
-        path = f'os.path.join(os.path.dirname(__file__), "{_DATA}")'
-        line = f"[{', '.join(self.tensors)}] = torch.load({path}, weights_only=True)"
-        return [line], {_DATA: file.getvalue()}
+
+def preamble(title: str, device: Device) -> list[str]:
+    """Return a script's first lines, which end in the variable `device`."""
+    variables = device.environment()
+    return [
+        f'"""{title}."""',
+        "import os",
+        *([f"os.environ.update({variables!r})"] if variables else []),
+        f"import {', '.join(['torch', *device.vendor_modules])}",
+        "from math import inf, nan",
+        "",
+        f"device = torch.device({str(device.torch_device)!r})",
+    ]
+
+
+def definitions(tensors: dict[str, Tensor]) -> tuple[list[str], dict[str, bytes]]:
+    """Return the lines that define these variables, and the file that they read, if any."""
+    if sum(tensor.numel() for tensor in tensors.values()) <= _MOST_WRITTEN:
+        return [f"{name} = {_literal(t, name == 'room')}" for name, t in tensors.items()], {}
+    file = io.BytesIO()
+    whole = torch.contiguous_format
+    torch.save([t.clone(memory_format=whole) for t in tensors.values()], file)
+    path = f'os.path.join(os.path.dirname(__file__), "{_DATA}")'
+    line = f"[{', '.join(tensors)}] = torch.load({path}, weights_only=True)"
+    return [line], {_DATA: file.getvalue()}
 
 
 def _variable(name: str) -> str:

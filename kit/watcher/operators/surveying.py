@@ -15,9 +15,9 @@ from kit.replay import state
 from kit.replay.operators.examiner import Examiner
 from kit.replay.operators.recorder import recording
 from kit.replay.operators.sampler import Sampler
-from kit.replay.operators.survey import Survey
+from kit.replay.operators.survey import Reproducer, Survey
 from kit.watcher.operators.evidence import evidence_for
-from kit.watcher.operators.reproducing import reproducers
+from kit.watcher.operators.reproducing import reproducer, reproducers
 
 USUAL_STEP = 2  # the first in which an optimizer has a state
 
@@ -42,6 +42,10 @@ class Surveyor:
             if reproduce:
                 survey.reproducers = reproducers(self._examiner)
         return survey
+
+    def reproducer(self, place: str) -> Reproducer | str:
+        """Return a script that shows one fault of the finished survey, or why there is none."""
+        return reproducer(self._examiner, place)
 
 
 def names_in(model: nn.Module) -> Callable[[nn.Module], str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kit.checks.judge import not_applicable
 from kit.checks.replay.parity import some
 from kit.results import (
     COMPARED,
@@ -16,13 +17,12 @@ from kit.results import (
     share_of_limit,
     worst,
 )  # fmt: skip
-from kit.workloads.sweep.messages import BUILT
+from kit.wording.text import plural
+from kit.workloads.sweep.messages import BUILT, RUNS
 
 
 def joined(name: str, parts: Sequence[Check]) -> Check:
     """Return the part with least room, with the findings of all."""
-    if not parts:
-        return Check(name, Status.SKIPPED, detail="No architecture got as far.")
     status = worst(part.status for part in parts)
     deciding = max(
         (part for part in parts if part.status is status),
@@ -41,8 +41,13 @@ def joined(name: str, parts: Sequence[Check]) -> Check:
     return replace(deciding, findings=findings)
 
 
-def column(name: str, rows: Sequence[Architecture]) -> Check:
+def column(name: str, rows: Sequence[Architecture], noun: str) -> Check:
     cells = {row.model_type: c for row in rows for c in row.checks if c.name == name}
+    if not cells:
+        runs = [c for row in rows for c in row.checks if c.name == RUNS and (c or not c.applicable)]
+        if rows and len(runs) == len(rows):
+            return not_applicable(name, f"None of these {noun}s has it.")
+        return Check(name, Status.SKIPPED, detail=f"No {noun} got as far.")
     check = joined(name, [*cells.values()])
 
     def having(*statuses: Status) -> list[str]:
@@ -51,7 +56,7 @@ def column(name: str, rows: Sequence[Architecture]) -> Check:
     passed, wrong = having(Status.PASSED), having(Status.FAILED, Status.ERROR)
     partly = [t for t in passed if cells[t].evidence.get(NOT_COMPARED)] + having(Status.SKIPPED)
     if len(rows) > 1 and (passed or wrong):
-        counts = [f"It holds for {len(passed)} architecture(s)."]
+        counts = [f"It holds for {plural(len(passed), noun)}."]
         counts += [f"It does not for {some(wrong)}. {check.detail}"] if wrong else []
         counts += [f"Not compared, or only in part: {some(partly)}."] if partly else []
         check.detail = " ".join(counts)
@@ -59,10 +64,10 @@ def column(name: str, rows: Sequence[Architecture]) -> Check:
     return check
 
 
-def built(rows: Sequence[Architecture], named: Sequence[str]) -> Check:
+def built(rows: Sequence[Architecture], named: Sequence[str], noun: str) -> Check:
     """Return the check `built`. An unbuilt row says nothing of the device, and is no pass."""
     unbuilt = {row.model_type: row.unbuilt for row in rows if row.unbuilt}
-    detail = f"The kit built {len(rows) - len(unbuilt)} of {len(rows)} architecture(s)."
+    detail = f"The kit built {len(rows) - len(unbuilt)} of {plural(len(rows), noun)}."
     findings = [
         Finding(f"{t}: building", exception=why) for t, why in unbuilt.items() if t in named
     ]

@@ -9,10 +9,12 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 import torch
@@ -20,32 +22,25 @@ import torch
 from kit.checks.judge import judge
 from kit.devices import device_class, open_device
 from kit.devices.info import DeviceInfo
-from kit.errors import InputError, unknown_name
+from kit.errors import InputError
 from kit.launch.child import send_error, send_result
 from kit.records import FILES_VARIABLE, write_record
 from kit.results import Architecture, Finding, Status
 from kit.supervision import Exit
-from kit.workloads.models import tiny
 from kit.workloads.sweep.messages import BUILT, RUNS, ChosenRows, SavedRow, SweepRequest
-from kit.workloads.sweep.row import examine_row
 
-POPULAR = "popular"
-_SCRIPTS = "architectures"  # in the case's folder
 _FORK = multiprocessing.get_context("fork")
-# What the libraries load only on first use, and so would again in every row.
-_LATE_IMPORTS = (
-    "transformers.modeling_utils", "transformers.generation.utils", "transformers.masking_utils",
-    "transformers.modeling_layers", "transformers.processing_utils", "peft", "torch._dynamo",
-    "torch._meta_registrations", "torch.utils.checkpoint", "safetensors.torch",
-)  # fmt: skip
 
 
-def run_sweep(request: SweepRequest) -> None:
-    """Send the parent the `ChosenRows`, and then run them."""
-    types, named = select(request.types)
+def run_sweep(request: SweepRequest, noun: str, rows: ModuleType) -> None:
+    """Send the parent the `ChosenRows`, and then run them.
+
+    The module `rows` has `select`, the `LATE_IMPORTS`, and a `RowProcess` named Row.
+    """
+    types, named = rows.select(request.types)
     index, parts = request.part
     types = types[index - 1 :: parts]
-    for name in _LATE_IMPORTS:
+    for name in (*device_class(request.device).vendor_modules, *rows.LATE_IMPORTS):
         with suppress(ImportError):
             importlib.import_module(name)
     gc.freeze()
@@ -56,27 +51,7 @@ def run_sweep(request: SweepRequest) -> None:
         raise InputError(
             f"The process that opened {request.device} {Exit(probe.exitcode).describe()}."
         )
-    _run_rows(request, types)
-
-
-def select(types: str | None) -> tuple[list[str], list[str]]:
-    """Return the types to run, and those among them that were asked for by name."""
-    known = tiny.model_types()
-    if types is None:
-        return known, []
-    spellings = {name.lower().replace("_", "-"): name for name in [*known, POPULAR]}
-    asked = []
-    for word in types.replace(",", " ").split():
-        if (name := spellings.get(word.lower().replace("_", "-"))) is None:
-            error = unknown_name("model type", word, known)
-            hint = error.remedy.partition("Valid:")[0]
-            raise InputError(error.cause, f"{hint}It must have a head and a loss in this stack.")
-        asked.append(name)
-    if not asked:
-        raise InputError("types names no model type.", "Example: -p types=llama,t5,vit")
-    named = [name for name in dict.fromkeys(asked) if name != POPULAR]
-    popular = [name for name in tiny.POPULAR if name in known] if POPULAR in asked else []
-    return list(dict.fromkeys(named + popular)), named
+    _run_rows(request, types, rows.Row.run, f"{noun}s")
 
 
 def _probe(device: str, types: list[str], named: list[str]) -> None:
@@ -88,20 +63,22 @@ def _probe(device: str, types: list[str], named: list[str]) -> None:
         sys.exit(1)
 
 
-def _run_rows(request: SweepRequest, types: list[str]) -> None:
+def _run_rows(
+    request: SweepRequest, types: list[str], examine: Callable[..., None], scripts: str
+) -> None:
     adapter = device_class(request.device)
     is_shared = adapter.ray_resource is None and not adapter.serves_one_process
     width = torch.get_num_threads() if is_shared else 1
     earlier = (SavedRow.read(request.folder, name) for name in types)
     waiting = [saved.row.model_type for saved in earlier if saved.doing or saved.was_cut]
     for name in (name for name in types if name not in waiting):
-        _publish(request, SavedRow.read(request.folder, name))
+        _publish(request, SavedRow.read(request.folder, name), scripts)
     running: dict[str, tuple[BaseProcess, float]] = {}
     while waiting or running:
         while waiting and len(running) < width:
             name = waiting.pop(0)
             SavedRow(Architecture(name)).write(request.folder)
-            process = _FORK.Process(target=examine_row, args=(request, name))
+            process = _FORK.Process(target=examine, args=(request, name))
             process.start()
             running[name] = process, time.monotonic()
             write_record("progress", f"{name}, {len(types) - len(waiting)} of {len(types)}")
@@ -110,7 +87,7 @@ def _run_rows(request: SweepRequest, types: list[str]) -> None:
             seconds = time.monotonic() - started
             if (ending := _ending(request, child, seconds)) is not None:
                 del running[name]
-                _close_row(request, name, ending, seconds)
+                _publish(request, _closed(request, name, ending, seconds), scripts)
 
 
 def _ending(request: SweepRequest, process: BaseProcess, seconds: float) -> str | None:
@@ -132,7 +109,7 @@ def _ending(request: SweepRequest, process: BaseProcess, seconds: float) -> str 
     return ending
 
 
-def _close_row(request: SweepRequest, name: str, ending: str, seconds: float) -> None:
+def _closed(request: SweepRequest, name: str, ending: str, seconds: float) -> SavedRow:
     saved = SavedRow.read(request.folder, name)
     row = saved.row
     if saved.doing == BUILT:
@@ -147,14 +124,14 @@ def _close_row(request: SweepRequest, name: str, ending: str, seconds: float) ->
         row.checks = [judge(RUNS, [finding, *earlier], detail), *others]
     saved.was_cut, saved.doing, row.seconds = bool(saved.doing), "", round(seconds, 2)
     saved.write(request.folder)
-    _publish(request, saved)
+    return saved
 
 
-def _publish(request: SweepRequest, saved: SavedRow) -> None:
+def _publish(request: SweepRequest, saved: SavedRow, scripts: str) -> None:
     """Report a row at once, so that an interrupted run still has its finished rows."""
     row, files = saved.row, os.environ.get(FILES_VARIABLE)
     for name, script in row.reproducers.items() if files else ():
-        path = Path(_SCRIPTS, script)
+        path = Path(scripts, script)
         target = Path(files or "", path.parent)
         shutil.copytree((request.folder / script).parent, target, dirs_exist_ok=True)
         row.reproducers[name] = path.as_posix()

@@ -26,6 +26,7 @@ class SweepRequest:
     row_gigabytes: float
     folder: Path  # has a folder for each row
     switches: bool | None = None
+    samples: int | None = None
 
 
 @dataclass

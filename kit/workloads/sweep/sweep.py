@@ -1,7 +1,8 @@
-"""The kernel's side of the workload `architectures`."""
+"""The kernel's side of a sweep, and of the workload `architectures`."""
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import tempfile
@@ -35,6 +36,8 @@ class Sweep:
 
     `types` are separated by commas, and None takes all. `part` is "I/N".
     """
+
+    noun, row_module = "architecture", "kit.workloads.architectures.row"
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class Sweep:
         every = Counter(row.kind for row in self.rows)
         built = Counter(row.kind for row in self.rows if not row.unbuilt)
         counts = [[kind, str(count), str(built[kind])] for kind, count in every.most_common()]
-        return Table(["Kind", "Types", "Built"], counts)
+        return Table(["Kind", f"{self.noun.capitalize()}s", "Built"], counts)
 
     @property
     def device(self) -> DeviceInfo:
@@ -81,10 +84,12 @@ class Sweep:
         return Scope("tiny", "random", covers="tiny architectures with random weights")
 
     def checks(self, *names: str) -> list[Check]:
-        """Return each check over all rows. A finding's place starts with its model type."""
+        """Return each check over all rows. A finding's place starts with its row's name."""
         named = self._selected().named
         return [
-            columns.built(self.rows, named) if name == BUILT else columns.column(name, self.rows)
+            columns.built(self.rows, named, self.noun)
+            if name == BUILT
+            else columns.column(name, self.rows, self.noun)
             for name in names
         ]
 
@@ -98,7 +103,11 @@ class Sweep:
         ]
         # The runner moves the scripts, and links to them.
         notes = [] if KEPT_VARIABLE in os.environ else [f"Scripts are in {self._request.folder}."]
-        return Table(["Type", "Check", "Status", "Detail"], red, notes) if red else "None is red."
+        return (
+            Table([self.noun.capitalize(), "Check", "Status", "Detail"], red, notes)
+            if red
+            else "None is red."
+        )
 
     def _selected(self) -> ChosenRows:
         if self._selection is None:
@@ -110,7 +119,7 @@ class Sweep:
         variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         variables |= device_class(self._request.device).environment()
         seconds = max(seconds_left(_SECONDS_TO_REPORT), 1)
-        serve = partial(_load_and_sweep, self._request)
+        serve = partial(_load_and_sweep, self._request, self.noun, self.row_module)
         child = Child("The sweep", serve, variables, seconds=seconds, echo=True)
         ended = child.wait(teardown_seconds=NO_DEADLINE)
         if not child.results:
@@ -124,13 +133,13 @@ class Sweep:
         if len(self.rows) < len(saved):
             how = "timed out" if ended.timed_out else ended.describe()
             raise InputError(
-                f"The sweep {how} after {len(self.rows)} of {len(saved)} architectures.",
+                f"The sweep {how} after {len(self.rows)} of {len(saved)} {self.noun}s.",
                 "The log has its last words. --resume goes on from there.",
             )
 
 
-def _load_and_sweep(request: SweepRequest) -> None:
+def _load_and_sweep(request: SweepRequest, noun: str, row_module: str) -> None:
     device_class(request.device).load()  # before transformers is imported
     from kit.workloads.sweep.forking import run_sweep
 
-    run_sweep(request)
+    run_sweep(request, noun, importlib.import_module(row_module))

@@ -80,7 +80,7 @@ def test_red_rows_come_first_and_each_mark_explains_itself(page):
 def test_a_rows_command_keeps_all_but_the_choice_of_rows():
     rerun = "kit run a+bf16/cpu@stock -p types=popular -p seed=1 -p part=1/2 --with 'x>1' --strict"
     expected = "kit run a+bf16/cpu@stock -p seed=1 --with 'x>1' --strict -p types=t5"
-    assert alone(rerun, ["t5"]) == expected
+    assert alone(sweep_of(rerun=rerun), ["t5"]) == expected
 
 
 def test_five_hundred_rows_are_small_and_their_text_stays_text(tmp_path):

@@ -21,15 +21,14 @@ from kit.checks.replay.parity import KINDS, failing_checks
 from kit.devices import Device
 from kit.devices.cpu import Cpu
 from kit.errors import headline
-from kit.private.torch import TorchDispatchMode
 from kit.results import Check, Finding, Status
 from kit.watcher.recipe.recipe import Recipe
 from kit.workloads.models.tiny import Specimen
 from kit.workloads.recipe.experiment import Experiment
 from kit.workloads.sweep.messages import RUNS, STEP_CHECKS, SweepRequest
+from kit.workloads.sweep.rows import Raising, counting_fallbacks
 
 _LEARNING_RATE = 10.0  # for one step only, so that small gradients still move their weights
-_HOST_READS = "aten::_local_scalar_dense"  # a value that Python asks for is no missing kernel
 
 
 class Step:
@@ -119,15 +118,13 @@ class Step:
         device.synchronize()
 
     def _runs(self) -> Check:
-        before = Counter(self.device.fallbacks())
         try:
-            self._take()
+            with counting_fallbacks(self.device, self.fallbacks):
+                self._take()
         except Exception as error:
-            with suppress(Exception), _Raising(self.blocked_by):
+            with suppress(Exception), Raising(self.blocked_by):
                 self._take()
             return judge(RUNS, [Finding("a step", exception=headline(error))], "")
-        self.fallbacks = Counter(self.device.fallbacks()) - before
-        del self.fallbacks[_HOST_READS]
         detail = f"The device takes a step. {self.specimen.caveat}".strip()
         return Check(RUNS, Status.PASSED, detail=detail)
 
@@ -142,18 +139,3 @@ def _settled(specimen: Specimen) -> Any:
     if hasattr(getattr(model, "base_model", None), "set_attention_type"):
         model(**specimen.batch)
     return model
-
-
-class _Raising(TorchDispatchMode):
-    """Notes the operators that raise."""
-
-    def __init__(self, operators: set[str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.operators = operators
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return func(*args, **(kwargs or {}))
-        except Exception:
-            self.operators.add(str(func.overloadpacket))
-            raise

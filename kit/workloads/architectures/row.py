@@ -2,49 +2,54 @@
 
 from __future__ import annotations
 
-import logging
-import os
-import warnings
 from collections import Counter, defaultdict
 from dataclasses import replace
-from pathlib import Path
-
-import torch
 
 from kit.checks.equivalences.script import reproducer
 from kit.checks.equivalences.subject import Subject, plain_subject
 from kit.checks.equivalences.verdict import EQUIVALENCES, Failure, PairResults, examine
-from kit.devices import open_device
-from kit.records import RECORDS_VARIABLE
-from kit.results import NOT_COMPARED, Architecture, Check, Status, share_of_limit
-from kit.watcher.operators.reproducing import SCRIPT
+from kit.errors import InputError, unknown_name
+from kit.results import NOT_COMPARED, Check, Status, share_of_limit
+from kit.workloads.architectures.stepping import Step
 from kit.workloads.models import tiny
 from kit.workloads.sweep.columns import joined
-from kit.workloads.sweep.messages import BUILT, RUNS, SavedRow, SweepRequest
-from kit.workloads.sweep.stepping import Step
+from kit.workloads.sweep.messages import RUNS, SweepRequest
+from kit.workloads.sweep.rows import RowProcess
 
+POPULAR = "popular"
+# What the libraries load only on first use, and so would again in every row.
+LATE_IMPORTS = (
+    "transformers.modeling_utils", "transformers.generation.utils", "transformers.masking_utils",
+    "transformers.modeling_layers", "transformers.processing_utils", "peft", "torch._dynamo",
+    "torch._meta_registrations", "torch.utils.checkpoint", "safetensors.torch",
+)  # fmt: skip
 # A classifier shares all else with the main head.
 _OF_A_CLASSIFIER = ("padding", "loss")
 
 
-def examine_row(request: SweepRequest, model_type: str) -> None:
-    """Check one architecture, and save its row. Call it in a process that ends afterwards."""
-    os.environ.pop(RECORDS_VARIABLE, None)
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    _Row(request, model_type).examine()
+def select(types: str | None) -> tuple[list[str], list[str]]:
+    """Return the types to run, and those among them that were asked for by name."""
+    known = tiny.model_types()
+    if types is None:
+        return known, []
+    spellings = {name.lower().replace("_", "-"): name for name in [*known, POPULAR]}
+    asked = []
+    for word in types.replace(",", " ").split():
+        if (name := spellings.get(word.lower().replace("_", "-"))) is None:
+            error = unknown_name("model type", word, known)
+            hint = error.remedy.partition("Valid:")[0]
+            raise InputError(error.cause, f"{hint}It must have a head and a loss in this stack.")
+        asked.append(name)
+    if not asked:
+        raise InputError("types names no model type.", "Example: -p types=llama,t5,vit")
+    named = [name for name in dict.fromkeys(asked) if name != POPULAR]
+    popular = [name for name in tiny.POPULAR if name in known] if POPULAR in asked else []
+    return list(dict.fromkeys(named + popular)), named
 
 
-class _Row:
-    def __init__(self, request: SweepRequest, model_type: str) -> None:
-        self.request, self.type = request, model_type
-        # A device that does not open fails the row, which is not for that unbuilt.
-        SavedRow(Architecture(model_type), RUNS).write(request.folder)
-        self.device = open_device(request.device)
-        self.device.keep_few_graphs()
-        SavedRow(Architecture(model_type), BUILT).write(request.folder)
-        self.row = Architecture(model_type)
+class Row(RowProcess):
+    def __init__(self, request: SweepRequest, name: str) -> None:
+        super().__init__(request, name)
         self.steps: dict[str, list[Check]] = defaultdict(list)
         self.outcomes: dict[str, PairResults] = {}
         self.unbuilt: list[str] = []
@@ -68,10 +73,10 @@ class _Row:
     def _build(self) -> list[tuple[tiny.Head, tiny.Specimen, tiny.Specimen | None]]:
         """Build all its models first, so that whatever ends the process later is not building."""
         built = []
-        for number, head in enumerate(tiny.heads(self.type)):
+        for number, head in enumerate(tiny.heads(self.name)):
             self.row.kind = self.row.kind or head.kind
             try:
-                plain = tiny.build(self.type, head, seed=self.request.seed)
+                plain = tiny.build(self.name, head, seed=self.request.seed)
             except tiny.UnbuiltError as error:
                 self.unbuilt.append(f"{head.name}: {error}")
                 continue
@@ -80,7 +85,7 @@ class _Row:
             )
             is_turned = wanted and not number
             switched = (
-                tiny.build_switched(self.type, head, self.request.seed) if is_turned else None
+                tiny.build_switched(self.name, head, self.request.seed) if is_turned else None
             )
             built.append((head, plain, switched))
         return built
@@ -99,7 +104,7 @@ class _Row:
             if check.status is Status.FAILED and (failure := step.failure(check)):
                 self._offer(check.name, check.detail, failure, specimen, against_float64=True)
         if step.operator_script:
-            self._write("operators", step.operator_script)
+            self.write_script("operators", step.operator_script)
         row.fallbacks = dict(Counter(row.fallbacks) + step.fallbacks)
         row.blocked_by = sorted({*row.blocked_by, *step.blocked_by})
         return self.steps[RUNS][-1].status is Status.PASSED
@@ -109,7 +114,7 @@ class _Row:
         changed = (
             f" with {switches[0] if len(switches) == 1 else 'all switches'}" if switches else ""
         )
-        return f"{self.type}: {type(specimen.model).__name__}{changed}"
+        return f"{self.name}: {type(specimen.model).__name__}{changed}"
 
     def _examine(
         self, name: str, specimen: tiny.Specimen, gets_adapter: bool = False
@@ -129,7 +134,7 @@ class _Row:
         culprits = []
         for switch in switched.switches if found.failing and is_news else ():
             try:
-                one = tiny.build(self.type, head, [switch], self.request.seed)
+                one = tiny.build(self.name, head, [switch], self.request.seed)
             except tiny.UnbuiltError:
                 continue
             if (alone := self._examine(name, one)).failing:
@@ -149,16 +154,9 @@ class _Row:
     ) -> None:  # fmt: skip
         if name not in self.row.reproducers:
             model, source = specimen.model, specimen.source
-            self._write(
+            self.write_script(
                 name, reproducer(title, failure, model, source, self.device, against_float64)
             )
-
-    def _write(self, name: str, files: dict[str, bytes] | None) -> None:
-        if files:
-            (folder := self.request.folder / self.type / name).mkdir(parents=True, exist_ok=True)
-            for file, content in files.items():
-                (folder / file).write_bytes(content)
-            self.row.reproducers[name] = Path(self.type, name, SCRIPT).as_posix()
 
     def _keep(self, doing: str) -> None:
         checks = [joined(name, parts) for name, parts in self.steps.items()]
@@ -166,4 +164,4 @@ class _Row:
         for check in (check for check in checks if check.name == RUNS and self.unbuilt):
             check.detail += f" The kit could not build {' '.join(self.unbuilt)}"
             check.evidence = {NOT_COMPARED: len(self.unbuilt)}
-        SavedRow(self.row, doing, workarounds=self.device.workarounds).write(self.request.folder)
+        self.save(doing)

@@ -1,0 +1,1 @@
+"""The rows of the workload `architectures`. kit.workloads.sweep runs them."""

@@ -1,0 +1,198 @@
+"""One entry's row: its samples run plainly, and then with every kernel under the judge."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+
+import torch
+
+from kit.checks.judge import judge, not_applicable
+from kit.checks.replay.operators import judge_survey
+from kit.errors import headline
+from kit.replay.operators.survey import Survey
+from kit.results import NOT_COMPARED, Check, Finding, Status, share_of_limit
+from kit.watcher.operators.reproducing import shows_fault
+from kit.watcher.operators.surveying import Surveyor
+from kit.workloads.opinfo import entries, whole
+from kit.workloads.opinfo.entries import select
+from kit.workloads.opinfo.samples import Sample, read
+from kit.workloads.opinfo.script import script
+from kit.workloads.opinfo.sweep import BACKWARD, FORWARD, IN_PLACE, LARGE, LAYOUTS
+from kit.workloads.sweep.columns import joined
+from kit.workloads.sweep.messages import RUNS, SweepRequest
+from kit.workloads.sweep.rows import Raising, RowProcess, counting_fallbacks
+
+__all__ = ["LATE_IMPORTS", "Row", "select"]
+
+LATE_IMPORTS = (
+    "torch._dynamo",
+    "torch._meta_registrations",
+    "torch._subclasses.schema_check_mode",
+    "torch.fx.experimental.symbolic_shapes",
+)
+_TYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Row(RowProcess):
+    def __init__(self, request: SweepRequest, name: str) -> None:
+        super().__init__(request, name)
+        self.dtype, self.row.kind = _TYPES[request.precision], entries.family(name)
+        self.cells: dict[str, list[Check]] = defaultdict(list)
+        self.fallbacks: Counter[str] = Counter()
+        self.blockers: set[str] = set()
+        self.tried: set[str] = set()  # the checks for which a script was run
+
+    def examine(self) -> None:
+        self.device.seed(self.request.seed)
+        place = self.device.torch_device.type
+        try:
+            by_check = entries.samples_of(self.name, self.dtype, place, self.request.samples)
+        except Exception as error:
+            self.row.unbuilt = f"{self.name}: making its samples raised {headline(error)}"
+            self.save("")
+            return
+        if not any(by_check.values()):
+            reason = f"PyTorch has no samples of it in {self.request.precision} for this device."
+            self.cells[RUNS].append(not_applicable(RUNS, reason))
+        for check, samples in by_check.items():
+            if samples:
+                self._keep(check)
+                self._judge(check, self._run(check, samples))
+        self._keep("")
+
+    def _run(self, check: str, samples: list[Sample]) -> list[tuple[Sample, whole.Phases]]:
+        """Run each sample unobserved, and return what came of those that ran."""
+        ran, raised = [], dict[str, Finding]()
+        for sample in samples:
+            got: whole.Phases = {}
+            try:
+                with counting_fallbacks(self.device, self.fallbacks):
+                    for phase, tensors in sample.phases(self.device.torch_device):
+                        got[phase] = read(tensors, self.device)
+            except Exception as error:
+                phase = BACKWARD if got else FORWARD
+                if self._must_run(check, sample, phase):
+                    place = f"{self.name}: {_column(check, phase)}"
+                    detail = f"The {phase} pass on {sample} raises {headline(error)}"
+                    finding = Finding(place, exception=headline(error), detail=detail)
+                    raised.setdefault(finding.exception or "", finding)
+                    self._note_raising(sample, phase, finding)
+            ran += [(sample, got)] if got else []
+        if raised:
+            self.cells[RUNS].append(judge(RUNS, raised.values(), ""))
+        elif ran:
+            self.cells[RUNS].append(
+                Check(RUNS, Status.PASSED, detail="The device runs its samples.")
+            )
+        return ran
+
+    def _must_run(self, check: str, sample: Sample, phase: str) -> bool:
+        """Return whether it is the device's fault if the sample raises.
+
+        PyTorch promises its CPU the plain samples. In place, some need another type than they have.
+        """
+        is_promised = self.device.torch_device.type == "cpu" and check != IN_PLACE
+        return is_promised or phase in whole.on_cpu(sample)
+
+    def _note_raising(self, sample: Sample, phase: str, finding: Finding) -> None:
+        with suppress(Exception), Raising(self.blockers):
+            for _ in sample.phases(self.device.torch_device):
+                pass
+        if RUNS not in self.tried:
+            self._offer(RUNS, finding, [[sample]], phase)
+
+    def _judge(self, check: str, ran: list[tuple[Sample, whole.Phases]]) -> None:
+        surveyors = {
+            _column(check, phase): Surveyor(self.device) for _, got in ran for phase in got
+        }
+
+        def watch(phase: str) -> AbstractContextManager[None]:
+            return surveyors[_column(check, phase)].watching(1, lambda _: "")
+
+        for sample, got in ran:
+            for _ in sample.phases(self.device.torch_device, None, watch, BACKWARD in got):
+                pass
+        surveys = {name: one.finish(reproduce=False) for name, one in surveyors.items()}
+        is_steady = whole.has_one_answer(self.name) and not any(map(_draws, surveys.values()))
+        wholes = [whole.compared(self.name, *one, self.dtype) for one in ran] if is_steady else []
+        for name, survey in surveys.items():
+            phases = [phase for phase in (FORWARD, BACKWARD) if _column(check, phase) == name]
+            found = [(n, p, one[p]) for n, one in enumerate(wholes) for p in phases if p in one]
+            self._add_kernels(name, survey, surveyors[name], bool(found))
+            # A wrong kernel, or a wrong forward pass, says more than all that follows from it.
+            is_explained = any(
+                cell.status is Status.FAILED
+                for cause in (FORWARD, BACKWARD, name)
+                for cell in self.cells.get(cause, ())
+            )
+            if found and not is_explained:
+                self._add_whole(name, found, [sample for sample, _ in ran])
+
+    def _add_kernels(self, name: str, survey: Survey, surveyor: Surveyor, has_whole: bool) -> None:
+        """Add the judge's verdicts: on the calls as they came, and on their repeats."""
+        for column in (name, LAYOUTS) if survey.repeats else (name,):
+            faults = {
+                p: w for p, w in survey.faults.items() if bool(w.layout) == (column == LAYOUTS)
+            }
+            rows = {key: w for key, w in survey.rows.items() if w.reading.share <= 1}
+            part = replace(survey, faults=faults, rows=rows, steps=[])
+            if not (faults or rows or survey.unjudged):
+                if not has_whole and column == name:
+                    reasons = " ".join({reason for _, reason in survey.not_compared})
+                    self.cells[name].append(Check(name, Status.SKIPPED, detail=reasons or _UNSEEN))
+                continue
+            cell = replace(judge_survey(part, least=0), name=column)
+            cell.evidence = {NOT_COMPARED: survey.not_compared.total() * (not has_whole)}
+            self._add(cell)
+            self.blockers |= {fault.operator for fault in faults.values()}
+            if faults and column not in self.row.reproducers:
+                worst = max(faults, key=lambda place: faults[place].reading.share)
+                if not isinstance(shown := surveyor.reproducer(worst), str):
+                    self.write_script(column, shown.files)
+
+    def _add_whole(
+        self, name: str, found: list[tuple[int, str, Finding]], samples: list[Sample]
+    ) -> None:
+        number, phase, worst = max(found, key=lambda one: share_of_limit(one[2]))
+        self._add(judge(name, [worst], "As a whole it agrees with float64."))
+        if share_of_limit(worst) > 1:
+            # A compiler's cache may hand a call the graph of an earlier one.
+            self._offer(name, worst, [[samples[number]], samples[: number + 1]], phase)
+
+    def _add(self, cell: Check) -> None:
+        cell.where = f"{self.name}: {cell.where}"
+        for finding in cell.findings:
+            finding.where = f"{self.name}: {finding.where}"
+        self.cells[cell.name].append(cell)
+
+    def _offer(self, name: str, finding: Finding, tries: list[list[Sample]], phase: str) -> None:
+        self.tried.add(name)
+        title = f"{self.name} fails in {self.request.precision} on {self.device.name}"
+        for samples in tries:
+            files = script(title, samples, self.device, phase == BACKWARD, finding.limit or 1e9)
+            if shows_fault(files, self.device.serves_one_process):
+                self.write_script(name, files)
+                return
+
+    def _keep(self, doing: str) -> None:
+        order = (RUNS, FORWARD, BACKWARD, IN_PLACE, LAYOUTS, LARGE)
+        self.row.checks = [joined(name, self.cells[name]) for name in order if self.cells.get(name)]
+        self.row.fallbacks, self.row.blocked_by = dict(self.fallbacks), sorted(self.blockers)
+        self.save(doing)
+
+
+_UNSEEN = "It calls no kernel that the kit can see, and the CPU has no float64 form of it."
+
+
+def _column(check: str, phase: str) -> str:
+    return phase if check == FORWARD else check
+
+
+def _draws(survey: Survey) -> bool:
+    """Return whether a kernel draws random numbers, which are others on the CPU."""
+    names = {key[0] for key in (*survey.rows, *survey.not_compared)}
+    packets = [getattr(torch.ops.aten, name[5:]) for name in names if name.startswith("aten.")]
+    forms = [getattr(packet, form) for packet in packets for form in packet.overloads()]
+    return any(torch.Tag.nondeterministic_seeded in form.tags for form in forms)

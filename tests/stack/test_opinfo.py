@@ -1,0 +1,149 @@
+"""The rows of `opinfo`, on a CPU whose kernels are made wrong."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kit.errors import InputError
+from kit.records import KEPT_VARIABLE
+from kit.results import Status
+from kit.workloads.opinfo import OperatorSweep, entries, whole
+from kit.workloads.opinfo import row as rows
+from kit.workloads.opinfo.samples import Sample
+from kit.workloads.opinfo.script import script
+from kit.workloads.sweep.messages import SweepRequest
+
+aten = torch.ops.aten
+
+
+@contextmanager
+def kernel(operator, change):
+    """Give 32-bit and 16-bit calls another result. The judge's own, in float64, stay right."""
+
+    class Faulty(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            is_hit = func.overloadpacket is operator and result.dtype is not torch.float64
+            return change(result, *args) if is_hit else result
+
+    with Faulty():
+        yield
+
+
+@pytest.fixture
+def examine(tmp_path, monkeypatch):
+    # A fault that is planted in this process is not in a script's.
+    monkeypatch.setattr(rows, "shows_fault", lambda *_: "")
+    monkeypatch.setattr(rows.Surveyor, "reproducer", lambda *_: "")
+
+    def examined(name, precision="float32"):
+        request = SweepRequest("cpu", None, (1, 1), precision, 0, None, 1, 1, tmp_path, samples=4)
+        (process := rows.Row(request, name)).examine()
+        return process.row
+
+    return examined
+
+
+def red(row):
+    return {cell.name for cell in row.checks if cell.applicable and not cell}
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["erfinv", "softmax", "sort", "uniform", "optim.AdamW"])
+def test_a_right_operator_passes(examine, name, precision):
+    row = examine(name, precision)
+    assert not red(row)
+    assert {"runs", "forward"} <= {cell.name for cell in row.checks if cell}
+
+
+def lacking(*_):
+    raise NotImplementedError("no such kernel")
+
+
+FAULTS = {
+    "forward": ("erf", aten.erf, lambda y, x: y * 1.001, {"forward"}),
+    "backward": ("tanh", aten.tanh_backward, lambda y, *_: -y, {"backward"}),
+    "in place": ("exp", aten.exp_, lambda y, x: y.mul_(1.001), {"in-place"}),
+    "layout": ("sin", aten.sin, lambda y, x: y if x.is_contiguous() else y * 0, {"layouts"}),
+    "long sum": ("mm", aten.mm, lambda y, a, b: y * 1.01 if a.shape[1] > 999 else y, {"large"}),
+    "optimizer": ("optim.AdamW", aten.addcdiv_, lambda y, *_: y.mul_(1.001), {"forward"}),
+    "draws": ("cauchy", aten.cauchy_, lambda y, *_: y.mul_(1.2), {"large"}),
+    "missing": ("erfinv", aten.erfinv, lacking, {"runs"}),
+    "missing backward": ("tanh", aten.tanh_backward, lacking, {"runs"}),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_kernel_fails_its_own_cell_and_is_named(examine, fault):
+    name, operator, change, cells = FAULTS[fault]
+    with kernel(operator, change):
+        row = examine(name)
+    assert red(row) == cells
+    assert row.blocked_by == [str(operator)]
+    assert all(f.where.startswith(f"{name}: ") for cell in row.checks for f in cell.findings)
+
+
+def test_an_entry_with_no_samples_in_a_precision_is_neither_right_nor_wrong(examine):
+    [runs] = examine("linalg.eigh", "bf16").checks
+    assert (runs.status, runs.applicable) == (Status.SKIPPED, False)
+
+
+def test_a_wrong_formula_of_right_kernels_shows_as_a_whole():
+    sample = Sample(torch.tanh, (torch.linspace(-1, 1, 9).requires_grad_(),))
+    got = whole.on_cpu(sample)
+    got["backward"][0] *= 1.01
+    found = whole.compared("tanh", sample, got, torch.float32)
+    assert found["forward"].measured < found["forward"].limit
+    assert found["backward"].measured > found["backward"].limit
+
+
+def test_a_tie_that_is_broken_another_way_is_no_fault():
+    sample = Sample(lambda x: x.max(0).values, (torch.tensor([2.0, 2, 1], requires_grad=True),))
+    got = {"backward": [whole.on_cpu(sample)["backward"][0][[1, 0, 2]]]}
+    found = whole.compared("max", sample, got, torch.float32)["backward"]
+    assert 1 < found.measured < found.limit
+
+
+def test_names_take_variants_wildcards_and_a_last_part():
+    chosen, _ = entries.select("div, gelu,torch.erfinv,optim.Adam*")
+    assert {"div.floor_rounding", "nn.functional.gelu", "erfinv", "optim.AdamW"} <= {*chosen}
+    assert "true_divide" not in chosen
+    with pytest.raises(InputError, match="erfinv"):
+        entries.select("erfinw")
+
+
+@pytest.mark.e2e
+def test_the_script_of_a_right_call_says_so(cpu, tmp_path):
+    samples = entries.samples_of("einsum", torch.float32, "cpu", 3)["forward"]
+    for name, content in script("einsum", samples, cpu, True, 1e-5).items():
+        (tmp_path / name).write_bytes(content)
+    run = subprocess.run([sys.executable, "reproduce.py"], cwd=tmp_path, capture_output=True)
+    assert run.stdout.endswith(b"right\n"), run.stderr
+
+
+@pytest.mark.e2e
+def test_importing_the_samples_starts_no_gpu():
+    code = """if True:
+        import torch
+        torch.cuda.is_available = lambda: True
+        torch.cuda._lazy_init = lambda: 1 / 0
+        import kit.private.opinfo
+        torch.backends.cudnn.enabled = False
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.e2e
+def test_a_crash_costs_one_row(tmp_path, monkeypatch):
+    crash = "import os, torch\ntorch.erfinv = lambda x: os.abort()"
+    (tmp_path / "sitecustomize.py").write_text(crash)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv(KEPT_VARIABLE, str(tmp_path))
+    (sweep := OperatorSweep("cpu", "erfinv,erf")).run()
+    runs, forward = sweep.checks("runs", "forward")
+    assert [finding.where for finding in runs.findings] == ["erfinv: forward"]
+    assert "SIGABRT" in runs.detail and forward
