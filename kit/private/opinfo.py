@@ -4,11 +4,12 @@ from unittest import mock
 
 import torch
 
-# The import would ask a GPU for its capability, and no fork can use CUDA after that.
-with mock.patch.object(torch.cuda, "is_available", lambda: False):
+with (
+    # The import would ask a GPU for its capability, and no fork can use CUDA after that.
+    mock.patch.object(torch.cuda, "is_available", lambda: False),
+    # It would also forbid setting a back end's flags, as an adapter does to turn TF32 off.
+    mock.patch.object(torch.backends, "disable_global_flags", lambda: None),
+):
     from torch.testing._internal.common_device_type import onlyCUDA as only_cuda
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.common_optimizers import optim_db
-
-# The import also forbids changing a back end's flags, as TF32.
-torch.backends.__allow_nonbracketed_mutation_flag = True  # type: ignore[attr-defined]

@@ -69,6 +69,27 @@ def test_the_folder_is_current_and_survives_the_jobs_end(job, number):
     assert (output, found.exit_code) == ((b"saved\n", 0) if number == signal.SIGTERM else (b"", 5))
 
 
+COUNTS_SIGNALS = """
+import signal, time
+got = []
+signal.signal(signal.SIGTERM, lambda *_: got.append(1))
+print(flush=True)
+time.sleep(3)
+print(len(got))
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_the_job_gets_each_signal_once(send):
+    command = sys.executable, "-m", "kit", "watch", "--", sys.executable, "-c", COUNTS_SIGNALS
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        process.stdout.readline()
+        for _ in range(2):
+            time.sleep(0.8)
+            send(process.pid, signal.SIGTERM)
+        assert process.stdout.read() == b"2\n"
+
+
 @pytest.mark.slow("ranks")
 @pytest.mark.parametrize("drift", [[], ["--drift-at", "150"]])
 def test_a_rank_that_drifts_is_named_with_its_steps(job, drift, monkeypatch):

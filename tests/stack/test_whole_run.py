@@ -2,6 +2,8 @@
 
 import json
 import random
+import time
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -188,3 +190,70 @@ def test_a_curve_keeps_its_size_its_peaks_and_its_nans():
     curve = keeper.curve()
     assert 100 <= len(curve.steps) <= 200 and curve.steps[-1] == 50_000
     assert sorted(set(curve.values) - {None}) == [1, 9] and curve.values.count(None) == 1
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.dice = nn.Linear(6, 32), torch.Generator().manual_seed(1)
+        self.mean = nn.Parameter(torch.zeros(6), requires_grad=False)
+
+    def forward(self, x):
+        self.mean.data.lerp_(x.mean(0), 0.1)
+        noisy = x - self.mean + torch.randn(x.shape, generator=self.dice)
+        return (1 + self.layer(noisy).tanh() / 9).prod(-1)
+
+
+def test_neither_a_repeat_nor_a_sample_changes_a_model_with_a_state_and_a_product():
+    def train():
+        optimizer = torch.optim.Adam((model := Stateful()).parameters())
+        for step in range(9):
+            loss = (model(torch.randn(8, 6)) - (torch.nan if step == 5 else 2)).square().mean()
+            if torch.isfinite(loss):
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return [weight.tolist() for weight in model.parameters()]
+
+    with kit.watch(whole_run=True) as run:
+        weights = train()
+    assert weights == train() and not run.checks["finite"]
+
+
+@pytest.mark.parametrize("clips", [True, False])
+def test_a_nan_fails_although_no_update_follows_it(clips):
+    with kit.watch(whole_run=True) as run:
+        job = Job(late=lambda x: (x - 9).log()).run(LATE - 1)
+        job.step = LATE
+        job(batch()[0]).sum().backward()
+        if clips:
+            nn.utils.clip_grad_norm_(job.parameters(), 1)
+    assert "aten.log" in run.checks["finite"].detail
+
+
+def test_a_buffer_that_ends_as_nan_fails_and_a_mask_does_not():
+    (job := Job()).register_buffer("mask", torch.tensor([-torch.inf]))
+    with kit.watch(whole_run=True) as run:
+        job.run(4).norm.running_var[0] = torch.nan
+    assert [f.where for f in run.checks["finite"].findings] == ["norm.running_var at the end"]
+
+
+def test_a_validation_with_gradients_does_not_pile_up_its_batches(monkeypatch):
+    monkeypatch.setattr(numbers, "_MOST_BYTES", 1000)
+    with kit.watch(whole_run=True):
+        job, batches = Job().run(4), []
+        for _ in range(50):
+            job(inputs := torch.randn(20, 6))
+            batches.append(weakref.ref(inputs))
+        assert sum(ref() is not None for ref in batches) < 5
+
+
+def test_a_pause_of_the_jobs_own_is_not_charged_to_sampling(cpu):
+    sampler = surveys.Surveys(str)
+    for step in range(3):
+        sampler.end(step)
+    sampler.begin(3, cpu, [])
+    time.sleep(0.3)
+    sampler.end(3)
+    assert sampler._credit > -0.1

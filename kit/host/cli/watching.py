@@ -34,7 +34,7 @@ def watch(
         allowing.unknown_checks(allowing.parse_allowances(allow or []), ()), set()
     )
     allowances = allowing.parse_allowances(allowing.with_configured(allow))
-    check_folder(out, False, ())
+    check_folder(out, None, ())
     with claimed(out, False) as folder:
         tell(f"kit watch: the report is kept current in {folder / 'index.html'}")
         status, run = follow(command, folder, allowances, command_line(), tell)

@@ -32,8 +32,11 @@ def case_folder(case_id: str) -> Path:
     return Path("cases", case_id.replace("/", "@"))
 
 
-def check_folder(out: Path | None, resume: bool, case_ids: Collection[str]) -> None:
-    """Refuse a folder in which the run would overwrite or drop something."""
+def check_folder(out: Path | None, resume: bool | None, case_ids: Collection[str]) -> None:
+    """Refuse a folder in which the run would overwrite or drop something.
+
+    `resume` is None for a command that has no such option.
+    """
     if out is None:
         if resume:
             raise InputError("--resume needs the folder of the earlier run.", "Give it with --out.")
@@ -44,7 +47,8 @@ def check_folder(out: Path | None, resume: bool, case_ids: Collection[str]) -> N
     except OSError as error:
         raise _unwritable(out, error) from None
     if not resume:
-        raise InputError(f"{out} is not empty.", "Choose a new folder, or continue with --resume.")
+        other = "leave out --out" if resume is None else "continue with --resume"
+        raise InputError(f"{out} is not empty.", f"Choose a new folder, or {other}.")
     if (out / "results.json").exists():
         read_run(out)  # refuses a later format
     if not (out / _MARK).exists() and not any(out.glob(f"cases/*/{_RECORD}")):

@@ -25,6 +25,7 @@ from kit.machine import describe_machine
 from kit.results import RunResult, Status
 
 _SECONDS, _SHARE = 2, 0.003  # between two writings at least; of one core's time
+_SECONDS_TO_SPREAD = 0.2  # of a signal that is sent to one process after another
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -82,15 +83,24 @@ def follow(
 
 @contextmanager
 def _passing_signals(job: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Leave each signal to the job, which may want to save a checkpoint first."""
+    """Have the job get each signal once: a second would cut short the checkpoint that it saves.
+
+    A terminal or a scheduler signals all our processes. An idle one tells when that has happened.
+    """
+
+    def witness() -> subprocess.Popen[bytes]:
+        return undo.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
 
     def pass_on(number: int, _frame: object) -> None:
-        with suppress(OSError):  # the terminal has sent Ctrl-C to the job too
-            if number == signal.SIGINT and os.tcgetpgrp(0) == os.getpgrp():
-                return
-        job.send_signal(number)
+        try:
+            witnesses[-1].wait(_SECONDS_TO_SPREAD)
+        except subprocess.TimeoutExpired:
+            job.send_signal(number)
+        else:
+            witnesses.append(witness())
 
     with ExitStack() as undo:
+        witnesses = [witness()]
         for number in _PASSED_ON:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 undo.callback(signal.signal, number, signal.signal(number, pass_on))

@@ -10,7 +10,7 @@ from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kit.errors import headline
@@ -57,10 +57,12 @@ class Numbers(Probe):
         if self.open:
             self.open.add(call, result, generators)
 
-    def before_model(self) -> Any:
+    def before_model(self, model: nn.Module) -> Any:
         """Return the generators' states, if this call is to be kept."""
         if self.wrong or not (self.loop.may_listen and torch.is_grad_enabled()):
             return None
+        if self.open and model in self.open.models and self.open.size > _MOST_BYTES:
+            self.open = None  # as in a validation without no_grad, whose batches would pile up
         self.open = self.open or Pass(self.loop.device.torch_device)
         return self.open.before_model()
 
@@ -80,6 +82,13 @@ class Numbers(Probe):
 
     def clipped(self, norm: Any) -> None:
         self._clipped = _local(norm) if isinstance(norm, Tensor) else None
+        self.check_loss()  # a loop may skip the update for this norm
+
+    def check_loss(self) -> None:
+        """Look at the losses since the last update, unless a reading would cut a graph."""
+        is_due = not (self.wrong or self.loop.device.is_lazy)
+        if is_due and not math.isfinite(loss := _total(self._losses)):
+            self._found("loss", loss, [*filter(_is_wrong, self._passes)][:1])
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.loop.device.is_lazy:  # a reading would cut its graph
@@ -87,11 +96,8 @@ class Numbers(Probe):
         norm, is_whole = self._gradient_norm(optimizer)
         if is_whole:
             self.norm.add(self.loop.number, norm)
-        if self.wrong:
-            return
-        if not math.isfinite(loss := _total(self._losses)):
-            self._found("loss", loss, [*filter(_is_wrong, self._passes)][:1])
-        elif not math.isfinite(norm):
+        self.check_loss()
+        if not (self.wrong or math.isfinite(norm)):
             self._found("gradient", norm, self._passes, backward=True)
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -129,8 +135,7 @@ class Numbers(Probe):
     def _drop_skipped(self) -> None:
         """Forget a step that the scaler skipped for its gradients. Its loss must be finite."""
         if self._passes:
-            if not (self.wrong or math.isfinite(loss := _total(self._losses))):
-                self._found("loss", loss, [*filter(_is_wrong, self._passes)][:1])
+            self.check_loss()
             self._losses, self._passes, self._clipped = [], [], None
 
     def _gradient_norm(self, optimizer: Optimizer) -> tuple[float, bool]:

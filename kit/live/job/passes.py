@@ -20,6 +20,7 @@ from kit.replay.operation import Operation
 from kit.tensors import is_dense, named_tensors
 
 _MOST_CALLS = 512  # of one pass
+_LARGEST_STATE = 1 << 22  # values of a frozen weight that is put back after a repeat
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,14 @@ class Pass:
             undo.callback(draws.set_host_random_state, draws.host_random_state())
             for buffer in buffers:  # batch norm moves its statistics, and counts no version
                 undo.callback(buffer.data.copy_, buffer.detach().clone())
+            for weight in (w for model in self.models for w in model.parameters()):
+                # A moving average or a codebook may be a frozen weight.
+                if (
+                    not weight.requires_grad
+                    and type(weight) is nn.Parameter
+                    and weight.numel() <= _LARGEST_STATE
+                ):
+                    undo.callback(weight.data.copy_, weight.detach().to("cpu", copy=True))
             undo.enter_context(reachable_kept(self.models))
             undo.enter_context(torch.enable_grad())
             yield

@@ -13,6 +13,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import torch
+from torch import nn
+
 from kit.checks import table
 from kit.checks.judge import not_applicable
 from kit.errors import AbsentError, UnjudgedError
@@ -22,6 +25,7 @@ from kit.live.saving import installed_packages
 from kit.replay.layout import count_non_finite
 from kit.results import CaseResult, Check, Scope, Status
 from kit.secrets import Secrets
+from kit.tensors import is_dense
 from kit.watcher.evidence import Evidence, Later
 from kit.watcher.probes.lapses import LapseProbe
 from kit.watcher.timing import TimedSteps
@@ -31,6 +35,7 @@ if TYPE_CHECKING:
 
 CHECKS = ("finite", "loop", "operators")
 _OTHERS = "A whole run gets only the checks that cost little. `kit run` makes this one."
+_REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _TIMED = 50  # of the latest steps
 
 
@@ -94,7 +99,13 @@ class Reporter:
                 f"weight {n}": watcher.sharding.local(w) for n, w in enumerate(watcher.names.held())
             }
             total = sum(count_non_finite(weights, {}).values())
-            evidence.add(non_finite={"the weights at the end": total} if weights else {})
+            buffers = {
+                f"{name} at the end": count
+                for model, masks in watcher.masks.items()
+                for name, count in non_finite_buffers(model).items()
+                if name not in masks
+            }
+            evidence.add(non_finite={"the weights at the end": total} | buffers if weights else {})
         for probe in watcher.probes:
             if probe.failure and not numbers.wrong:
                 evidence.add(**{probe.part: Later(lambda p=probe: _raise(p.failure))})  # type: ignore[misc]
@@ -137,6 +148,13 @@ class Reporter:
         if watcher.has_compiled:
             return ["Inside compiled code, no operator is sampled and no layer's mode is watched."]
         return []
+
+
+def non_finite_buffers(model: nn.Module) -> dict[str, int]:
+    """Count the NaNs and infinities of each buffer that has any. Each is tested where it lies."""
+    real = ((n, b) for n, b in model.named_buffers() if is_dense(b) and b.dtype in _REAL)
+    counts = {name: int((~b.isfinite()).sum()) for name, b in real if not b.is_meta}
+    return {name: count for name, count in counts.items() if count}
 
 
 def _raise(cause: str) -> None:

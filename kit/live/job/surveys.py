@@ -23,6 +23,8 @@ SHARE = 0.008  # of the job's time
 _SAMPLE = 1 << 14  # values
 # A short job of quick steps would hardly be sampled. It gets up to 5 ms a step, and 10 s in all.
 _QUICK_STEP, _GRANT, _GRANTED_STEPS = 0.1, 0.05, 2000
+# Under a dispatch mode, autograd derives these by another formula, which rounds otherwise.
+_OTHER_FORMULA = ("aten.prod", "aten.cumprod", "aten._linalg_det")
 _CLEAR = 3  # times a limit. Among a long job's many samples, one may pass it narrowly by chance.
 
 
@@ -47,6 +49,12 @@ class Surveys:
             self._examiner.survey.steps.append(step)
             self._open.enter_context(recording(self._examiner, self._name_of, lasting, eager=False))
 
+    def before_backward(self) -> None:
+        """Stop sampling if it would change this step's gradients."""
+        survey = self._examiner.survey if self._examiner else Survey()
+        if any(key[0] in _OTHER_FORMULA for key in (*survey.rows, *survey.not_compared)):
+            self.pause()
+
     def pause(self) -> None:
         self._open.close()
 
@@ -63,7 +71,9 @@ class Surveys:
             return False
         # The first step is no measure, since it warms up.
         plain = statistics.median(self._seconds) if len(self._seconds) > 1 else 0
-        self._credit -= max(seconds - plain, examiner.seconds) if plain else examiner.seconds
+        # Far beyond the kit's own work, the time went to the job's, as to a checkpoint.
+        extra = min(seconds - plain, 3 * (examiner.seconds + plain)) if plain else 0
+        self._credit -= max(extra, examiner.seconds)
         self._sampler.next_step()
         return self._take(step, examiner.survey)
 

@@ -23,7 +23,7 @@ from kit.job.parts import write_part
 from kit.live.devices import adapter_for
 from kit.live.job.digests import Digests
 from kit.live.job.numbers import Numbers
-from kit.live.job.reporting import Reporter
+from kit.live.job.reporting import Reporter, non_finite_buffers
 from kit.live.job.surveys import Surveys
 from kit.live.ranks import world
 from kit.private.torch import DisableTorchFunction
@@ -68,6 +68,7 @@ class JobWatcher(Watcher):
         self._mode = Listening(self._heard)
         self._suspected: tuple[Tensor, float] | None = None
         self._paths = WeakIdKeyDictionary()
+        self.masks = WeakIdKeyDictionary()  # by model: the buffers that never were finite
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -85,8 +86,9 @@ class JobWatcher(Watcher):
         if self._process == os.getpid() and not self.reporter.has_ended:
             with self.guard():
                 self._settle_suspect()
-                self.numbers.tell(self.numbers.read)
                 self._listen_to_loop(False)
+                self.numbers.tell(self.numbers.check_loss)
+                self.numbers.tell(self.numbers.read)
                 self.surveys.end(self.number)
             self.reporter.has_ended = True
             self._write()
@@ -180,7 +182,9 @@ class JobWatcher(Watcher):
                 self._settle_suspect()
             self._listen_to_loop(False)
             self._find_device(None if self._has_device else next(model.parameters(), None))
-            generators = self.numbers.before_model()
+            generators = self.numbers.before_model(self.sharding.inner(model))
+            if model not in self.masks and not self.device.is_lazy:
+                self.masks[model] = non_finite_buffers(model).keys()
         self._depth = 1
         self._calling.close()  # so that the layers inside cost nothing
         try:
@@ -210,6 +214,7 @@ class JobWatcher(Watcher):
 
     def _before_backward(self, roots: Any) -> None:
         self._suspected = None
+        self.surveys.before_backward()
         self.losses.backward(roots, keeps=False)
 
     def _clip(self, plain: Callable[..., Any], call: Operation) -> Any:

@@ -61,6 +61,8 @@ def _keep(thing: Any, undo: ExitStack) -> Iterable[Any]:
     if kind is Tensor and not thing.requires_grad and thing.numel() <= _MOST_ELEMENTS:
         with suppress(RuntimeError):  # an inference tensor counts no changes
             undo.callback(_rewrite, thing, thing._version, thing.clone())
+    elif kind is torch.Generator:
+        undo.callback(thing.set_state, thing.get_state())
     elif kind is CellType:
         with suppress(ValueError):  # an empty one
             undo.callback(setattr, thing, "cell_contents", thing.cell_contents)
