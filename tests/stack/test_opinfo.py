@@ -40,8 +40,8 @@ def examine(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "shows_fault", lambda *_: "")
     monkeypatch.setattr(rows.Surveyor, "reproducer", lambda *_: "")
 
-    def examined(name, precision="float32"):
-        request = SweepRequest("cpu", None, (1, 1), precision, 0, None, 1, 1, tmp_path, samples=4)
+    def examined(name, precision="float32", device="cpu"):
+        request = SweepRequest(device, None, (1, 1), precision, 0, None, 1, 1, tmp_path, samples=4)
         (process := rows.Row(request, name)).examine()
         return process.row
 
@@ -58,6 +58,20 @@ def test_a_right_operator_passes(examine, name, precision):
     row = examine(name, precision)
     assert not red(row)
     assert {"runs", "forward"} <= {cell.name for cell in row.checks if cell}
+
+
+@pytest.mark.xla
+@pytest.mark.e2e
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("nn.functional.elu", {"backward"}),
+        ("nn.functional.logsigmoid", set()),  # its forward kernel saves another buffer
+        ("stft", set()),  # its backward pass has a view that overlaps itself
+    ],
+)
+def test_on_xla(examine, name, cells):
+    assert red(examine(name, device="xla-cpu")) == cells
 
 
 def lacking(*_):

@@ -102,6 +102,10 @@ class _Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if get_dispatch_mode(TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)  # as when DTensor works out a shape: no kernel runs
+        is_lazy_view = func is torch.ops.aten.as_strided.default and self.bench.device.is_lazy
+        if is_lazy_view and math.prod(args[1]) > args[0].numel():
+            # As it is unwatched. Under a mode, torch_xla cannot lower a view that overlaps itself.
+            func = torch.ops.aten.as_strided_copy.default
         if self.callers.is_evaluating_on:
             self.survey.notes.add(EVALUATION)
             return func(*args, **kwargs)

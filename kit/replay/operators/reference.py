@@ -98,6 +98,10 @@ def wide_settings(call: Call) -> dict[str, Any]:
         settings["storage_offset"] = call.argument("storage_offset") - offset
         if settings["storage_offset"] < 0:
             raise NotComparedError("It reads memory before its input, which is not kept.")
+        steps = zip(call.argument("size"), call.argument("stride"), strict=True)
+        last = settings["storage_offset"] + sum((side - 1) * stride for side, stride in steps)
+        if 0 < memory.stretch(call.argument("self")).numel() <= last:
+            raise NotComparedError("It reads memory after its input, which is not kept.")
     if re.fullmatch("_scaled_dot_product_flash_attention(_backward)?", plain_name(call.op)):
         settings["to_last_key"] = True  # the other kernels begin a causal mask at the first
     if "rms_norm" in plain_name(call.op) and "eps" in known and call.argument("eps") is None:

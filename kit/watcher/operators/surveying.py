@@ -26,6 +26,10 @@ class Surveyor:
     def __init__(self, device: Device, sampler: Sampler | None = None) -> None:
         self._examiner = Examiner(device, evidence_for, sampler)
 
+    def follow(self, earlier: Surveyor) -> None:
+        """Judge backward calls by what the forward calls under another surveyor have saved."""
+        self._examiner.judge = earlier._examiner.judge
+
     def watching(
         self, step: int, name_of: Callable[[nn.Module], str], lasting: Sequence[Any] | None = None
     ) -> AbstractContextManager[None]:

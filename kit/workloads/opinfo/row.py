@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from kit.checks.judge import judge, not_applicable
+from kit.checks.judge import judge, not_applicable, unjudged
 from kit.checks.replay.operators import judge_survey
 from kit.errors import headline
 from kit.replay.operators.survey import Survey
@@ -98,8 +98,7 @@ class Row(RowProcess):
 
     def _note_raising(self, sample: Sample, phase: str, finding: Finding) -> None:
         with suppress(Exception), Raising(self.blockers):
-            for _ in sample.phases(self.device.torch_device):
-                pass
+            list(sample.phases(self.device.torch_device))
         if RUNS not in self.tried:
             self._offer(RUNS, finding, [[sample]], phase)
 
@@ -108,12 +107,17 @@ class Row(RowProcess):
             _column(check, phase): Surveyor(self.device) for _, got in ran for phase in got
         }
 
+        if BACKWARD in surveyors:
+            surveyors[BACKWARD].follow(surveyors[FORWARD])
+
         def watch(phase: str) -> AbstractContextManager[None]:
             return surveyors[_column(check, phase)].watching(1, lambda _: "")
 
         for sample, got in ran:
-            for _ in sample.phases(self.device.torch_device, None, watch, BACKWARD in got):
-                pass
+            try:
+                list(sample.phases(self.device.torch_device, None, watch, BACKWARD in got))
+            except Exception as error:
+                self._add(unjudged(check, f"It raises only under the judge: {headline(error)}"))
         surveys = {name: one.finish(reproduce=False) for name, one in surveyors.items()}
         is_steady = whole.has_one_answer(self.name) and not any(map(_draws, surveys.values()))
         wholes = [whole.compared(self.name, *one, self.dtype) for one in ran] if is_steady else []
