@@ -101,6 +101,27 @@ def test_most_architectures_are_built_and_no_red_cell_is_unexplained(tmp_path):
         assert sum(not row["unbuilt"] for row in some) >= share * len(some)
 
 
+@pytest.mark.e2e
+def test_a_wrong_gradient_on_xla_is_known_and_has_a_script(tmp_path):
+    code, cases = kit(tmp_path, "run", "opinfo/xla-cpu", "-p", "names=erfinv,nn.functional.elu")
+    [case] = cases.values()
+    assert code == 0 and having("known", cases) == {f"{case['id']}: backward"}
+    erfinv, elu = sorted(case["architectures"], key=lambda row: row["model_type"])
+    assert check_of(erfinv, "backward")["status"] == "passed"
+    assert "import kit" not in (tmp_path / elu["reproducers"]["backward"]).read_text()
+
+
+@pytest.mark.slow("architectures")
+@pytest.mark.parametrize("variant", ["", "+bf16", "+fp16"])
+def test_most_operators_are_compared_and_no_red_cell_is_unexplained(tmp_path, variant):
+    code, cases = kit(tmp_path, "run", f"opinfo{variant}/cpu")
+    [case] = cases.values()
+    assert (code, case["warnings"]) == (0, [])
+    supported = check_of(case, "runs")["evidence"]["comparisons"]
+    assert supported > 500
+    assert check_of(case, "forward")["evidence"]["not compared"] < 0.05 * supported
+
+
 @pytest.mark.slow("releases")
 def test_a_model_that_widens_its_picture_tokens_itself_has_the_right_loss(tmp_path):
     (pins := tmp_path / "pins.txt").write_text("transformers==4.44.2\n")
@@ -129,7 +150,7 @@ def test_nightly(tmp_path, stack):
     plain = ["run", "--suite", "nightly", "--stack", stack, "--no-skips"]
     code, cases = kit(tmp_path, *(run_arguments() if stack == "xla" else plain))
     assert code == 0
-    assert len(cases) == 9
+    assert len(cases) == 10
     assert not any(case["warnings"] for case in cases.values())
     for name in ("accelerate", "bert-multi", "llama-fsdp", "sd2-spmd"):
         assert check_of(cases[f"{name}/xla-cpu@{stack}"], "clean-exit")["status"] == "passed"

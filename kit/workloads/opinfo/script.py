@@ -96,6 +96,6 @@ class _LastCall(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = resolve_name(func) or ""
         if name and not name.endswith("__get__") and "seed" not in name:
-            copies = tree_map_only(Tensor, Tensor.clone, (args, kwargs or {}))
-            self.call = re.sub(r"^aten\.", "torch.ops.aten.", name), *copies
+            given, named = tree_map_only(Tensor, Tensor.clone, (args, kwargs or {}))
+            self.call = re.sub(r"^aten\.", "torch.ops.aten.", name), given, named
         return func(*args, **(kwargs or {}))

@@ -117,6 +117,17 @@ def test_a_trial_is_judged_by_the_offending_cell_alone(rows, verdict):
     assert symptom.judge(sweep_of(*rows))[0] is verdict
 
 
+def test_a_search_names_an_operator_by_its_own_parameter(compared):
+    old, new = (
+        sweep_of(one, case_id="opinfo/cpu@stock", parameters={"names": None, "part": None})
+        for one in (
+            row("erf", Check("forward", Status.PASSED)),
+            row("erf", wrong("erf", "forward")),
+        )
+    )
+    assert "-p names=erf --check forward" in str(compared([old], [new]))
+
+
 @pytest.mark.slow("bisect")
 def test_a_search_runs_the_whole_sweep_only_once_at_each_end(shop):
     errors = "import library\nERRORS = {'a': 0, 'b': 0, 'c': 5} | getattr(library, 'ERRORS', {})"

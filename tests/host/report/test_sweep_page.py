@@ -9,9 +9,18 @@ from rich.console import Console
 
 from kit.host.report import merge_runs, print_recap
 from kit.host.report.rows import alone
-from kit.results import Check, Status, Timing
+from kit.results import Architecture, Check, Status, Timing
 from tests.host.report.runs import FAULT, passed, run_of, write_case, write_run
-from tests.host.report.swept import COLUMNS, mixed_rows, partly, row, sweep_of, unbuilt, wrong
+from tests.host.report.swept import (
+    COLUMNS,
+    crashed_row,
+    mixed_rows,
+    partly,
+    row,
+    sweep_of,
+    unbuilt,
+    wrong,
+)
 
 SUMMARY = (
     "7 architectures: 2 passed (1 only partly compared), 3 failed, 1 known and 1 not built by the "
@@ -51,6 +60,26 @@ def test_the_kits_failures_are_counted_apart_from_the_devices(page):
         "all 7 4 57% 2 1",
     ]
     assert texts(page, "#unbuilt li") == ["timm image classifier KeyError: 'patch_size'"]
+
+
+def test_an_operator_is_right_wrong_missing_or_on_the_cpu(tmp_path):
+    def operator(name, *cells, **fields):
+        return Architecture(name, checks=[Check("runs", Status.PASSED), *cells], **fields)
+
+    right = Check("forward", Status.PASSED)
+    rows = [
+        operator("abs", right),
+        operator("elu", right, wrong("elu", "backward")),
+        operator("erf", right, fallbacks={"aten::erf": 1}),
+        operator("qr", Check("forward", Status.SKIPPED)),
+        crashed_row("stft"),
+    ]
+    page = read(write_case(sweep_of(*rows, parameters={"names": None}), tmp_path))
+    assert texts(page, "#architectures .reason") == [
+        "5 operators: 1 right, 1 wrong, 1 missing, 1 on the CPU and 1 not judged."
+    ]
+    assert texts(page, "tr[data-case] th")[:2] == ["elu wrong", "stft missing"]
+    assert texts(page, "tr[data-case] code")[0].endswith("-p names=elu")
 
 
 def test_the_to_do_list_starts_with_what_blocks_most(page):
