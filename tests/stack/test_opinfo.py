@@ -67,6 +67,7 @@ def test_a_right_operator_passes(examine, name, precision):
     [
         ("nn.functional.elu", {"backward"}),
         ("nn.functional.logsigmoid", set()),  # its forward kernel saves another buffer
+        ("sgn", set()),  # which torch_xla refuses under any dispatch mode
         ("stft", set()),  # its backward pass has a view that overlaps itself
     ],
 )
@@ -110,7 +111,7 @@ def test_a_wrong_formula_of_right_kernels_shows_as_a_whole():
     sample = Sample(torch.tanh, (torch.linspace(-1, 1, 9).requires_grad_(),))
     got = whole.on_cpu(sample)
     got["backward"][0] *= 1.01
-    found = whole.compared("tanh", sample, got, torch.float32)
+    found = whole.compared("tanh", sample, got, 2**-24)
     assert found["forward"].measured < found["forward"].limit
     assert found["backward"].measured > found["backward"].limit
 
@@ -118,7 +119,7 @@ def test_a_wrong_formula_of_right_kernels_shows_as_a_whole():
 def test_a_tie_that_is_broken_another_way_is_no_fault():
     sample = Sample(lambda x: x.max(0).values, (torch.tensor([2.0, 2, 1], requires_grad=True),))
     got = {"backward": [whole.on_cpu(sample)["backward"][0][[1, 0, 2]]]}
-    found = whole.compared("max", sample, got, torch.float32)["backward"]
+    found = whole.compared("max", sample, got, 2**-24)["backward"]
     assert 1 < found.measured < found.limit
 
 
@@ -133,7 +134,7 @@ def test_names_take_variants_wildcards_and_a_last_part():
 @pytest.mark.e2e
 def test_the_script_of_a_right_call_says_so(cpu, tmp_path):
     samples = entries.samples_of("einsum", torch.float32, "cpu", 3)["forward"]
-    for name, content in script("einsum", samples, cpu, True, 1e-5).items():
+    for name, content in script("einsum", samples, cpu, True, 1e-5, "einsum").items():
         (tmp_path / name).write_bytes(content)
     run = subprocess.run([sys.executable, "reproduce.py"], cwd=tmp_path, capture_output=True)
     assert run.stdout.endswith(b"right\n"), run.stderr
@@ -160,4 +161,4 @@ def test_a_crash_costs_one_row(tmp_path, monkeypatch):
     (sweep := OperatorSweep("cpu", "erfinv,erf")).run()
     runs, forward = sweep.checks("runs", "forward")
     assert [finding.where for finding in runs.findings] == ["erfinv: forward"]
-    assert "SIGABRT" in runs.detail and forward
+    assert "SIGABRT. The sample is [20, 20]" in runs.detail and forward

@@ -39,6 +39,10 @@ def residual(call: Call) -> Reading:
     is_singular = plain_name(call.op) == "linalg_solve_triangular" and not _diagonal(matrix).all()
     if refused or is_singular or not matrix.isfinite().all():
         raise NotComparedError("Its matrix is singular or not finite, so no result is right.")
+    if plain_name(call.op) == "_linalg_svd" and results[0].numel():
+        shape = [*results[2].shape]
+        if shape[:-2] + shape[-1:] != [*matrix.shape[:-2], matrix.shape[-1]]:
+            return Reading("form", 1, 0, f"Its Vh has the shape {shape}.", "result 2")
     equations = (
         _solved(call, matrix, given, results[0]) if is_solver else _factored(call, matrix, results)
     )

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import traceback
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -59,7 +64,12 @@ class Row(RowProcess):
         for check, samples in by_check.items():
             if samples:
                 self._keep(check)
-                self._judge(check, self._run(check, samples))
+                ran = self._run(check, samples)
+                try:
+                    self._judge(check, ran)
+                except Exception as error:
+                    traceback.print_exception(error)
+                    self._add(unjudged(check, f"The kit raises {headline(error)}"))
         self._keep("")
 
     def _run(self, check: str, samples: list[Sample]) -> list[tuple[Sample, whole.Phases]]:
@@ -67,6 +77,7 @@ class Row(RowProcess):
         ran, raised = [], dict[str, Finding]()
         for sample in samples:
             got: whole.Phases = {}
+            self.note_place(f"The sample is {sample}.")
             try:
                 with counting_fallbacks(self.device, self.fallbacks):
                     for phase, tensors in sample.phases(self.device.torch_device):
@@ -80,6 +91,7 @@ class Row(RowProcess):
                     raised.setdefault(finding.exception or "", finding)
                     self._note_raising(sample, phase, finding)
             ran += [(sample, got)] if got else []
+        self.note_place("")
         if raised:
             self.cells[RUNS].append(judge(RUNS, raised.values(), ""))
         elif ran:
@@ -113,26 +125,32 @@ class Row(RowProcess):
         def watch(phase: str) -> AbstractContextManager[None]:
             return surveyors[_column(check, phase)].watching(1, lambda _: "")
 
-        for sample, got in ran:
-            try:
-                list(sample.phases(self.device.torch_device, None, watch, BACKWARD in got))
-            except Exception as error:
-                self._add(unjudged(check, f"It raises only under the judge: {headline(error)}"))
+        hidden = [one for one in ran if not self._is_watched(*one, watch)]
         surveys = {name: one.finish(reproduce=False) for name, one in surveyors.items()}
-        is_steady = whole.has_one_answer(self.name) and not any(map(_draws, surveys.values()))
-        wholes = [whole.compared(self.name, *one, self.dtype) for one in ran] if is_steady else []
+        wholes = []
+        if whole.has_one_answer(self.name) and not any(map(_draws, surveys.values())):
+            unit = _coarsest_unit(self.dtype, surveys.values())
+            wholes = [whole.compared(self.name, *one, unit) for one in ran]
         for name, survey in surveys.items():
+            survey.not_compared += Counter({(self.name, _REFUSES): len(hidden)})
             phases = [phase for phase in (FORWARD, BACKWARD) if _column(check, phase) == name]
             found = [(n, p, one[p]) for n, one in enumerate(wholes) for p in phases if p in one]
-            self._add_kernels(name, survey, surveyors[name], bool(found))
-            # A wrong kernel, or a wrong forward pass, says more than all that follows from it.
-            is_explained = any(
-                cell.status is Status.FAILED
-                for cause in (FORWARD, BACKWARD, name)
-                for cell in self.cells.get(cause, ())
-            )
-            if found and not is_explained:
+            self._add_kernels(name, survey, surveyors[name], bool(found) and not hidden)
+            if found:
                 self._add_whole(name, found, [sample for sample, _ in ran])
+
+    def _is_watched(self, sample: Sample, got: whole.Phases, watch: Callable[[str], Any]) -> bool:
+        """Run a sample under the judge. Return False if the back end refuses any dispatch mode."""
+        run = partial(sample.phases, self.device.torch_device, None, backward=BACKWARD in got)
+        try:
+            list(run(watch))
+        except Exception:
+            try:
+                list(run(lambda _: Raising(set())))
+            except Exception:
+                return False
+            raise
+        return True
 
     def _add_kernels(self, name: str, survey: Survey, surveyor: Surveyor, has_whole: bool) -> None:
         """Add the judge's verdicts: on the calls as they came, and on their repeats."""
@@ -160,8 +178,12 @@ class Row(RowProcess):
         self, name: str, found: list[tuple[int, str, Finding]], samples: list[Sample]
     ) -> None:
         number, phase, worst = max(found, key=lambda one: share_of_limit(one[2]))
-        self._add(judge(name, [worst], "As a whole it agrees with float64."))
-        if share_of_limit(worst) > 1:
+        # A wrong kernel, or a wrong forward pass, says more than all that follows from it.
+        causes = (cell for cause in (FORWARD, BACKWARD, name) for cell in self.cells.get(cause, ()))
+        if not any(cell.status is Status.FAILED for cell in causes):
+            self._add(judge(name, [worst], "As a whole it agrees with float64."))
+        is_red = any(cell.status is Status.FAILED for cell in self.cells[name])
+        if is_red and share_of_limit(worst) > 1 and name not in self.row.reproducers:
             # A compiler's cache may hand a call the graph of an earlier one.
             self._offer(name, worst, [[samples[number]], samples[: number + 1]], phase)
 
@@ -175,7 +197,9 @@ class Row(RowProcess):
         self.tried.add(name)
         title = f"{self.name} fails in {self.request.precision} on {self.device.name}"
         for samples in tries:
-            files = script(title, samples, self.device, phase == BACKWARD, finding.limit or 1e9)
+            files = script(
+                title, samples, self.device, phase == BACKWARD, finding.limit or math.inf, self.name
+            )
             if shows_fault(files, self.device.serves_one_process):
                 self.write_script(name, files)
                 return
@@ -188,6 +212,13 @@ class Row(RowProcess):
 
 
 _UNSEEN = "It calls no kernel that the kit can see, and the CPU has no float64 form of it."
+_REFUSES = "The back end raises under any dispatch mode, so its kernels cannot be seen."
+
+
+def _coarsest_unit(dtype: torch.dtype, surveys: Iterable[Survey]) -> float:
+    """Return one rounding in the shortest type of any kernel. Muon, for one, goes through bf16."""
+    types = {dtype, *(getattr(torch, key[1]) for survey in surveys for key in survey.rows)}
+    return max(torch.finfo(one).eps / 2 for one in types if one.is_floating_point)
 
 
 def _column(check: str, phase: str) -> str:

@@ -30,6 +30,7 @@ def run(call, device, wide=False):
     results = call(put, device)
     results = results if isinstance(results, (tuple, list)) else [results]
     results = [torch.as_tensor(result) for result in results if result is not None]
+    results = [result.abs() if ANY_SIGN else result for result in results]
     if BACKWARD:
         ends = [result for result in results if result.requires_grad]
         torch.manual_seed(0)
@@ -58,7 +59,7 @@ print("right")
 
 
 def script(
-    title: str, samples: Sequence[Sample], device: Device, backward: bool, limit: float
+    title: str, samples: Sequence[Sample], device: Device, backward: bool, limit: float, name: str
 ) -> dict[str, bytes]:
     """Return the files of a script that makes these calls, and judges the last."""
     tensors: dict[str, Tensor] = {}
@@ -73,11 +74,12 @@ def script(
         return "device" if isinstance(value, torch.device) else repr(value)
 
     calls = []
-    for name, args, kwargs in filter(None, map(_public_call, samples)):
+    for function, args, kwargs in filter(None, map(_public_call, samples)):
         given = [*map(text, args), *(f"{key}={text(value)}" for key, value in kwargs.items())]
-        calls.append(f"    lambda put, device: {name}({', '.join(given)}),")
+        calls.append(f"    lambda put, device: {function}({', '.join(given)}),")
     defined, data = definitions(tensors)
-    settings = f"BACKWARD, LIMIT = {backward}, {limit:.3g}"
+    any_sign = bool(re.search("svd|eig", name))  # of a vector
+    settings = f"BACKWARD, ANY_SIGN, LIMIT = {backward}, {any_sign}, {min(limit, 1e9):.3g}"
     lines = [*preamble(title, device), *defined, "CALLS = [", *calls, "]", settings]
     return {SCRIPT: ("\n".join(lines) + "\n" + _BODY).encode(), **data}
 

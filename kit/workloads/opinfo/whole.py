@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kit.replay.operators.numbers import is_real
-from kit.results import Finding
+from kit.results import Finding, share_of_limit
 from kit.workloads.opinfo.samples import HOST, Change, Sample, read
 from kit.workloads.opinfo.sweep import FORWARD
 
@@ -34,25 +34,26 @@ def has_one_answer(name: str) -> bool:
     return not re.fullmatch(_SEVERAL_ANSWERS, name, re.VERBOSE)
 
 
-def compared(name: str, sample: Sample, got: Phases, dtype: torch.dtype) -> dict[str, Finding]:
+def compared(name: str, sample: Sample, got: Phases, unit: float) -> dict[str, Finding]:
     """Return each phase's worst tensor. A phase that the CPU cannot repeat is left out."""
-    unit, found = torch.finfo(dtype).eps / 2, dict[str, Finding]()
-    true, others = on_cpu(sample, _wide), list[Phases]()
+    true, others, found = on_cpu(sample, _wide), list[Phases](), dict[str, Finding]()
     for phase in got.keys() & true.keys():
         count = 1 if phase == FORWARD and re.fullmatch(_SAVE_FOR_THEMSELVES, name) else None
+        findings = []
         for number, truth in enumerate(true[phase][:count]):
             error, limit = _error(got, phase, number, truth), _ROOM * unit
             if error > limit:
                 others = others or [*_right_ones(sample, unit)]
                 rounding = [_error(one, phase, number, truth) for one in others if phase in one]
                 limit = _ROOM * max(unit, *rounding)
-            if math.isfinite(limit) and (
-                phase not in found or error / limit > _share(found[phase])
-            ):
+            if math.isfinite(limit):
                 what = f"Result {number}" if phase == FORWARD else f"The gradient of input {number}"
-                found[phase] = Finding(
-                    "as a whole", error, limit, detail=_said(what, error, sample)
-                )
+                how = _how(got[phase][number : number + 1], truth, error)
+                detail = f"{what} {how}, though no kernel is wrong alone. The sample is {sample}."
+                measured = (error, limit) if math.isfinite(error) else (1, 0)
+                findings.append(Finding("as a whole", *measured, detail=detail))
+        if findings:
+            found[phase] = max(findings, key=share_of_limit)
     return found
 
 
@@ -65,15 +66,12 @@ def on_cpu(sample: Sample, change: Change | None = None) -> Phases:
     return found
 
 
-def _share(finding: Finding) -> float:
-    return (finding.measured or 0) / (finding.limit or 1)
-
-
-def _said(what: str, error: float, sample: Sample) -> str:
-    how = f"is off by {error:.2%} of its size"
-    if not math.isfinite(error):
-        how = "has another shape than the CPU's, or is not finite where that is"
-    return f"{what} {how}, though no kernel is wrong alone. The call is on {sample}."
+def _how(got: list[Tensor], truth: Tensor, error: float) -> str:
+    if not got:
+        return "is missing"
+    if got[0].shape != truth.shape:
+        return f"has the shape {list(got[0].shape)}, and not {list(truth.shape)}"
+    return f"is off by {error:.3g} of its size" if math.isfinite(error) else "is not finite"
 
 
 def _right_ones(sample: Sample, unit: float) -> Iterator[Phases]:

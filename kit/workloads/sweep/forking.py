@@ -27,7 +27,7 @@ from kit.launch.child import send_error, send_result
 from kit.records import FILES_VARIABLE, write_record
 from kit.results import Architecture, Finding, Status
 from kit.supervision import Exit
-from kit.workloads.sweep.messages import BUILT, RUNS, ChosenRows, SavedRow, SweepRequest
+from kit.workloads.sweep.messages import BUILT, PLACE, RUNS, ChosenRows, SavedRow, SweepRequest
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -116,6 +116,8 @@ def _closed(request: SweepRequest, name: str, ending: str, seconds: float) -> Sa
         row.unbuilt = f"While it was built, its process {ending}."
     elif saved.doing:
         detail = f"In the check {saved.doing}, its process {ending}."
+        with suppress(OSError):
+            detail = f"{detail} {(request.folder / name / PLACE).read_text('utf-8')}".strip()
         finding = Finding(f"{name}: {saved.doing}", exception=f"ProcessError: it {ending}")
         finding.detail = detail
         earlier = [f for check in row.checks if check.name == RUNS for f in check.findings]

@@ -11,6 +11,7 @@ from kit.fields import read_as
 from kit.results import Architecture, to_json
 
 BUILT, RUNS = "built", "runs"
+PLACE = "place.txt"  # in a row's folder
 STEP_CHECKS = (RUNS, "outputs", "gradients", "updates", "buffers", "operators")
 
 

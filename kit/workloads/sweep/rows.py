@@ -19,7 +19,7 @@ from kit.private.torch import TorchDispatchMode
 from kit.records import RECORDS_VARIABLE
 from kit.results import Architecture
 from kit.watcher.operators.keeping import SCRIPT, keep
-from kit.workloads.sweep.messages import BUILT, RUNS, SavedRow, SweepRequest
+from kit.workloads.sweep.messages import BUILT, PLACE, RUNS, SavedRow, SweepRequest
 
 _HOST_READS = "aten::_local_scalar_dense"  # a value that Python asks for is no missing kernel
 
@@ -38,6 +38,7 @@ class RowProcess(ABC):
         self.request, self.name, self.row = request, name, Architecture(name)
         # A device that does not open fails the row, which is not for that unbuilt.
         SavedRow(self.row, RUNS).write(request.folder)
+        self.note_place("")
         self.device = open_device(request.device)
         self.device.keep_few_graphs()
         self.save(BUILT)
@@ -48,6 +49,10 @@ class RowProcess(ABC):
 
     def save(self, doing: str) -> None:
         SavedRow(self.row, doing, workarounds=self.device.workarounds).write(self.request.folder)
+
+    def note_place(self, sentence: str) -> None:
+        """Say what is under way, in case the process dies of it. It costs less than `save`."""
+        (self.request.folder / self.name / PLACE).write_text(sentence, encoding="utf-8")
 
     def write_script(self, check: str, files: Mapping[str, bytes] | None) -> None:
         if files:
