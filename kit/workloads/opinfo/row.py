@@ -196,10 +196,9 @@ class Row(RowProcess):
     def _offer(self, name: str, finding: Finding, tries: list[list[Sample]], phase: str) -> None:
         self.tried.add(name)
         title = f"{self.name} fails in {self.request.precision} on {self.device.name}"
+        limit = math.inf if finding.limit is None else finding.limit
         for samples in tries:
-            files = script(
-                title, samples, self.device, phase == BACKWARD, finding.limit or math.inf, self.name
-            )
+            files = script(title, samples, self.device, phase == BACKWARD, limit, self.name)
             if shows_fault(files, self.device.serves_one_process):
                 self.write_script(name, files)
                 return
