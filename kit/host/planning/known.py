@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from math import isfinite
 from typing import Annotated, Any
 
 from packaging.utils import canonicalize_name
@@ -127,6 +128,8 @@ class KnownEntry(TomlTable):
         if self.exception is not None and not re.search(self.exception, finding.exception or ""):
             return False
         values = finding.evidence | {"measured": finding.measured}
+        if finding.limit is not None:  # results.json has null for NaN and infinity
+            values["finite"] = float(finding.measured is not None and isfinite(finding.measured))
         return all(
             (value := values.get(name)) is not None and low <= value <= high
             for name, (low, high) in self.expect.items()

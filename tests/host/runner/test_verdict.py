@@ -90,6 +90,16 @@ def test_a_known_fault_hides_no_other():
     assert "bias was expected" in verdict_of(Check("a", Status.PASSED)).warnings[0]
 
 
+def test_only_an_entry_that_says_so_explains_a_result_that_is_not_finite():
+    def explained(**expect):
+        entry = ENTRY.model_copy(update={"expect": expect})
+        findings = Finding("bn.var", None, 4), Finding("bn.var", 9, 4), Finding("bn.var")
+        return [entry.explains(finding) for finding in findings]
+
+    assert explained(finite=[0, 0]) == [True, False, False]
+    assert explained(measured=[4, float("inf")]) == [False, True, False]
+
+
 def test_a_known_fault_beside_a_failure_of_the_kit_is_an_error():
     slip = Finding("aten.mm", exception="TypeError: x", detail="The kit raises.", unjudged=True)
 
