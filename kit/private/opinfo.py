@@ -13,3 +13,4 @@ with (
     from torch.testing._internal.common_device_type import onlyCUDA as only_cuda
     from torch.testing._internal.common_methods_invocations import op_db
     from torch.testing._internal.common_optimizers import optim_db
+    from torch.testing._internal.opinfo.core import UnaryUfuncInfo as UnaryUfuncInfo

@@ -88,6 +88,9 @@ FAULTS = {
     "optimizer": ("optim.AdamW", aten.addcdiv_, lambda y, *_: y.mul_(1.001), {"forward"}),
     "draws": ("cauchy", aten.cauchy_, lambda y, *_: y.mul_(1.2), {"large"}),
     "missing": ("erfinv", aten.erfinv, lacking, {"runs"}),
+    "missing in place": ("erfinv", aten.erfinv_, lacking, {"runs"}),
+    "NaN is lost": ("sqrt", aten.sqrt, lambda y, x: y.nan_to_num(), {"forward"}),
+    "total": ("sum", aten.sum, lambda y, x, *_: y * 1.01 if x.shape == (70_001,) else y, {"large"}),
     "missing backward": ("tanh", aten.tanh_backward, lacking, {"runs"}),
 }
 
@@ -114,6 +117,51 @@ def test_a_wrong_formula_of_right_kernels_shows_as_a_whole():
     found = whole.compared("tanh", sample, got, 2**-24)
     assert found["forward"].measured < found["forward"].limit
     assert found["backward"].measured > found["backward"].limit
+
+
+def off_the_cpu(function):
+    """Return a sample of tanh, what the device made of it with `function`, and the verdicts."""
+    x = torch.linspace(-1, 1, 9).requires_grad_()
+    sample, got = Sample(torch.tanh, (x,)), whole.on_cpu(Sample(function, (x,)))
+    return sample, got, whole.compared("tanh", sample, got, 2**-24)
+
+
+def test_a_result_of_another_type_is_wrong():
+    found = off_the_cpu(lambda x: x.double().tanh())[2]["forward"]
+    assert found.measured > found.limit
+    assert "is float64[9], and on the CPU float32[9]" in found.detail
+
+
+def test_a_formula_that_changes_its_input_is_wrong():
+    found = off_the_cpu(lambda x: (x.tanh(), x.data.zero_())[0])[2]["forward"]
+    assert found.measured > found.limit
+    assert found.detail.startswith("After the call, input 0 is off")
+
+
+def test_a_result_that_lost_its_gradient_is_wrong():
+    assert whole.lost_gradient(*off_the_cpu(lambda x: x.detach().tanh())[:2])
+    assert not whole.lost_gradient(*off_the_cpu(torch.tanh)[:2])
+    counting = Sample(torch.argmax, (torch.ones(3, requires_grad=True),))
+    assert not whole.lost_gradient(counting, whole.on_cpu(counting))
+
+
+def test_on_the_cpu_a_result_does_not_set_its_own_limit():
+    sample = Sample(lambda x: x * (1 + 0.01 * (x.dtype is torch.float32)), (torch.ones(3),))
+    found = whole.compared("mul", sample, whole.on_cpu(sample), 2**-24, is_cpu=True)["forward"]
+    assert found.measured > found.limit
+
+
+@pytest.mark.parametrize(("scale", "is_wrong"), [(1, False), (0.9, True)])
+def test_a_dropout_that_is_not_rescaled_shows_in_its_distribution(scale, is_wrong):
+    [sample] = entries.samples_of("nn.functional.dropout", torch.float32, "cpu", 1)["large"]
+    got = {"forward": [whole.on_cpu(sample)["forward"][0] * scale]}
+    found = whole.drawn(sample, got, 2**-24)["forward"]
+    assert (found.measured > found.limit) == is_wrong
+
+
+def test_views_beside_a_kernel_with_no_reference_are_no_pass(examine):
+    cells = {cell.name: cell for cell in examine("linalg.lu_factor").checks}
+    assert cells["forward"].status is Status.SKIPPED
 
 
 def test_a_tie_that_is_broken_another_way_is_no_fault():

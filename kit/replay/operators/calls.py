@@ -15,7 +15,7 @@ from kit.replay.operators.arrays import as_tensor, np
 
 # Batch norm moves these, and its schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
-NO_CPU_FORM = "It has no float64 form on the CPU, and is left to the step replay."
+NO_CPU_FORM = "It has no float64 form on the CPU."
 
 
 class NotComparedError(Exception):

@@ -98,12 +98,17 @@ def _coins(draws: Array, chances: Array, grain: float) -> list[Reading]:
     return [Reading("distribution", abs(float((draws - chances).mean())), limit, sentence)]
 
 
+def largest_gap(count: int) -> float:
+    """Return how far in rank so many fair draws may be from their distribution."""
+    return math.sqrt(_SURPRISE / (2 * count))
+
+
 def _even(ranks: Array, grain: float) -> list[Reading]:
     """Judge whether `ranks` are uniform from 0 to 1, by the DKW inequality."""
     if outside := int(np.count_nonzero(~((ranks >= -grain) & (ranks <= 1 + grain)))):
         return [Reading("distribution", outside, 0, "{:.0f} draw(s) are out of range.")]
     sample = np.sort(ranks[:: len(ranks) // _MOST + 1])
     gap = float(np.abs(sample - (np.arange(len(sample)) + 0.5) / len(sample)).max())
-    limit = math.sqrt(_SURPRISE / (2 * len(sample))) + grain
+    limit = largest_gap(len(sample)) + grain
     sentence = "Its draws are {:.3g} from their distribution, by the largest gap in rank."
     return [Reading("distribution", gap, limit, sentence)]

@@ -124,7 +124,7 @@ class Judge:
         if is_near and on_cpu > _CLEARLY_RIGHT and share <= _LIKE_THE_CPU * on_cpu:
             raise NotComparedError(
                 "On the CPU too it gives another result in float64, so the kit has no reference "
-                "for it. It is left to the step replay."
+                "for it."
             )
 
     def against(self, call: Call, true: Results) -> list[Reading]:

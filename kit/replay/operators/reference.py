@@ -38,11 +38,9 @@ _SEVERAL_ANSWERS = r"_?linalg_(svd|eig.*|lstsq|lu.*|ldl.*|det|slogdet)|geqrf|_un
 
 def true_results(call: Call, change: Change | None = None) -> Results:
     if re.fullmatch(_SEVERAL_ANSWERS, plain_name(call.op)):
-        raise NotComparedError("It has several right results, and is left to the step replay.")
+        raise NotComparedError("It has several right results.")
     if plain_name(call.op).startswith("grid_sampler") and call.dtype.itemsize < 4:
-        raise NotComparedError(
-            "Its positions are lost in 16 bits, so it is left to the step replay."
-        )
+        raise NotComparedError("Its positions are lost in 16 bits.")
     if plain_name(call.op) in ("_dirichlet_grad", "_standard_gamma_grad"):
         raise NotComparedError("It is an approximation, by series whose terms cancel in float32.")
     if plain_name(call.op).startswith("mkldnn"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kit.errors import InputError, unknown_name
-from kit.private.opinfo import only_cuda, op_db, optim_db
+from kit.private.opinfo import UnaryUfuncInfo, only_cuda, op_db, optim_db
 from kit.private.torch import tree_map_only
 from kit.tensors import named_tensors
 from kit.workloads.opinfo.large import large_samples
@@ -82,11 +83,14 @@ def samples_of(
         plain = [
             replace(s, args=(s.args[0], *tree_map_only(Tensor, OnHost, s.args[1:]))) for s in plain
         ]
+    function = partial(_in_place, entry.inplace_variant)
     in_place = [
-        Sample(partial(_in_place, entry.inplace_variant), *_untrained((one.args, one.kwargs)))
+        Sample(function, *_untrained((one.args, one.kwargs)), out_of_place=one)
         for one, source in zip(plain, given, strict=True)
         if entry.inplace_variant and not source.broadcasts_input
     ]
+    if isinstance(entry, UnaryUfuncInfo) and dtype.is_floating_point:
+        plain += [_with_nan(one) for one in plain if one.args[0].numel() > 1][:1]
     large = [Sample(entry.op, *call) for call in large_samples(name, dtype, trains)]
     return {FORWARD: plain, IN_PLACE: in_place, LARGE: large}
 
@@ -105,6 +109,13 @@ def _size(sample: Any) -> int:
 
 def _untrained(arguments: Any) -> Any:
     return tree_map_only(Tensor, Tensor.detach, arguments, is_leaf=is_size)
+
+
+def _with_nan(sample: Sample) -> Sample:
+    """Return the sample with one NaN. A kernel that drops it hides an overflow from GradScaler."""
+    (tensor, *args), kwargs = _untrained((sample.args, sample.kwargs))
+    tensor = tensor.clone().put_(torch.tensor(0), tensor.new_tensor(math.nan))
+    return replace(sample, args=(tensor, *args), kwargs=kwargs)
 
 
 def _in_place(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

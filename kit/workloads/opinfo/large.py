@@ -14,6 +14,15 @@ _LONG, _WIDE, _WORDS = 70_001, 4099, 50_257  # past 2**16; a prime past 2**12; G
 _DRAW_IN_PLACE = ("uniform", "normal.in_place", "exponential", "cauchy", "log_normal")
 
 
+def draws_numbers(name: str) -> bool:
+    return name.removeprefix("nn.functional.") in (
+        *_DRAW_IN_PLACE,
+        "geometric",
+        "bernoulli",
+        "dropout",
+    )
+
+
 def large_samples(name: str, dtype: torch.dtype, trains: bool) -> list[Arguments]:
     """Return the arguments of an entry's further calls."""
 
@@ -26,6 +35,9 @@ def large_samples(name: str, dtype: torch.dtype, trains: bool) -> list[Arguments
     def sums() -> list[Arguments]:  # of terms with one sign, which stall a short accumulator
         return [call(t(2, _LONG, mean=0.5, spread=0.2), dim=1), call(t(_WIDE, 33, mean=1), dim=0)]
 
+    def sums_and_total() -> list[Arguments]:
+        return [*sums(), call(t(_LONG, mean=0.5, spread=0.2))]
+
     def softmax() -> list[Arguments]:
         return [call(t(3, _WORDS, spread=3), dim=-1)]
 
@@ -33,11 +45,18 @@ def large_samples(name: str, dtype: torch.dtype, trains: bool) -> list[Arguments
         return call(t(1, 2, queries, 72), t(1, 2, keys, 72), t(1, 2, keys, 72), **kwargs)
 
     table: dict[str, Callable[[], list[Arguments]]] = {
-        **dict.fromkeys(["sum", "mean", "var", "cumsum", "logsumexp", "linalg.vector_norm"], sums),
+        **dict.fromkeys(["cumsum", "logsumexp"], sums),
+        **dict.fromkeys(["sum", "mean", "var", "linalg.vector_norm"], sums_and_total),
         **dict.fromkeys(["softmax", "log_softmax"], softmax),
         "mm": lambda: [call(t(129, _WIDE), t(_WIDE, 67)), call(t(1, 1031), t(1031, 257))],
         "bmm": lambda: [call(t(3, 65, 1031), t(3, 1031, 33))],
-        "linear": lambda: [call(t(3, 343, 131), t(259, 131), t(259))],
+        "addmm": lambda: [call(t(67), t(65, _WIDE), t(_WIDE, 67))],
+        "baddbmm": lambda: [call(t(3, 65, 33), t(3, 65, 1031), t(3, 1031, 33))],
+        "mv": lambda: [call(t(67, _WIDE), t(_WIDE))],
+        "dot": lambda: [call(t(_LONG, mean=0.5, spread=0.2), t(_LONG, mean=0.5, spread=0.2))],
+        "linear": lambda: [
+            call(t(3, 343, 131), t(259, 131), t(259)), call(t(33, _WIDE), t(35, _WIDE), t(35))
+        ],
         "conv2d": lambda: [call(t(2, 67, 19, 23), t(35, 67, 3, 3), t(35), padding=1)],
         "layer_norm": lambda: [call(t(33, _WIDE, mean=1), (_WIDE,), t(_WIDE), t(_WIDE))],
         "rms_norm": lambda: [call(t(33, _WIDE), (_WIDE,), t(_WIDE), 1e-6)],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,12 +16,14 @@ import torch
 from kit.checks.judge import judge, not_applicable, unjudged
 from kit.checks.replay.operators import judge_survey
 from kit.errors import headline
+from kit.replay.operators.kinds import OpKind, kind_of_operator
 from kit.replay.operators.survey import Survey
 from kit.results import NOT_COMPARED, Check, Finding, Status, share_of_limit
 from kit.watcher.operators.reproducing import shows_fault
 from kit.watcher.operators.surveying import Surveyor
 from kit.workloads.opinfo import entries, whole
 from kit.workloads.opinfo.entries import select
+from kit.workloads.opinfo.large import draws_numbers
 from kit.workloads.opinfo.samples import Sample, read
 from kit.workloads.opinfo.script import script
 from kit.workloads.opinfo.sweep import BACKWARD, FORWARD, IN_PLACE, LARGE, LAYOUTS
@@ -44,6 +46,7 @@ class Row(RowProcess):
     def __init__(self, request: SweepRequest, name: str) -> None:
         super().__init__(request, name)
         self.dtype, self.row.kind = _TYPES[request.precision], entries.family(name)
+        self.is_cpu = self.device.torch_device.type == "cpu"
         self.cells: dict[str, list[Check]] = defaultdict(list)
         self.fallbacks: Counter[str] = Counter()
         self.blockers: set[str] = set()
@@ -84,12 +87,17 @@ class Row(RowProcess):
                         got[phase] = read(tensors, self.device)
             except Exception as error:
                 phase = BACKWARD if got else FORWARD
-                if self._must_run(check, sample, phase):
+                if self._must_run(sample, phase):
                     place = f"{self.name}: {_column(check, phase)}"
                     detail = f"The {phase} pass on {sample} raises {headline(error)}"
                     finding = Finding(place, exception=headline(error), detail=detail)
                     raised.setdefault(finding.exception or "", finding)
                     self._note_raising(sample, phase, finding)
+            else:
+                name = _column(check, BACKWARD)
+                if name not in self.tried and (lost := whole.lost_gradient(sample, got)):
+                    self._add(judge(name, [lost], ""))
+                    self._offer(name, lost, [[sample]], BACKWARD)
             ran += [(sample, got)] if got else []
         self.note_place("")
         if raised:
@@ -100,13 +108,17 @@ class Row(RowProcess):
             )
         return ran
 
-    def _must_run(self, check: str, sample: Sample, phase: str) -> bool:
+    def _must_run(self, sample: Sample, phase: str) -> bool:
         """Return whether it is the device's fault if the sample raises.
 
-        PyTorch promises its CPU the plain samples. In place, some need another type than they have.
+        PyTorch promises its CPU each sample, and in place those whose result has the input's type.
         """
-        is_promised = self.device.torch_device.type == "cpu" and check != IN_PLACE
-        return is_promised or phase in whole.on_cpu(sample)
+        if not self.is_cpu:
+            return phase in whole.on_cpu(sample)
+        if not sample.out_of_place:
+            return True
+        results = whole.on_cpu(sample.out_of_place).get(FORWARD, [])
+        return [result.dtype for result in results] == [sample.args[0].dtype]
 
     def _note_raising(self, sample: Sample, phase: str, finding: Finding) -> None:
         with suppress(Exception), Raising(self.blockers):
@@ -127,10 +139,11 @@ class Row(RowProcess):
 
         hidden = [one for one in ran if not self._is_watched(*one, watch)]
         surveys = {name: one.finish(reproduce=False) for name, one in surveyors.items()}
-        wholes = []
-        if whole.has_one_answer(self.name) and not any(map(_draws, surveys.values())):
-            unit = _coarsest_unit(self.dtype, surveys.values())
-            wholes = [whole.compared(self.name, *one, unit) for one in ran]
+        wholes, unit = [], _coarsest_unit(self.dtype, surveys.values())
+        if check == LARGE and draws_numbers(self.name):
+            wholes = [whole.drawn(*one, unit) for one in ran]
+        elif self._needs_whole(surveys.values()):
+            wholes = [whole.compared(self.name, *one, unit, self.is_cpu) for one in ran]
         for name, survey in surveys.items():
             survey.not_compared += Counter({(self.name, _REFUSES): len(hidden)})
             phases = [phase for phase in (FORWARD, BACKWARD) if _column(check, phase) == name]
@@ -138,6 +151,12 @@ class Row(RowProcess):
             self._add_kernels(name, survey, surveyors[name], bool(found) and not hidden)
             if found:
                 self._add_whole(name, found, [sample for sample, _ in ran])
+
+    def _needs_whole(self, surveys: Collection[Survey]) -> bool:
+        """The CPU's formulas are the reference, so there it only stands in for unseen kernels."""
+        if self.is_cpu and all(one.rows and not one.not_compared for one in surveys):
+            return False
+        return whole.has_one_answer(self.name) and not any(map(_draws, surveys))
 
     def _is_watched(self, sample: Sample, got: whole.Phases, watch: Callable[[str], Any]) -> bool:
         """Run a sample under the judge. Return False if the back end refuses any dispatch mode."""
@@ -159,11 +178,12 @@ class Row(RowProcess):
                 p: w for p, w in survey.faults.items() if bool(w.layout) == (column == LAYOUTS)
             }
             rows = {key: w for key, w in survey.rows.items() if w.reading.share <= 1}
+            if not has_whole and survey.not_compared:  # a view beside the kernel says nothing of it
+                rows = {key: w for key, w in rows.items() if not _only_moves(key[0])}
             part = replace(survey, faults=faults, rows=rows, steps=[])
             if not (faults or rows or survey.unjudged):
                 if not has_whole and column == name:
-                    reasons = " ".join({reason for _, reason in survey.not_compared})
-                    self.cells[name].append(Check(name, Status.SKIPPED, detail=reasons or _UNSEEN))
+                    self.cells[name].append(_without_findings(name, survey))
                 continue
             cell = replace(judge_survey(part, least=0), name=column)
             cell.evidence = {NOT_COMPARED: survey.not_compared.total() * (not has_whole)}
@@ -214,6 +234,13 @@ _UNSEEN = "It calls no kernel that the kit can see, and the CPU has no float64 f
 _REFUSES = "The back end raises under any dispatch mode, so its kernels cannot be seen."
 
 
+def _without_findings(name: str, survey: Survey) -> Check:
+    if survey.compared and not survey.not_compared:
+        return Check(name, Status.PASSED, detail="Its kernels are wrong only in other layouts.")
+    reasons = " ".join({reason for _, reason in survey.not_compared})
+    return Check(name, Status.SKIPPED, detail=reasons or _UNSEEN)
+
+
 def _coarsest_unit(dtype: torch.dtype, surveys: Iterable[Survey]) -> float:
     """Return one rounding in the shortest type of any kernel. Muon, for one, goes through bf16."""
     types = {dtype, *(getattr(torch, key[1]) for survey in surveys for key in survey.rows)}
@@ -221,12 +248,19 @@ def _coarsest_unit(dtype: torch.dtype, surveys: Iterable[Survey]) -> float:
 
 
 def _column(check: str, phase: str) -> str:
-    return phase if check == FORWARD else check
+    return BACKWARD if (check, phase) == (FORWARD, BACKWARD) else check
 
 
 def _draws(survey: Survey) -> bool:
     """Return whether a kernel draws random numbers, which are others on the CPU."""
-    names = {key[0] for key in (*survey.rows, *survey.not_compared)}
-    packets = [getattr(torch.ops.aten, name[5:]) for name in names if name.startswith("aten.")]
-    forms = [getattr(packet, form) for packet in packets for form in packet.overloads()]
+    forms = [form for key in (*survey.rows, *survey.not_compared) for form in _forms(key[0])]
     return any(torch.Tag.nondeterministic_seeded in form.tags for form in forms)
+
+
+def _only_moves(operator: str) -> bool:
+    return any(kind_of_operator(form) in (OpKind.VIEW, OpKind.EXACT) for form in _forms(operator))
+
+
+def _forms(operator: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, operator[5:]) if operator.startswith("aten.") else None
+    return [getattr(packet, form) for form in packet.overloads()] if packet else []

@@ -17,6 +17,7 @@ from kit.replay.operators.numbers import is_real
 from kit.workloads.opinfo.sweep import BACKWARD, FORWARD
 
 HOST = torch.device("cpu")
+ARGUMENTS = "arguments"  # a phase's name: the tensors that were given, as the call left them
 Change = Callable[[Tensor], Tensor]
 
 
@@ -34,6 +35,7 @@ class Sample:
     kwargs: dict[str, Any] = field(default_factory=dict)
     # Takes out of a result what may differ between right ones, as an eigenvector's sign.
     normalized: Callable[[Any], Any] = lambda result: result
+    out_of_place: Sample | None = None  # of one in place
 
     def __str__(self) -> str:
         given = [*self.args, *self.kwargs.values()]
@@ -42,6 +44,11 @@ class Sample:
         others += [f"{k}={value!r}" for k, value in self.kwargs.items() if not _has_tensor(value)]
         return ", ".join(filter(None, [shapes_of(tensors), *others]))[:200]
 
+    @property
+    def trains(self) -> bool:
+        given = tree_leaves((self.args, self.kwargs))
+        return any(isinstance(value, Tensor) and value.requires_grad for value in given)
+
     def phases(
         self,
         device: torch.device,
@@ -49,8 +56,9 @@ class Sample:
         watch: Callable[[str], AbstractContextManager[Any]] = lambda phase: nullcontext(),
         backward: bool = True,
     ) -> Iterator[tuple[str, list[Tensor]]]:
-        """Make the call on copies of its tensors. Yield its results, and then their gradients."""
-        args, kwargs, leaves = self._placed(device, change)
+        """Make the call on copies of its tensors. Yield the results, the copies, the gradients."""
+        args, kwargs, copies = self._placed(device, change)
+        leaves = [tensor for tensor in copies if tensor.requires_grad]
         with watch(FORWARD):
             returned = self.function(*args, **kwargs)
         results = [
@@ -59,13 +67,20 @@ class Sample:
             if isinstance(value, Tensor | int | float | complex)
         ]
         yield FORWARD, results
+        yield ARGUMENTS, copies
         ends = [tensor for tensor in results if tensor.requires_grad and not tensor.is_sparse]
         if backward and ends and leaves:
             seeds = [_incoming_gradient(tensor) for tensor in ends]
             with watch(BACKWARD):
                 found = torch.autograd.grad(ends, leaves, seeds, allow_unused=True)
             pairs = zip(found, leaves, strict=True)
-            yield BACKWARD, [torch.zeros(t.shape) if grad is None else grad for grad, t in pairs]
+            yield (
+                BACKWARD,
+                [
+                    torch.zeros(t.shape, dtype=t.dtype) if grad is None else grad
+                    for grad, t in pairs
+                ],
+            )
 
     def _placed(self, device: torch.device, change: Change | None) -> tuple[Any, Any, list[Tensor]]:
         copies: dict[int, Tensor] = {}  # the same tensor may be given twice
@@ -82,7 +97,7 @@ class Sample:
             return device if isinstance(value, str | torch.device) and value in _CPU else value
 
         args, kwargs = tree_map(placed, (self.args, self.kwargs), is_leaf=is_size)
-        return args, kwargs, [tensor for tensor in copies.values() if tensor.requires_grad]
+        return args, kwargs, [*copies.values()]
 
 
 _CPU = ("cpu", HOST)

@@ -31,10 +31,13 @@ def run(call, device, wide=False):
     results = results if isinstance(results, (tuple, list)) else [results]
     results = [torch.as_tensor(result) for result in results if result is not None]
     results = [result.abs() if ANY_SIGN else result for result in results]
+    results += [] if BACKWARD else leaves  # as the call left them
     if BACKWARD:
         ends = [result for result in results if result.requires_grad]
         torch.manual_seed(0)
-        torch.autograd.backward(ends, [torch.randn(t.shape).bfloat16().to(t) for t in ends])
+        seeds = [torch.randn(t.shape).bfloat16().to(t) for t in ends]
+        if ends:
+            torch.autograd.backward(ends, seeds)
         results = [leaf.grad for leaf in leaves if leaf.grad is not None]
     return [result.detach().cpu() for result in results]
 
@@ -46,12 +49,17 @@ for call in CALLS:
         run(call, "cpu")
         print("{IS_WRONG}: the CPU runs it, and the device raises", repr(error))
         raise SystemExit(1) from None
-for got, true in zip(results, run(call, "cpu", wide=True)):
+if len(results) != len(run(call, "cpu")):
+    print("{IS_WRONG}: it gives", len(results), "tensors, and the CPU", len(run(call, "cpu")))
+    raise SystemExit(1)
+for got, usual, true in zip(results, run(call, "cpu"), run(call, "cpu", wide=True)):
     print("got ", got, "\\ntrue", true)
+    if (got.shape, got.dtype) != (usual.shape, usual.dtype):
+        print("{IS_WRONG}: on the CPU its shape and type are", list(usual.shape), usual.dtype)
+        raise SystemExit(1)
+    got, true = got.to_dense(), true.to_dense()
     finite = true.isfinite()
-    if got.shape != true.shape or not (
-        (got - true * 1.0)[finite].norm() <= LIMIT * ((true * 1.0)[finite].norm() or 1)
-    ):
+    if not (got * 1.0 - true * 1.0)[finite].norm() <= LIMIT * ((true * 1.0)[finite].norm() or 1):
         print("{IS_WRONG}: it is further from float64 than", LIMIT, "of its size")
         raise SystemExit(1)
 print("right")

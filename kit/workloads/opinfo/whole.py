@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,10 +16,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kit.replay.operators.distributions import largest_gap
 from kit.replay.operators.numbers import is_real
 from kit.results import Finding, share_of_limit
-from kit.workloads.opinfo.samples import HOST, Change, Sample, read
-from kit.workloads.opinfo.sweep import FORWARD
+from kit.workloads.opinfo.samples import ARGUMENTS, HOST, Change, Sample, read
+from kit.workloads.opinfo.sweep import BACKWARD, FORWARD
 
 Phases = dict[str, list[Tensor]]
 # Entries whose right results differ in order, sign or pivots, or are whatever the memory held.
@@ -27,6 +29,8 @@ _SEVERAL_ANSWERS = r"""
     |.*empty.*|resize.*|.*_lowrank"""
 # After their first result come statistics, which each back end keeps in a form of its own.
 _SAVE_FOR_THEMSELVES = r"_?native_.*norm.*|_batch_norm.*|torch\.ops\..*attention.*"
+PLACE = "as a whole"
+_WHAT = {FORWARD: "Result", ARGUMENTS: "After the call, input", BACKWARD: "The gradient of input"}
 _ROOM = 20  # times what rounding does
 
 
@@ -34,27 +38,48 @@ def has_one_answer(name: str) -> bool:
     return not re.fullmatch(_SEVERAL_ANSWERS, name, re.VERBOSE)
 
 
-def compared(name: str, sample: Sample, got: Phases, unit: float) -> dict[str, Finding]:
+def compared(
+    name: str, sample: Sample, got: Phases, unit: float, is_cpu: bool = False
+) -> dict[str, Finding]:
     """Return each phase's worst tensor. A phase that the CPU cannot repeat is left out."""
-    true, others, found = on_cpu(sample, _wide), list[Phases](), dict[str, Finding]()
+    true, usual = on_cpu(sample, _wide), got if is_cpu else on_cpu(sample)
+    nudged, found = list[Phases](), defaultdict[str, list[Finding]](list)
     for phase in got.keys() & true.keys():
         count = 1 if phase == FORWARD and re.fullmatch(_SAVE_FOR_THEMSELVES, name) else None
-        findings = []
         for number, truth in enumerate(true[phase][:count]):
             error, limit = _error(got, phase, number, truth), _ROOM * unit
             if error > limit:
-                others = others or [*_right_ones(sample, unit)]
-                rounding = [_error(one, phase, number, truth) for one in others if phase in one]
-                limit = _ROOM * max(unit, *rounding)
-            if math.isfinite(limit):
-                what = f"Result {number}" if phase == FORWARD else f"The gradient of input {number}"
-                how = _how(got[phase][number : number + 1], truth, error)
-                detail = f"{what} {how}, though no kernel is wrong alone. The sample is {sample}."
-                measured = (error, limit) if math.isfinite(error) else (1, 0)
-                findings.append(Finding("as a whole", *measured, detail=detail))
-        if findings:
-            found[phase] = max(findings, key=share_of_limit)
-    return found
+                nudged = nudged or [*_nudged_runs(sample, unit)]
+                # What is under test cannot vouch for itself.
+                others = [one for one in (*nudged, usual) if phase in one and one is not got]
+                limit = _ROOM * max([unit, *(_error(one, phase, number, truth) for one in others)])
+            how = _other_form(*(one.get(phase, [])[number : number + 1] for one in (got, usual)))
+            if how or math.isfinite(limit):
+                measured = (error, limit) if math.isfinite(error) and not how else (1, 0)
+                how = how or _how(error)
+                detail = f"{_WHAT[phase]} {number} {how}. The sample is {sample}."
+                finding = Finding(PLACE, *measured, detail=detail)
+                found[BACKWARD if phase == BACKWARD else FORWARD].append(finding)
+    return {phase: max(findings, key=share_of_limit) for phase, findings in found.items()}
+
+
+def drawn(sample: Sample, got: Phases, unit: float) -> dict[str, Finding]:
+    """Compare the distribution of a large random result with the CPU's, by the DKW inequality."""
+    ours = got[FORWARD][0]
+    true = on_cpu(sample, _wide)[FORWARD][0].to(ours.dtype)
+    both = [one.double().flatten().sort().values for one in (ours, true)]
+    ranks = [torch.searchsorted(one, torch.cat(both), right=True) / len(one) for one in both]
+    gap, limit = float((ranks[0] - ranks[1]).abs().max()), 2 * largest_gap(len(both[0])) + 4 * unit
+    detail = f"Its draws are {gap:.3g} from the CPU's, by rank. The sample is {sample}."
+    return {FORWARD: Finding(PLACE, gap, limit, detail=detail)}
+
+
+def lost_gradient(sample: Sample, got: Phases) -> Finding | None:
+    """Return a finding if a call that did not raise has no backward pass, where it should."""
+    if BACKWARD in got or not sample.trains or BACKWARD not in on_cpu(sample, _wide):
+        return None
+    detail = f"Its result does not require a gradient, as the CPU's does. The sample is {sample}."
+    return Finding(PLACE, 1, 0, detail=detail)
 
 
 def on_cpu(sample: Sample, change: Change | None = None) -> Phases:
@@ -66,20 +91,24 @@ def on_cpu(sample: Sample, change: Change | None = None) -> Phases:
     return found
 
 
-def _how(got: list[Tensor], truth: Tensor, error: float) -> str:
+def _other_form(got: list[Tensor], usual: list[Tensor]) -> str:
+    """Say how a tensor differs from the CPU's in shape or type. Each list has one, or none."""
     if not got:
         return "is missing"
-    if got[0].shape != truth.shape:
-        return f"has the shape {list(got[0].shape)}, and not {list(truth.shape)}"
-    return f"is off by {error:.3g} of its size" if math.isfinite(error) else "is not finite"
+    forms = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in (*got, *usual)]
+    return f"is {forms[0]}, and on the CPU {forms[1]}" if forms[0] != forms[-1] else ""
 
 
-def _right_ones(sample: Sample, unit: float) -> Iterator[Phases]:
-    """Yield what the CPU gives in the same type, and on inputs that are one rounding away.
+def _how(error: float) -> str:
+    how = f"is off by {error:.3g} of its size" if math.isfinite(error) else "is not finite"
+    return f"{how}, though no kernel is wrong alone"
+
+
+def _nudged_runs(sample: Sample, unit: float) -> Iterator[Phases]:
+    """Yield what the CPU gives on inputs that are one rounding away.
 
     Each nudge is tried both ways, so that a tie or a kink is met from both sides.
     """
-    yield on_cpu(sample)
     for seed in (0, 1):
         for step in (unit, -unit):
             yield on_cpu(sample, partial(_nudged, step, torch.Generator().manual_seed(seed)))
