@@ -14,6 +14,7 @@ from kit.replay.masks import Mask
 
 # One step of a 16-bit gradient may be unlucky, but not by this many times its limit.
 _GROSS = 5
+ERRORS = ("outputs", "gradients", "sums", "updates", "state", "buffers")
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Parity:
     ran_uncompiled: bool = False  # the model has compiled parts, and no graph was made
     outputs: list[TensorError] = field(default_factory=list)
     gradients: list[TensorError] = field(default_factory=list)
+    sums: list[TensorError] = field(default_factory=list)  # of a sampled step: each `.grad`
     updates: list[TensorError] = field(default_factory=list)
     # The optimizer's state, and the weights that had no gradient.
     state: list[TensorError] = field(default_factory=list)
@@ -44,12 +46,17 @@ class Parity:
     trusted_draws: set[str] = field(default_factory=set)
     narrowed: set[str] = field(default_factory=set)
     unheld: set[str] = field(default_factory=set)
-    shared: set[str] = field(default_factory=set)  # a block's weights that others use too
+    shared: set[str] = field(
+        default_factory=set
+    )  # a block's weights and inputs, behind a side door
+    unfollowed: set[str] = field(default_factory=set)  # what happened to `.grad` in a sampled step
+    unseen_passes: set[int] = field(default_factory=set)  # backward, by number: no block had them
+    unsampled: set[str] = field(default_factory=set)  # weights that a sampled update passed over
     rewritten: set[str] = field(default_factory=set)
     hidden_masks: set[str] = field(default_factory=set)  # why dropout was switched off
 
     def at(self, step: int) -> Parity:
-        for error in (*self.outputs, *self.gradients, *self.updates, *self.state, *self.buffers):
+        for error in (error for kind in ERRORS for error in getattr(self, kind)):
             error.step = step
         return self
 

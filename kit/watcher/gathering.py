@@ -29,6 +29,7 @@ from kit.watcher.replays import Replays, cause_of
 from kit.watcher.shares import window_of
 from kit.watcher.watched import Watched
 from kit.watcher.watcher import WRAPPED, Watcher
+from kit.wording.text import plural
 
 
 def gather_evidence(watcher: Watcher) -> Evidence:
@@ -144,14 +145,19 @@ def _add_coverage(evidence: Evidence, budget: Budget, watched: Watched, replays:
     evidence.observed["replayed blocks"] = ", ".join(evidence.blocks) or "none"
     share = compared / (sum(sizes.values()) or 1)
     evidence.caveats.append(
-        f"Sampled: {len(evidence.blocks)} blocks with {share:.0%} of the trained weights, "
-        f"parts of each update and operator, and {LAYERS} layers for the "
+        f"Sampled: {plural(len(evidence.blocks), 'block')} with {share:.0%} of the trained "
+        f"weights, parts of each update and operator, and {LAYERS} layers for the "
         f"equivalences. {budget.estimate} {remedy}"
     )
     evidence.warnings += [
         f"{name} was not replayed. {why}" for name, why in replays.lost_blocks.items()
     ]
     why = next(iter(replays.lost_blocks.values()), outlines[0].writer.problem)
+    if parity.shared and not why:
+        why = (
+            f"{budget.estimate} No block can be replayed alone: {some(parity.shared)} also get a "
+            f"gradient through values that are taken from inside their block. {remedy}"
+        )
     why = why or f"{budget.estimate} No single module fits it, or can be recorded alone. {remedy}"
     for name in ("outputs", "gradients") if not parity.gradients else ():
         evidence.gaps[name].append(why)

@@ -397,6 +397,7 @@ class LoopRecorder(ExitStack):
             self.step = LoopStep(self.number, taping)
             self._listen()
             self._recording.enter_context(taping)
+            self._recording.callback(taping.writer.sums.close)
         elif self.by_hand.watch or self.probes:
             self._listen()
 

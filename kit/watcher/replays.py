@@ -27,12 +27,14 @@ class Replays:
         self.played: list[tuple[LoopStep, Playback | Slopes]] = []
         self.blocks: list[str] = []  # that stood for the steps that were over the budget
         self.lost_blocks: dict[str, str] = {}  # each with the cause
+        self._passes: set[int] = set()  # of a step's backward passes, those that had a block
         self._is_distrusted = False
         self.doubts: set[str] = set()  # of a failure
         self.problems: dict[str, list[str]] = defaultdict(list)  # what a check could not see
         for step in steps:
             write_record("progress", f"Comparing step {step.number}")
             self._add(step)
+        self.parity.unseen_passes -= self._passes
         self._merge_ranks()
 
     def _add(self, step: LoopStep) -> None:
@@ -78,16 +80,19 @@ class Replays:
         """Replay an outline's blocks. One that cannot be replayed is only left out."""
         self.parity.hidden_masks |= step.taping.hidden_masks
         self.parity.fused_dropouts |= set(step.taping.fused)
+        self.parity.add(step.writer.sums.parity.at(step.number))
+        self.parity.unseen_passes.update(range(1, step.writer.backwards + 1))
         while step.blocks:
             block = step.blocks.pop(0)
             try:
                 self.parity.add(block.compare())
                 self.blocks.append(block.name)
-                self.parity.shared |= block.left_out
+                self._passes.add(block.backward)
             except Exception as error:
                 self.lost_blocks[block.name] = cause_of(error)
         if problem := step.writer.problem:
             self.problems["accumulation"].append(problem)
+            self.parity.unfollowed.add("the steps that could not be recorded")
         elif not self.team.any(not step.writer.slopes.is_exact):
             self.played.append((step, step.writer.slopes))
 

@@ -166,8 +166,8 @@ class Updates:
             self._recorder.finish()
             gathered = gather() if gather else None
             given = hand.gradients if (hand := self._recorder.by_hand.watch) else None
-            names, is_sampled = self._recorder.names, step.stage.is_outline
-            update = self.current = Update(optimizer, names, gathered, given, is_sampled)
+            names, turn = self._recorder.names, step.number - 1 if step.stage.is_outline else None
+            update = self.current = Update(optimizer, names, gathered, given, turn)
             step.updates.append(update)
             with _noting_problem(update):
                 update.cannot_copy(obstacle)

@@ -95,18 +95,12 @@ def test_a_wrong_gradient_inside_a_block_fails_and_a_right_one_passes(cpu, name)
     assert "layers.7.up.weight" in places and "layers.7.down.weight" not in places
 
 
-@pytest.mark.parametrize(
-    ("extra", "left_out"),
-    [
-        (lambda model: model.layers[0].down.weight.square().sum(), "layers.0.down.weight"),
-        (lambda model: model.layers[0].hidden.square().mean(), "layers.0.up.weight"),
-    ],
-)
-def test_a_weight_with_a_gradient_from_outside_its_block_is_left_out(cpu, extra, left_out):
-    outcome = sampled(
-        train(Deep, lambda model, *rows: plain_loss(model, *rows) + extra(model)), cpu
-    )
-    assert not wrong(outcome) and left_out in outcome.parity.shared - compared(outcome)
+def test_what_lies_behind_a_side_door_of_its_block_is_left_out(cpu):
+    def loss(model, *rows):
+        return plain_loss(model, *rows) + model.layers[0].hidden.square().mean()
+
+    assert not wrong(outcome := sampled(train(Deep, loss), cpu))
+    assert {"layers.0.up.weight", "layers.0: input 0"} <= outcome.parity.shared - compared(outcome)
     assert "layers.0.down.bias" in compared(outcome)
 
 

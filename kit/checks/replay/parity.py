@@ -11,6 +11,7 @@ from kit.replay.parity import Parity, by_tensor, some
 from kit.results import Check, Finding, Status
 
 KINDS = ("outputs", "gradients", "updates", "buffers")
+_GROUPS = {"gradients": ("gradients", "sums"), "updates": ("updates", "state")}
 
 
 def failing_checks(parity: Parity) -> list[str]:
@@ -21,7 +22,7 @@ def failing_steps(parity: Parity, kinds: Collection[str] = KINDS) -> list[int]:
     steps = set()
     for kind in kinds:
         places = {finding.where for finding in judge_kind(kind, parity).findings}
-        errors = getattr(parity, kind) + (parity.state if kind == "updates" else [])
+        errors = [error for group in _GROUPS.get(kind, (kind,)) for error in getattr(parity, group)]
         steps |= {error.step for error in errors if error.where in places and error.share > 1}
     return sorted(steps)
 
@@ -45,7 +46,7 @@ def judge_kind(kind: str, parity: Parity) -> Check:
 
 def measurements(kind: str, parity: Parity) -> list[Finding]:
     findings = []
-    for group in ("updates", "state") if kind == "updates" else (kind,):
+    for group in _GROUPS.get(kind, (kind,)):
         for steps, error in zip(
             by_tensor(getattr(parity, group)), parity.deciding(group), strict=True
         ):
@@ -93,6 +94,9 @@ def caveats(kind: str, parity: Parity) -> list[str]:
     """Return what a pass leaves out."""
     lost = [error.where for error in parity.deciding(kind) if error.blind]
     notes: dict[str, Collection[str]] = {"Lost in rounding, and so not compared": lost}
+    compared = {error.where for error in getattr(parity, kind)}
+    if kind == "updates":
+        notes["Not in the sample, and so not compared"] = parity.unsampled - compared
     if kind == "outputs":
         notes["Not compared, as compiled code or the ranks hide them"] = parity.unseen_outputs
         notes["Random numbers taken from the device as they are"] = parity.trusted_draws
@@ -101,11 +105,18 @@ def caveats(kind: str, parity: Parity) -> list[str]:
     if kind == "gradients":
         notes["Compiled code hides these ties, so the median step decides"] = parity.unseen_branches
         notes["Not in the optimizer, and so not compared"] = parity.unheld
-        notes["Used outside their block too, and so not compared"] = parity.shared
+        notes["Reached from outside their block midway, and so not compared"] = (
+            parity.shared - compared
+        )
+        notes["Backward passes of a step that no block was replayed in"] = [
+            f"number {n}" for n in parity.unseen_passes
+        ]
         notes["Skipped by the loss scaler, for a real overflow"] = [
             f"step {n}" for n in parity.skips
         ]
     sentences = [f"{title}: {some(places)}." for title, places in notes.items() if places]
+    if kind == "gradients" and parity.unfollowed:
+        sentences.append(f"Not judged in `.grad`: {'; '.join(sorted(parity.unfollowed))}.")
     if kind in ("outputs", "gradients") and parity.hidden_masks:
         sentences.append("Dropout was off.")
     if kind != "updates" and parity.precision != "float32":

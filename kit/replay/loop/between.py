@@ -76,6 +76,8 @@ def _change(
     attribute, first, op = operations.attribute(call.func), targets[0], None
     is_switch = attribute == "requires_grad" or call.func is Tensor.requires_grad_
     with writer.aside():
+        if writer.stage.is_outline and writer.backwards:
+            _before_change(writer, call, targets)
         if not (writer.stage.holds(first) or writer.is_weight(first)):
             tensors = operations.tensors_of(call)
             carries = torch.is_grad_enabled() and any_gradient(tensors)
@@ -98,6 +100,15 @@ def _change(
     with writer.aside():
         writer.label(op, targets, from_gradient=True, prefix="target ")
     return result
+
+
+def _before_change(writer: Writer, call: Operation, targets: list[Tensor]) -> None:
+    """Have an outline's gradients compared, if the loop is about to change one."""
+    is_made_from_one = any(t in writer.labels and not t.requires_grad for t in targets)
+    if operations.attribute(call.func) == "grad" or is_made_from_one or writer.sums.has(targets[0]):
+        writer.sums.compare()
+        if not ("zero_" in call.func.__name__ or any(value is None for value in call.args)):
+            writer.sums.parity.unfollowed.add("the script's own changes")
 
 
 def _follow_base(writer: Writer, view: Tensor) -> None:
@@ -159,6 +170,7 @@ def backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
         writer.settle()  # for checkpointed layers, which run again
         op = writer.slopes.backward = writer.add(call)
         writer.backwards += 1
+        writer.sums.before_backward()
         writer.drivers.update(operations.callers())
         writer.assigned.clear()
         for root in tensors_in(call.args[0]):
@@ -171,6 +183,7 @@ def backward(writer: Writer, call: Operation, noted: Callable[[], Any]) -> Any:
     result = noted()
     with writer.aside():
         writer.slopes.backward = None
+        writer.sums.after_backward()
         writer.keep_to_budget(after_backward=True)
         live = writer.stage.live.weights.values()
         own = [weight for weight in live if not writer.stage.sharding.manages_gradient(weight)]

@@ -216,6 +216,10 @@ class _Run(TorchFunctionMode):
             if item.label:
                 tensor.requires_grad_()
                 tensor = self.values[item.label] = tensor if item.is_leaf else tensor.clone()
+            if item.kept_as:
+                tensor.register_hook(
+                    partial(self.reference.seen.gradients.__setitem__, item.kept_as)
+                )
             return tensor
         if item.kind != "value":
             return (self.modules if item.kind == "module" else self.weights)[item.name]

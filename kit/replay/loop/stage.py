@@ -120,7 +120,7 @@ class Stage:
         new = {n for n in new if not self.sharding.manages_gradient(self.live.weights[n])}
         self._with_gradient |= new
         left = {name: g for name in sorted(new) if (g := self.live.weights[name].grad) is not None}
-        unchanged = {id(g) for g, version in self.stale if g._version == version}
+        unchanged = self.stale_gradients()
         stale = {name for name, gradient in left.items() if id(gradient) in unchanged}
         if self.is_outline or not (values or left):
             return None
@@ -130,6 +130,10 @@ class Stage:
             tensors |= {name: self.values(tensor) for name, tensor in tensors.items()}
         load.gradients = {n: g for n, g in load.gradients.items() if not (n in stale and g.any())}
         return load
+
+    def stale_gradients(self) -> set[int]:
+        """Return the ids of the gradients that an adapter left, and nothing has changed since."""
+        return {id(gradient) for gradient, version in self.stale if gradient._version == version}
 
     def values(self, tensor: Tensor) -> Tensor:
         """Return a plain copy on the host. For a sharded weight, every rank must ask."""

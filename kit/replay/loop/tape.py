@@ -39,6 +39,7 @@ class Constant:
     tensor: Tensor
     label: str | None = None  # if the loop asks for a gradient with respect to it
     is_leaf: bool = True
+    kept_as: str | None = None  # the name under which that gradient is compared
 
 
 class Packed:

@@ -271,6 +271,7 @@ class Taping(Noting):
                 self.stage.admit(weight)
             writer.load(gradients=True)
             writer.add(call)
+            writer.sums.before_clip(call)
         return self._unheard(run)
 
     def library_backward(
@@ -283,6 +284,8 @@ class Taping(Noting):
         scaled = loss if factor is None else loss * factor
         for op in (event for event in writer.events[known:] if isinstance(event, Op)):
             op.caller = library
+        with writer.aside():
+            writer.sums.allow_scaling(scaled)
 
         def aside() -> Any:
             writer.is_aside = self._is_in_library = True

@@ -6,6 +6,7 @@ The copy comes first, since it shares nothing with the device's run.
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -63,9 +64,12 @@ class Update:
         names: Names,
         gathered: Gathered | None = None,
         given: dict[Tensor, Tensor] | None = None,
-        is_sampled: bool = False,
+        turn: int | None = None,
     ) -> None:
-        """Copy the gradients. `given` has those that the loop holds itself, by weight."""
+        """Copy the gradients. `given` has those that the loop holds itself, by weight.
+
+        With a `turn` it is sampled, and each turn takes other weights.
+        """
         self.optimizer = optimizer
         self._source = source = gathered.optimizer if gathered else optimizer
         held = [weight for group in source.param_groups for weight in group["params"]]
@@ -80,10 +84,10 @@ class Update:
             name: given.get(weight) if given else weight.grad for name, weight in self._own.items()
         }
         found = {name: gradient for name, gradient in every.items() if gradient is not None}
-        self.is_sampled = is_sampled
+        self.is_sampled = turn is not None
         self.compared, self._whole_ones = set(self._own), set(self._own)
-        if is_sampled:
-            self.compared, self._whole_ones = _sample(source, self._own, found)
+        if turn is not None:
+            self.compared, self._whole_ones = _sample(source, self._own, found, turn)
         self.gradients = {name: host_copy(self._part(name, g)) for name, g in found.items()}
         self.problem = ""
         self.had_state = any(source.state.values())
@@ -249,6 +253,7 @@ class Update:
         seen = Seen(gradients=self.unscaled())
         parity = compare_update(self.twin(), Recording(step, before, seen, after, groups))
         others = self._own.keys() - self.compared
+        parity.unsampled = others & self.gradients.keys()
         parity.state = [e for e in parity.state if e.where.partition(": ")[0] not in others]
         return parity
 
@@ -276,17 +281,20 @@ class Update:
 
 
 def _sample(
-    optimizer: Optimizer, weights: Tensors, gradients: Tensors
+    optimizer: Optimizer, weights: Tensors, gradients: Tensors, turn: int
 ) -> tuple[set[str], set[str]]:
     """Return the weights whose update is compared, and those of them that must be whole for it.
 
     Where each value is updated alone, a few values of every weight will do. Otherwise it takes one
-    weight of each shape, the smallest first.
+    weight of each shape, the smallest first: the first of them, then the last, and on backwards.
     """
     is_plain = all(map(is_dense, [*weights.values(), *gradients.values()]))
     if is_plain and type(optimizer).__name__ in _BY_VALUE and optimizers.is_per_tensor(optimizer):
         return set(weights), set()
-    by_shape = {weights[name].shape: name for name in gradients}
+    alike = defaultdict(list)
+    for name in gradients:
+        alike[weights[name].shape].append(name)
+    by_shape = {shape: names[-turn % len(names)] for shape, names in alike.items()}
     shapes = sorted(by_shape, key=torch.Size.numel)
     totals = accumulate(shape.numel() for shape in shapes)
     chosen = {by_shape[s] for s, total in zip(shapes, totals, strict=True) if total <= _MOST_VALUES}

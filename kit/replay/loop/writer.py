@@ -23,6 +23,7 @@ from kit.replay.loop.guard import guarded
 from kit.replay.loop.hollowing import hollow
 from kit.replay.loop.outline import Slopes, drop_values, is_dropped
 from kit.replay.loop.stage import Stage
+from kit.replay.loop.sums import Sums
 from kit.replay.loop.tape import Constant, Named, Op, Packed, UnreplayableError
 from kit.replay.operation import Operation
 from kit.replay.recording import Seen, numbered
@@ -55,6 +56,7 @@ class Writer:
         self.hooks: list[Any] = []  # that the loop put on tensors, and a twin runs too
         self.outer: Writer | None = None  # of the step, if this tape is of one block
         self.slopes = Slopes()  # of an outline
+        self.sums = Sums(stage, self.aside)  # likewise
         self._has_dropped = False
         self.in_hook = False  # one that the loop put on a tensor is running
         # By a tensor's id: each variable that holds it, with the values that a twin will get.
@@ -180,6 +182,7 @@ class Writer:
     def hand_over(self, weights: Tensors, gradients: Tensors) -> None:
         """Tape an optimizer's step. `gradients` are on the host. Unheld ones count too."""
         if self.stage.is_outline:
+            self.sums.compare()
             self.events.append(tape.Handover({}))
             return
         self.load(gradients=True, weights=False)

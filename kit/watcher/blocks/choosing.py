@@ -23,7 +23,8 @@ _MOST_CALLS = 64  # of one block, as of a recurrent cell
 class Blocks:
     """Take the largest modules that fit the budget, and of equal ones the first and the last.
 
-    Each is taken in one step.
+    Each is taken in one step. Where a step has several backward passes, the first of a kind is
+    taken in the first pass that calls it. The last, or the only one again, is taken in the last.
     """
 
     def __init__(self, budget: Budget) -> None:
@@ -37,6 +38,9 @@ class Blocks:
         self._entered: set[Any] = set()  # likewise: repeated kinds, of which parts were taken
         self._is_passing = False  # over all that is inside a module
         self._barren: set[nn.Module] = set()  # which showed no gradient as blocks
+        # How many backward passes came before each of a module's calls: in this step, and earlier.
+        self._calls: dict[nn.Module, set[int]] = defaultdict(set)
+        self._earlier: dict[nn.Module, set[int]] = {}
         self._root: set[Tensor] = set()  # the weights of the outermost call
 
     def around(self, step: LoopStep, call: Operation, run: Callable[[], Any], is_root: bool) -> Any:
@@ -45,9 +49,10 @@ class Blocks:
         if not step.stage.is_outline:
             return run()
         if step is not self._step:
+            self.close()  # the last may have been dropped, with the calls that built the model
             self._step, self._spent, self._entered = step, Cost(), set()
         if recomputing():
-            return self._open[module].recompute(run) if module in self._open else run()
+            return self._open[module].recompute(call, run) if module in self._open else run()
         if self._is_passing or step.writer.is_off:
             return run()
         descends = False
@@ -72,13 +77,17 @@ class Blocks:
                 del self._open[module]
                 if block.has_overflowed:  # so it is taken again
                     self._spent = Cost()
-                elif block.left_out and not block.writer.seen.gradients:
+                    continue
+                self._step.parity.shared |= block.left_out
+                if block.is_barren:
                     self._barren.add(module)
                 else:
                     self._step.blocks.append(block)
 
     def end_step(self, step: LoopStep) -> None:
         self._barren.update(self._open)
+        step.parity.shared.update(*(block.left_out for block in self._open.values()))
+        self._earlier |= self._calls
         self.close()
         self._taken.update(self._kinds_of(step))
         for block in step.blocks:
@@ -91,7 +100,7 @@ class Blocks:
     def close(self) -> None:
         for block in self._open.values():
             block.close()
-        self._open, self._step = {}, None
+        self._open, self._step, self._calls = {}, None, defaultdict(set)
 
     def _kinds_of(self, step: LoopStep) -> set[Any]:
         return self._entered | {self._kinds[block.module][0] for block in step.blocks}
@@ -104,6 +113,8 @@ class Blocks:
     def _consider(self, step: LoopStep, call: Operation, is_root: bool) -> bool:
         """Open a block for the module if it is due. Return whether to look inside it instead."""
         module, sharding = call.args[0], step.stage.sharding
+        if self._trains(step):
+            self._calls[module].add(step.writer.backwards)
         if block := self._open.get(module):
             if block.calls >= _MOST_CALLS:
                 self._open.pop(module).close()
@@ -121,7 +132,10 @@ class Blocks:
         turn = self._taken[kind]
         if place != (count - 1) * bool(turn) or any(b.module is module for b in step.blocks):
             return False
-        if turn >= min(count, 2) or self._tied.issuperset(weights):
+        passes = self._earlier.get(module, {0})
+        if turn >= min(count * len(passes), 2) or self._tied.issuperset(weights):
+            return False
+        if turn and step.writer.backwards < max(passes):
             return False
         cost = _cost(weights, call, sharding)
         if not self._fits(cost) or module in self._barren or compiled.has_compiled_parts(module):
@@ -176,4 +190,4 @@ def _cost(weights: list[Tensor], call: Operation, sharding: Any) -> Cost:
     sides = sum(sharding.shape(weight)[0] for weight in weights if weight.dim() > 1)
     values = 2 * rows * sides + inputs.numel()
     tape = sum(tensor.numel() * tensor.element_size() for tensor in real)
-    return Cost(sum(sizes), frozen, values, 3 * tape, rows * sum(sizes), values)
+    return Cost(sum(sizes), frozen, values, 4 * tape, rows * sum(sizes), values)

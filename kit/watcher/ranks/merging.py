@@ -8,10 +8,8 @@ from dataclasses import replace
 
 from kit.replay.limits import TensorError
 from kit.replay.operators.survey import Survey
-from kit.replay.parity import Parity
+from kit.replay.parity import ERRORS, Parity
 from kit.replay.team import Team
-
-_ERRORS = ("outputs", "gradients", "updates", "state", "buffers")
 
 
 def merged_parity(own: Parity, team: Team) -> Parity:
@@ -24,7 +22,7 @@ def merged_parity(own: Parity, team: Team) -> Parity:
     whole = Parity(own.precision)
     for part in parts:
         whole.add(part)
-    for kind in _ERRORS:
+    for kind in ERRORS:
         setattr(whole, kind, _worst([getattr(part, kind) for part in parts]))
     whole.learning_rates, whole.output_devices = own.learning_rates, own.output_devices
     return whole
