@@ -46,9 +46,7 @@ class Parity:
     trusted_draws: set[str] = field(default_factory=set)
     narrowed: set[str] = field(default_factory=set)
     unheld: set[str] = field(default_factory=set)
-    shared: set[str] = field(
-        default_factory=set
-    )  # a block's weights and inputs, behind a side door
+    shared: set[str] = field(default_factory=set)  # of a block, and reached from outside midway
     unfollowed: set[str] = field(default_factory=set)  # what happened to `.grad` in a sampled step
     unseen_passes: set[int] = field(default_factory=set)  # backward, by number: no block had them
     unsampled: set[str] = field(default_factory=set)  # weights that a sampled update passed over

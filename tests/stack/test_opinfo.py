@@ -67,6 +67,7 @@ def test_a_right_operator_passes(examine, name, precision):
     [
         ("nn.functional.elu", {"backward"}),
         ("nn.functional.logsigmoid", set()),  # its forward kernel saves another buffer
+        ("nn.functional.group_norm", set()),  # an empty batch norm would kill the CPU's reference
         ("sgn", set()),  # which torch_xla refuses under any dispatch mode
         ("stft", set()),  # its backward pass has a view that overlaps itself
     ],

@@ -93,6 +93,8 @@ class Judge:
             if kind is OpKind.RANDOM:
                 drawn = replace(worst(judge_draws(call)), result=next(iter(call.results)))
                 return [drawn, *memory.trespasses(call)]
+            if not call.elements and plain_name(call.op).endswith("batch_norm"):
+                return [RIGHT]  # with no channels, the CPU's kernel kills the process
             if factorizations.has_equation(call):
                 return [factorizations.residual(call), *memory.trespasses(call)]
             true = true_results(call)

@@ -24,6 +24,7 @@ from kit.replay.operators.reference import keeps_type, true_results, wide_settin
 IS_WRONG = "WRONG"
 _DATA = "tensors.pt"
 _MOST_WRITTEN = 2000  # numbers in the script's own text
+_NOT_BOTH_NAN = "~(got.isnan() & true.isnan())"
 # `off` is each element's error, in units of its `room`.
 _ERRORS = {
     "wild": "off.abs().max()",
@@ -127,7 +128,7 @@ class _Writer:
             true, dtype = truth[reading.result], call.results[reading.result].dtype
             if reading.measure == "exact" and dtype.is_floating_point:  # by no cast of the device's
                 self.tensors["true"] = as_tensor(numbers.rounded(numbers.array(true), dtype))
-                return ["error, limit = ((got.double() != true) & ~true.isnan()).sum(), 0"]
+                return [f"error, limit = ((got.double() != true) & {_NOT_BOTH_NAN}).sum(), 0"]
             self.tensors["true"], lines = true, []
         else:
             wide = "t.clone()" if keeps_type(call) else (
@@ -154,7 +155,7 @@ class _Writer:
                 f"error, limit = (got.abs() < nearest.abs())[up].float().mean(), {reading.limit}",
             ]
         if reading.measure == "exact" or kind_of(call) not in RULES:
-            wrong = "(got != true.to(got.dtype)) & ~true.isnan()"
+            wrong = f"(got != true.to(got.dtype)) & {_NOT_BOTH_NAN}"
             return [f"error, limit = ({wrong}).sum(), 0  # wrong elements"]
         spread = allowance.spreads(call, truth, self.judge.stated(call))[reading.result]
         if call.products:

@@ -25,6 +25,7 @@ OPERATORS = {
     ".".join(filter(None, [entry.name, entry.variant_test_name])): entry for entry in op_db
 }
 OPTIMIZERS = {f"optim.{entry.name}": entry for entry in optim_db}
+_TO_INTEGERS = ("byte", "char", "short", "int", "long")  # what a NaN becomes is undefined
 _STEPS = 3  # of an optimizer
 _LARGEST = 1 << 16  # elements of a sample, unless all are asked for. A few take seconds.
 
@@ -85,11 +86,11 @@ def samples_of(
         ]
     function = partial(_in_place, entry.inplace_variant)
     in_place = [
-        Sample(function, *_untrained((one.args, one.kwargs)), out_of_place=one)
+        Sample(function, _untrained(one.args), _untrained(one.kwargs), out_of_place=one)
         for one, source in zip(plain, given, strict=True)
         if entry.inplace_variant and not source.broadcasts_input
     ]
-    if isinstance(entry, UnaryUfuncInfo) and dtype.is_floating_point:
+    if isinstance(entry, UnaryUfuncInfo) and dtype.is_floating_point and name not in _TO_INTEGERS:
         plain += [_with_nan(one) for one in plain if one.args[0].numel() > 1][:1]
     large = [Sample(entry.op, *call) for call in large_samples(name, dtype, trains)]
     return {FORWARD: plain, IN_PLACE: in_place, LARGE: large}

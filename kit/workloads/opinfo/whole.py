@@ -55,10 +55,10 @@ def compared(
                 limit = _ROOM * max([unit, *(_error(one, phase, number, truth) for one in others)])
             how = _other_form(*(one.get(phase, [])[number : number + 1] for one in (got, usual)))
             if how or math.isfinite(limit):
-                measured = (error, limit) if math.isfinite(error) and not how else (1, 0)
+                measured, most = (error, limit) if math.isfinite(error) and not how else (1, 0)
                 how = how or _how(error)
                 detail = f"{_WHAT[phase]} {number} {how}. The sample is {sample}."
-                finding = Finding(PLACE, *measured, detail=detail)
+                finding = Finding(PLACE, measured, most, detail=detail)
                 found[BACKWARD if phase == BACKWARD else FORWARD].append(finding)
     return {phase: max(findings, key=share_of_limit) for phase, findings in found.items()}
 
