@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -20,6 +21,10 @@ from kit.workloads.sweep.messages import SweepRequest
 aten = torch.ops.aten
 
 
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
 @contextmanager
 def kernel(operator, change):
     """Give 32-bit and 16-bit calls another result. The judge's own, in float64, stay right."""
@@ -27,7 +32,7 @@ def kernel(operator, change):
     class Faulty(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
-            is_hit = func.overloadpacket is operator and result.dtype is not torch.float64
+            is_hit = func.overloadpacket is operator and first(result).dtype is not torch.float64
             return change(result, *args) if is_hit else result
 
     with Faulty():
@@ -163,6 +168,29 @@ def test_a_dropout_that_is_not_rescaled_shows_in_its_distribution(scale, is_wron
 def test_views_beside_a_kernel_with_no_reference_are_no_pass(examine):
     cells = {cell.name: cell for cell in examine("linalg.lu_factor").checks}
     assert cells["forward"].status is Status.SKIPPED
+
+
+def test_a_sum_that_cancels_has_room_for_the_rounding_of_its_terms():
+    for seed in range(300):
+        terms = torch.randn(25, generator=torch.Generator().manual_seed(seed))
+        terms[0] -= terms.sum() - 0.05
+        sample = Sample(torch.sum, (terms,))
+        got = {"forward": [terms.sum() + 2 * 2**-24 * terms.norm()]}
+        found = whole.compared("sum", sample, got, 2**-24)["forward"]
+        assert found.measured < found.limit
+
+
+def test_either_of_two_equal_values_may_be_the_running_maximum(examine):
+    def first_of_equals(result, x, dim):
+        same = x.unsqueeze(-1) == result[0].unsqueeze(-2)
+        return result[0], same.int().argmax(-2)
+
+    ties = Sample(torch.cummax, (torch.tensor([1.0, 3, 3, 2]), 0))
+    with patch.object(entries, "samples_of", lambda *_: {"forward": [ties]}):
+        with kernel(aten.cummax, first_of_equals):
+            assert not red(examine("cummax"))
+        with kernel(aten.cummax, lambda result, *_: (result[0], result[1] * 0)):
+            assert "forward" in red(examine("cummax"))
 
 
 def test_a_tie_that_is_broken_another_way_is_no_fault():

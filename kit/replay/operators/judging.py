@@ -93,7 +93,7 @@ class Judge:
             if kind is OpKind.RANDOM:
                 drawn = replace(worst(judge_draws(call)), result=next(iter(call.results)))
                 return [drawn, *memory.trespasses(call)]
-            if not call.elements and plain_name(call.op).endswith("batch_norm"):
+            if not call.elements and "batch_norm" in plain_name(call.op):
                 return [RIGHT]  # with no channels, the CPU's kernel kills the process
             if factorizations.has_equation(call):
                 return [factorizations.residual(call), *memory.trespasses(call)]

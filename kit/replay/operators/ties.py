@@ -11,7 +11,10 @@ from kit.replay.operators import numbers
 from kit.replay.operators.calls import Call, parameters
 from kit.replay.operators.kinds import plain_name
 
-_PICKS = ("max", "min", "argmax", "argmin", "sort", "topk", "kthvalue", "median", "mode")
+_PICKS = (
+    "max", "min", "argmax", "argmin", "cummax", "cummin", "sort", "topk", "kthvalue", "median",
+    "mode",
+)  # fmt: skip
 
 
 def picked(call: Call, result: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ _SEVERAL_ANSWERS = r"""
 _SAVE_FOR_THEMSELVES = r"_?native_.*norm.*|_batch_norm.*|torch\.ops\..*attention.*"
 PLACE = "as a whole"
 _WHAT = {FORWARD: "Result", ARGUMENTS: "After the call, input", BACKWARD: "The gradient of input"}
+_NUDGES = 6  # any one may happen to leave a single sum where it was
 _ROOM = 20  # times what rounding does
 
 
@@ -109,7 +110,7 @@ def _nudged_runs(sample: Sample, unit: float) -> Iterator[Phases]:
 
     Each nudge is tried both ways, so that a tie or a kink is met from both sides.
     """
-    for seed in (0, 1):
+    for seed in range(_NUDGES):
         for step in (unit, -unit):
             yield on_cpu(sample, partial(_nudged, step, torch.Generator().manual_seed(seed)))
 
