@@ -15,8 +15,8 @@ from kit.results import Status
 from kit.selftest import steps
 from kit.selftest.planted import Mutant, Planted
 from kit.selftest.subject import make_experiment
+from kit.watcher.operators.confirming import shows_fault
 from kit.watcher.operators.keeping import keep
-from kit.watcher.operators.reproducing import shows_fault
 from kit.workloads.models import llama
 
 

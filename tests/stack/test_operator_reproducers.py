@@ -1,5 +1,6 @@
 """A reproducer fails where the kernel is wrong, passes where it is right, and is short."""
 
+import os
 import runpy
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import pytest
 
 from kit.checks.replay.operators import judge_survey
 from kit.records import FILES_VARIABLE, RECORDS_VARIABLE, read_evidence
+from kit.watcher.operators.confirming import sharing_imports, shows_fault
+from kit.watcher.operators.keeping import SCRIPT
+from kit.watcher.operators.source import IS_WRONG
 from tests.stack.operator_support import FAULT_VARIABLE, KERNELS, surveyed
 
 
@@ -43,3 +47,15 @@ def test_one_that_does_not_reproduce_is_not_offered(cpu, tmp_path, monkeypatch):
     assert (wrong.reproducer, wrong.issue) == (None, "")
     assert "did not show it" in wrong.detail
     assert not list(tmp_path.rglob("*.py"))
+
+
+def test_forked_scripts_leave_nothing_behind_and_a_crash_shows_nothing():
+    def shown(ending):
+        text = f"import os\nprint({IS_WRONG!r}, os.environ.get('LEFT'))\nos.environ['LEFT'] = '1'"
+        return shows_fault({SCRIPT: f"{text}\n{ending}".encode()}, in_this_process=False)
+
+    with sharing_imports():
+        assert not shown("os.kill(os.getpid(), 9)")
+        assert not shown("raise SystemExit(0)")
+        assert shown("raise SystemExit(1)") == shown("raise SystemExit(1)") == f"{IS_WRONG} None"
+    assert "LEFT" not in os.environ

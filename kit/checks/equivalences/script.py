@@ -13,7 +13,9 @@ from kit.checks.equivalences import ways
 from kit.checks.equivalences.pairs import Change, Way
 from kit.checks.equivalences.verdict import Failure, apart
 from kit.devices import Device
-from kit.watcher.operators.reproducing import SCRIPT, shows_fault, versions
+from kit.watcher.operators.confirming import shows_fault
+from kit.watcher.operators.keeping import SCRIPT
+from kit.watcher.operators.reproducing import versions
 from kit.watcher.operators.source import IS_WRONG
 
 _DATA = "tensors.pt"

@@ -21,9 +21,10 @@ from kit.devices import Device, float32
 from kit.replay import state
 from kit.replay.limits import LIMITS
 from kit.replay.state import Tensors
+from kit.watcher.operators.confirming import shows_fault
 from kit.watcher.operators.keeping import SCRIPT, keep, keep_private
 from kit.watcher.operators.made_up import made_up
-from kit.watcher.operators.reproducing import shows_fault, versions
+from kit.watcher.operators.reproducing import versions
 from kit.watcher.operators.source import IS_WRONG
 
 _TEMPLATE = Path(__file__).with_name("reproducer.py.txt")

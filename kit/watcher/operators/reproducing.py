@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import io
-import os
-import runpy
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import redirect_stdout, suppress
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 
 from kit.devices import Device
-from kit.records import RECORDS_VARIABLE, write_record
+from kit.records import write_record
 from kit.replay.operators.bench import unobserved
 from kit.replay.operators.calls import Call, NotComparedError
 from kit.replay.operators.examiner import Examiner
@@ -22,16 +17,15 @@ from kit.replay.operators.measures import Reading
 from kit.replay.operators.reference import true_results
 from kit.replay.operators.shrinking import shrunk
 from kit.replay.operators.survey import Reproducer
-from kit.supervision import Supervised, private_folder
-from kit.watcher.operators.keeping import SCRIPT, keep
+from kit.watcher.operators.confirming import shows_fault
+from kit.watcher.operators.keeping import SCRIPT
 from kit.watcher.operators.made_up import made_up_call
-from kit.watcher.operators.source import IS_WRONG, ScriptSource, sources
+from kit.watcher.operators.source import ScriptSource, sources
 
 _MOST = 3  # places, since each takes a process
 _SMALL = 96  # elements, of all of a call's tensors
 _FEWEST_DRAWS = 1 << 18
 _LARGEST = 1 << 24
-_SECONDS = 300
 _DRAWS = 3  # of made-up numbers, since a fault may show on few elements
 
 
@@ -118,31 +112,6 @@ def _shown(
         if output:
             return Reproducer(files, _issue(found, device, script, output, is_made_up), is_made_up)
     return "No script is offered: one that needs only torch and the back end did not show it."
-
-
-def shows_fault(files: dict[str, bytes], in_this_process: bool) -> str:
-    """Run a script, and return the line in which it reports the fault. A crash shows nothing."""
-    with private_folder() as folder:
-        keep(files, folder)
-        run = _run_here if in_this_process else _run_apart
-        return next((line for line in run(folder).splitlines() if line.startswith(IS_WRONG)), "")
-
-
-def _run_apart(folder: Path) -> str:
-    variables = {name: value for name, value in os.environ.items() if name != RECORDS_VARIABLE}
-    with Supervised([sys.executable, SCRIPT], variables, folder, _SECONDS, folder) as process:
-        process.wait()
-    ended = process.stop()
-    return ended.output if ended.returncode == 1 else ""
-
-
-def _run_here(folder: Path) -> str:
-    with redirect_stdout(io.StringIO()) as output, suppress(Exception):
-        try:
-            runpy.run_path(str(folder / SCRIPT))
-        except SystemExit as ending:
-            return output.getvalue() if ending.code else ""
-    return ""
 
 
 def _issue(

@@ -19,7 +19,7 @@ from kit.errors import headline
 from kit.replay.operators.kinds import OpKind, kind_of_operator
 from kit.replay.operators.survey import Survey
 from kit.results import NOT_COMPARED, Check, Finding, Status, share_of_limit
-from kit.watcher.operators.reproducing import shows_fault
+from kit.watcher.operators.confirming import shows_fault
 from kit.watcher.operators.surveying import Surveyor
 from kit.workloads.opinfo import entries, whole
 from kit.workloads.opinfo.entries import select

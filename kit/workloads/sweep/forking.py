@@ -27,6 +27,7 @@ from kit.launch.child import send_error, send_result
 from kit.records import FILES_VARIABLE, write_record
 from kit.results import Architecture, Finding, Status
 from kit.supervision import Exit
+from kit.watcher.operators.confirming import sharing_imports
 from kit.workloads.sweep.messages import BUILT, PLACE, RUNS, ChosenRows, SavedRow, SweepRequest
 
 _FORK = multiprocessing.get_context("fork")
@@ -51,7 +52,8 @@ def run_sweep(request: SweepRequest, noun: str, rows: ModuleType) -> None:
         raise InputError(
             f"The process that opened {request.device} {Exit(probe.exitcode).describe()}."
         )
-    _run_rows(request, types, rows.Row.run, f"{noun}s")
+    with sharing_imports():
+        _run_rows(request, types, rows.Row.run, f"{noun}s")
 
 
 def _probe(device: str, types: list[str], named: list[str]) -> None:
