@@ -57,7 +57,7 @@ def outcome(row: SweepRow) -> str:
 
 def operators(sweeps: dict[str, SweepReport]) -> None:
     print("✓ is right, and an empty cell has no samples in that precision. A fault is named by its")
-    print("entry in `constraints/known/`. [Every operator](../opinfo.md) describes the checks.\n")
+    print("entry in `constraints/`. [Every operator](../opinfo.md) describes the checks.\n")
     for precision, sweep in sweeps.items():
         print(f"- In {precision}, {sweep.summary}")
     print(f"\n| Operator | {' | '.join(sweeps)} |\n|---{'|---' * len(sweeps)}|")
