@@ -12,6 +12,7 @@ import typer
 from markdown_it import MarkdownIt
 
 from kit.host.cli import app
+from kit.host.planning.catalog import load_catalog
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -64,6 +65,14 @@ def test_every_kit_command_in_the_manual_parses():
     assert len(found) > 20
     for name, *arguments in found:
         commands[name].make_context(name, arguments)
+
+
+def test_the_operator_grids_and_the_known_faults_name_each_other():
+    grids = "".join(page.read_text() for page in ROOT.glob("docs/grids/opinfo-*.md"))
+    cells = re.findall(r"\*\*: ([^|]+) ", grids)
+    entries = load_catalog().known.values()
+    own = {entry.id for entry in entries if "opinfo" in entry.workloads}
+    assert {name for cell in cells for name in cell.split(", ")} == own
 
 
 def test_the_readmes_make_targets_exist():

@@ -24,9 +24,10 @@ from kit.workloads.opinfo.sweep import BACKWARD, FORWARD
 
 Phases = dict[str, list[Tensor]]
 # Entries whose right results differ in order, sign or pivots, or are whatever the memory held.
+# A line search may end on any good step: in bf16 the CPU takes 0.12 where float64 takes 0.45.
 _SEVERAL_ANSWERS = r"""
     (linalg\.)?(eig|eigvals|qr|lu|lu_factor.*|ldl_factor.*|lstsq)|geqrf|topk|unique|mode
-    |.*empty.*|resize.*|.*_lowrank"""
+    |.*empty.*|resize.*|.*_lowrank|optim\.LBFGS"""
 # After their first result come statistics, which each back end keeps in a form of its own.
 _SAVE_FOR_THEMSELVES = r"_?native_.*norm.*|_batch_norm.*|torch\.ops\..*attention.*"
 PLACE = "as a whole"
