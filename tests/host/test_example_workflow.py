@@ -58,7 +58,7 @@ def planned(monkeypatch):
 
 def test_it_runs_the_suite_on_the_build_under_test_and_always_uploads_that_folder(planned):
     plan, out = planned
-    assert len(plan.jobs) == 9
+    assert len(plan.jobs) == 10
     for job in plan.jobs:
         assert job.case.id.endswith("/xla-cpu@xla") and job.strictness is Strictness.NO_SKIPS
         assert job.request.overrides.with_requirements == ("torch_xla==2.9.0",)

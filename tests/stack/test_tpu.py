@@ -24,6 +24,7 @@ def select_tpu(monkeypatch):
 
     monkeypatch.setattr(host, "num_available_chips", lambda: 4)
     monkeypatch.setattr(host, "_get_metadata", mock.Mock(side_effect=OSError("no service")))
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY", raising=False)
 
     def select(count, hosts="a", **variables):
         described = {"TPU_SKIP_MDS_QUERY": "1", "TPU_WORKER_HOSTNAMES": hosts} if hosts else {}

@@ -137,9 +137,10 @@ def test_the_filter_finds_what_was_recorded_and_none_of_the_pages_labels(browser
     ]
 
 
-def test_a_sweeps_filter_finds_reasons_and_no_labels(browser, tmp_path):
+def test_a_sweeps_filter_finds_kernels_and_faults_but_no_hidden_text(browser, tmp_path):
     browser.open(write_case(sweep_of(*mixed_rows()), tmp_path))
-    for text, rows in {"position_ids": ["llama"], "buffers": ["resnet"], "copy": []}.items():
+    found = {"topk": ["llama"], "buffers": ["resnet"], "position_ids": [], "copy": []}
+    for text, rows in found.items():
         browser.filter(text)
         assert [name.split()[0] for name in browser.visible(".matrix tbody th")] == rows
 
